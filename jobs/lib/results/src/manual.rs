@@ -1,6 +1,6 @@
 //! docs/findings.md, built in so that a binary or a report can explain a code with no network.
 
-const FINDINGS: &str = include_str!("../../../docs/findings.md");
+const FINDINGS: &str = include_str!("../../../../docs/findings.md");
 
 /// Every finding code with its section's Markdown.
 pub fn sections() -> impl Iterator<Item = (&'static str, &'static str)> {
