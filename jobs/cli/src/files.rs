@@ -8,8 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use keelwatch_host::MAX_FILE_BYTES;
 use keelwatch_input::Source;
+use keelwatch_node_files::MAX_FILE_BYTES;
 use keelwatch_results::{MAX_RESULT_BYTES, text};
 use secrecy::SecretString;
 

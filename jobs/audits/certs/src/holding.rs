@@ -1,7 +1,7 @@
 //! What was seen, as plain data: each place that holds certificates, and what it holds them for.
 
 use jiff::Timestamp;
-use keelwatch_host::Entry;
+use keelwatch_node_files::Entry;
 use keelwatch_results::{Finding, Location, Severity};
 use keelwatch_x509::{Bundle, Certificate, KeyId};
 

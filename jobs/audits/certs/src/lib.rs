@@ -9,9 +9,9 @@ mod verdict;
 use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
-use keelwatch_cluster::Cluster;
-use keelwatch_fleet::Fleet;
 use keelwatch_input::Source;
+use keelwatch_kube::Cluster;
+use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{Outcome, Scope, Severity, certs::JOB};
 use keelwatch_x509::Bundle;
 pub use sources::endpoints::Endpoint;

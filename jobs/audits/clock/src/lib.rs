@@ -13,8 +13,8 @@ mod verdict;
 
 use std::time::Duration;
 
-use keelwatch_cluster::Cluster;
-use keelwatch_fleet::Fleet;
+use keelwatch_kube::Cluster;
+use keelwatch_node_jobs::Fleet;
 use keelwatch_results::Outcome;
 pub use observe::{Error, sntp::NtpServer};
 

@@ -2,7 +2,7 @@
 //!
 //! "The timeline" is the auditor's clock as it stood at the start, carried forward by its monotonic clock.
 
-use keelwatch_cluster::ServedCertificate;
+use keelwatch_kube::ServedCertificate;
 
 use crate::bounds::{Bounds, Micros};
 

@@ -3,8 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use keelwatch_cluster::Cluster;
 use keelwatch_input::manifests::{self, secret_entry};
+use keelwatch_kube::Cluster;
 use keelwatch_results::text;
 use keelwatch_x509::{Bundle, issue::Authority};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose};

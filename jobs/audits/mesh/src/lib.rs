@@ -12,8 +12,8 @@ mod verdict;
 
 pub use config::Version;
 use jiff::Timestamp;
-use keelwatch_cluster::Cluster;
 use keelwatch_input::Source;
+use keelwatch_kube::Cluster;
 use keelwatch_results::{Outcome, Scope, mesh::JOB};
 
 use crate::objects::Objects;

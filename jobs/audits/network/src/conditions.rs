@@ -2,7 +2,7 @@
 
 use http::Method;
 use jiff::Timestamp;
-use keelwatch_cluster::{Cluster, Error, Node};
+use keelwatch_kube::{Cluster, Error, Node};
 use keelwatch_results::{Severity, network::Network};
 use serde::de::IgnoredAny;
 use serde_json::json;

@@ -21,8 +21,8 @@ use std::time::Duration;
 pub use checks::{Checks, Endpoint};
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_agent::Key;
-use keelwatch_cluster::Cluster;
-use keelwatch_fleet::Fleet;
+use keelwatch_kube::Cluster;
+use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{Outcome, Scope};
 pub use peers::{Peer, parse_peers};
 pub use site::Pool;
@@ -52,9 +52,9 @@ pub struct Options {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot list nodes: {0}")]
-    Nodes(keelwatch_cluster::Error),
+    Nodes(keelwatch_kube::Error),
     #[error(transparent)]
-    Fleet(#[from] keelwatch_fleet::Error),
+    Fleet(#[from] keelwatch_node_jobs::Error),
 }
 
 /// Sweeps a cluster. The caller removes the fleet afterwards, even if this is cancelled.

@@ -7,9 +7,9 @@ use std::{
 
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::ValueEnum;
-use keelwatch_cluster::Cluster;
-use keelwatch_fleet::Fleet;
 use keelwatch_input::Source;
+use keelwatch_kube::Cluster;
+use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{Finding, Name, Outcome};
 use tokio::task::spawn_blocking;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
-use keelwatch_cluster::Cluster;
+use keelwatch_kube::Cluster;
 use keelwatch_results::{Name, Outcome, Run, Standing, pipeline, text::printable};
 
 use crate::{

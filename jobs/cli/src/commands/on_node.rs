@@ -9,12 +9,12 @@ use std::{
 
 use anyhow::{Context, Error, Result};
 use clap::ValueEnum;
-use keelwatch_fleet::{
+use keelwatch_kubeadm::host::{Host, Petition, obey};
+use keelwatch_node_files::{Inventory, Root};
+use keelwatch_node_jobs::{
     HOST_MOUNT, NO_MORE_QUESTIONS, NODE_ADDRESS_VARIABLE, ORDER_VARIABLE, QUESTION, SECRET_MOUNT,
     answer_lines,
 };
-use keelwatch_host::{Inventory, Root};
-use keelwatch_rotate::host::{Host, Petition, obey};
 use keelwatch_x509::Certificate;
 
 use crate::{files::variable, output};

@@ -3,9 +3,9 @@ use std::{path::PathBuf, str::FromStr};
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use keelwatch_agent::DEFAULT_PORT;
-use keelwatch_cluster::Cluster;
-use keelwatch_fleet::{AgentOptions, Fleet};
 use keelwatch_input::{ObjectName, Parsed, Span};
+use keelwatch_kube::Cluster;
+use keelwatch_node_jobs::{AgentOptions, Fleet};
 use schemars::JsonSchema;
 use serde::Deserialize;
 

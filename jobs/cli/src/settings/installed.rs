@@ -1,7 +1,7 @@
 //! Settings taken from an installed chart, so that an audit from a laptop runs the agents that its CronJobs do.
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use keelwatch_cluster::{Cluster, Collection};
+use keelwatch_kube::{Cluster, Collection};
 
 use super::{Settings, file};
 

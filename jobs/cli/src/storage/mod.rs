@@ -7,7 +7,7 @@ mod parking;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use keelwatch_cluster::Cluster;
+use keelwatch_kube::Cluster;
 use keelwatch_results::{Run, text::count};
 use keelwatch_store::{Error, Libgit2, Location, Store};
 use secrecy::SecretString;

@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use anyhow::{Result, anyhow, bail, ensure};
 use http::Method;
 use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use keelwatch_cluster::{Cluster, Error};
+use keelwatch_kube::{Cluster, Error};
 use keelwatch_results::{Run, text};
 use serde::de::IgnoredAny;
 use serde_json::json;

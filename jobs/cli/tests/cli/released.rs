@@ -45,6 +45,6 @@ fn a_plan_that_0_1_0_paused_goes_on_from_its_journal() {
 fn a_rotation_that_0_1_0_paused_keeps_every_field_of_its_record() {
     let written: Value =
         serde_json::from_str(include_str!("../released/0.1.0/rotation-record.json")).unwrap();
-    let record = serde_json::from_value::<keelwatch_rotate::Record>(written.clone()).unwrap();
+    let record = serde_json::from_value::<keelwatch_kubeadm::Record>(written.clone()).unwrap();
     assert_eq!(json!(record), written);
 }

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use keelwatch_host::MAX_FILE_BYTES;
+use keelwatch_node_files::MAX_FILE_BYTES;
 use keelwatch_results::text;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
 

@@ -3,7 +3,7 @@
 use std::{fs, sync::PoisonError};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use keelwatch_host::Entry;
+use keelwatch_node_files::Entry;
 use keelwatch_x509::{Bundle, Certificate, PrivateKey};
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};

@@ -11,7 +11,7 @@ use hyper_util::client::{
     proxy::matcher::Matcher,
 };
 use jiff::Timestamp;
-use keelwatch_host::tls::ChainRecorder;
+use keelwatch_node_files::tls::ChainRecorder;
 use keelwatch_x509::Certificate;
 use rustls::{
     RootCertStore,

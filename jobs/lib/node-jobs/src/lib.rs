@@ -13,7 +13,7 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use keelwatch_agent::{Key, Link};
-use keelwatch_cluster::{Cluster, Error as ApiError, Node, NodeJobs, PodState};
+use keelwatch_kube::{Cluster, Error as ApiError, Node, NodeJobs, PodState};
 use keelwatch_results::{network::Network, text::count};
 use serde_json::Value;
 pub use services::{Backend, KubernetesService};

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use keelwatch_cluster::NodeJob;
+use keelwatch_kube::NodeJob;
 use keelwatch_results::network::Network;
 use serde_json::{Value, json};
 

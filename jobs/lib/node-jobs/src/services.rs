@@ -7,7 +7,7 @@ use k8s_openapi::api::{
     discovery::v1::EndpointSlice,
 };
 use keelwatch_agent::protocol::Https;
-use keelwatch_cluster::{Collection, RUN_LABEL};
+use keelwatch_kube::{Collection, RUN_LABEL};
 use serde_json::json;
 
 use crate::{Error, Fleet, cannot, pod::IN_SERVICE_LABEL};

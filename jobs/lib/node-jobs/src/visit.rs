@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use keelwatch_cluster::{Node, NodeJob, NodePod, PodState};
+use keelwatch_kube::{Node, NodeJob, NodePod, PodState};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},

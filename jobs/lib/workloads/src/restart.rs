@@ -2,7 +2,7 @@
 
 use http::Method as Verb;
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_cluster::{Cluster, Error};
+use keelwatch_kube::{Cluster, Error};
 use keelwatch_results::text::some_of;
 use serde::de::IgnoredAny;
 use serde_json::json;

@@ -11,7 +11,7 @@ use k8s_openapi::{
     },
     apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
 };
-use keelwatch_cluster::{Cluster, Collection, Error};
+use keelwatch_kube::{Cluster, Collection, Error};
 use keelwatch_x509::Bundle;
 use kube::core::Selector;
 use serde::de::DeserializeOwned;

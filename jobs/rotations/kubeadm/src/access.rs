@@ -7,8 +7,8 @@ use std::{
 };
 
 use jiff::Timestamp;
-use keelwatch_cluster::Cluster;
-use keelwatch_host::Kubeconfig;
+use keelwatch_kube::Cluster;
+use keelwatch_node_files::Kubeconfig;
 use keelwatch_x509::{Bundle, Certificate, PrivateKey, Request, issue::Authority};
 
 use crate::Error;

@@ -1,8 +1,8 @@
 //! `rotate plan`: what a rotation would do, from the API alone.
 
 use jiff::Timestamp;
-use keelwatch_cluster::Node;
-use keelwatch_host::paths;
+use keelwatch_kube::Node;
+use keelwatch_node_files::paths;
 use keelwatch_results::{
     Finding, Outcome, Severity,
     rotation::{Forecast, HostForecast, HostRole, RotationData, Stage, WorkloadForecast},

@@ -1,6 +1,6 @@
 //! Whether a host really is at a stage. Each test also holds for a host that has gone further.
 
-use keelwatch_host::{
+use keelwatch_node_files::{
     Entry, Part,
     paths::{CA_CERTIFICATE, SIGNER},
 };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_cluster::Node;
+use keelwatch_kube::Node;
 use keelwatch_results::text::{some_of, time};
 use keelwatch_workloads::{Exclusions, Scene};
 

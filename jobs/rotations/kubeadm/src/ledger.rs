@@ -2,7 +2,7 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use http::Method;
-use keelwatch_cluster::{Cluster, Collection, ROTATION_RECORD};
+use keelwatch_kube::{Cluster, Collection, ROTATION_RECORD};
 use keelwatch_x509::{Certificate, issue::Authority};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};

@@ -18,7 +18,7 @@ mod window;
 use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 pub use forecast::forecast;
-use keelwatch_fleet::AgentOptions;
+use keelwatch_node_jobs::AgentOptions;
 use keelwatch_results::{Name, rotation::Stage};
 pub use keelwatch_workloads::Exclusions;
 pub use ledger::Ledger;
@@ -80,8 +80,8 @@ impl From<String> for Error {
     }
 }
 
-impl From<keelwatch_cluster::Error> for Error {
-    fn from(error: keelwatch_cluster::Error) -> Self {
+impl From<keelwatch_kube::Error> for Error {
+    fn from(error: keelwatch_kube::Error) -> Self {
         Self::Refused(error.to_string())
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use keelwatch_cluster::Node;
+use keelwatch_kube::Node;
 use keelwatch_results::rotation::{HostRole, Stage, Step};
 use keelwatch_x509::{Bundle, Certificate};
 use serde::{Deserialize, Serialize};

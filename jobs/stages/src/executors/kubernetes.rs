@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelwatch_cluster::{Cluster, Error, JobState, Jobs};
+use keelwatch_kube::{Cluster, Error, JobState, Jobs};
 use keelwatch_results::Name;
 use serde_json::{Value, json};
 use tokio::time::sleep;

@@ -1,7 +1,7 @@
 //! The auditor's own way in: its kubeconfig, and what the API server serves to it.
 
-use keelwatch_cluster::{Cluster, Error};
-use keelwatch_host::Entry;
+use keelwatch_kube::{Cluster, Error};
+use keelwatch_node_files::Entry;
 
 use crate::holding::{Authority, Family, Holding, Observation, Place, Rank, Role};
 

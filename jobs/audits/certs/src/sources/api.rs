@@ -5,7 +5,7 @@ use std::{
     collections::{HashMap, HashSet},
 };
 
-use keelwatch_cluster::{Cluster, Collection, Error, ROTATION_RECORD};
+use keelwatch_kube::{Cluster, Collection, Error, ROTATION_RECORD};
 use keelwatch_x509::{Bundle, Certificate};
 use serde_json::{Value, value::RawValue};
 

@@ -3,8 +3,8 @@
 use std::{fmt, str::FromStr, time::Duration};
 
 use futures::{StreamExt, stream};
-use keelwatch_host::{Entry, tls};
 use keelwatch_input::host_and_port;
+use keelwatch_node_files::{Entry, tls};
 use tokio::{task::spawn_blocking, time::timeout};
 
 use crate::holding::{Holding, Observation, Place, Rank, Role};

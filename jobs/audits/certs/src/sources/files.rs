@@ -7,11 +7,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use keelwatch_host::{Entry, Kubeconfig, Root, paths, read_limited};
 use keelwatch_input::{
     Source,
     manifests::{self, Document},
 };
+use keelwatch_node_files::{Entry, Kubeconfig, Root, paths, read_limited};
 use keelwatch_results::{Location, text};
 use keelwatch_x509::looks_like_material;
 use walkdir::{DirEntry, WalkDir};

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use keelwatch_cluster::{Cluster, Node};
-use keelwatch_fleet::{Fleet, Visit};
-use keelwatch_host::{Entry, Inventory, Served, paths};
+use keelwatch_kube::{Cluster, Node};
+use keelwatch_node_files::{Entry, Inventory, Served, paths};
+use keelwatch_node_jobs::{Fleet, Visit};
 use keelwatch_results::text::{count, some_of};
 
 use super::kubeadm::{Layout, is_kubelets_own};

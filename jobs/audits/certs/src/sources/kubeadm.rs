@@ -1,6 +1,6 @@
 //! What each file is for: by its name in kubeadm's layout, and otherwise by what it holds.
 
-use keelwatch_host::{Entry, Kubeconfig, Part, paths};
+use keelwatch_node_files::{Entry, Kubeconfig, Part, paths};
 use keelwatch_x509::{Bundle, Certificate};
 
 use crate::holding::{Authority, Family, Holding, Observation, Place, Rank, Renewal, Role, Rotation};

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use jiff::Timestamp;
-use keelwatch_host::{Entry, Kubeconfig};
 use keelwatch_input::manifests::{from_base64, secret_entry};
+use keelwatch_node_files::{Entry, Kubeconfig};
 use keelwatch_results::{Location, Severity};
 use keelwatch_x509::Certificate;
 use serde_json::Value;

@@ -7,8 +7,8 @@ use keelwatch_agent::{
     Link,
     protocol::{Https, Outcome, Reading, Task},
 };
-use keelwatch_cluster::Node;
-use keelwatch_fleet::{Agent, Fleet, Place};
+use keelwatch_kube::Node;
+use keelwatch_node_jobs::{Agent, Fleet, Place};
 use keelwatch_results::network::Network;
 
 use crate::{

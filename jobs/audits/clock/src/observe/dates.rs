@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelwatch_cluster::Cluster;
+use keelwatch_kube::Cluster;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::Timeline;

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use keelwatch_cluster::{Cluster, Collection, Error, ListVersion, Watch, WatchEvent};
+use keelwatch_kube::{Cluster, Collection, Error, ListVersion, Watch, WatchEvent};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Timeline, objects::LeaseObject};

@@ -1,7 +1,7 @@
 //! The clock skew that Linkerd's certificates allow for.
 
 use jiff::SignedDuration;
-use keelwatch_cluster::{Cluster, Error};
+use keelwatch_kube::{Cluster, Error};
 use serde::Deserialize;
 
 use crate::bounds::{Micros, SECOND, micros};

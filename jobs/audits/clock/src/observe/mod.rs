@@ -10,8 +10,8 @@ pub mod sntp;
 use std::{collections::HashMap, time::Duration};
 
 use jiff::Timestamp;
-use keelwatch_cluster::{Cluster, Error as ApiError};
-use keelwatch_fleet::Fleet;
+use keelwatch_kube::{Cluster, Error as ApiError};
+use keelwatch_node_jobs::Fleet;
 use keelwatch_results::text;
 use tokio::time::Instant;
 

@@ -10,8 +10,8 @@ use crate::{
 
 const DEFAULT_LEASE_SECONDS: i32 = 40;
 
-impl From<&keelwatch_cluster::Node> for Node {
-    fn from(node: &keelwatch_cluster::Node) -> Self {
+impl From<&keelwatch_kube::Node> for Node {
+    fn from(node: &keelwatch_kube::Node) -> Self {
         Self {
             name: node.name().to_owned(),
             zone: node.zone().map(str::to_owned),

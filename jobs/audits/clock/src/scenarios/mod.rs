@@ -6,7 +6,7 @@ mod world;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keelwatch_cluster::ServedCertificate;
+use keelwatch_kube::ServedCertificate;
 use keelwatch_results::{Severity, clock::Method};
 
 use self::world::{Clock, START, World};

@@ -1,6 +1,6 @@
 //! The verdict when the dates of the API server's certificate kept the audit out.
 
-use keelwatch_cluster::ServedCertificate;
+use keelwatch_kube::ServedCertificate;
 use keelwatch_results::Severity;
 
 use super::{Verdict, wording};

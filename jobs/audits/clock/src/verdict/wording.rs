@@ -1,7 +1,7 @@
 //! The text of every clock finding.
 
 use jiff::Timestamp;
-use keelwatch_cluster::ServedCertificate;
+use keelwatch_kube::ServedCertificate;
 use keelwatch_results::{
     Finding, Severity, Status,
     clock::Method,

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use keelwatch_cluster::{Cluster, Collection, Error};
+use keelwatch_kube::{Cluster, Collection, Error};
 use keelwatch_results::Severity;
 use serde_json::{Value, value::RawValue};
 

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use keelwatch_host::read_limited;
 use keelwatch_input::{
     Source,
     manifests::{self, Document},
 };
+use keelwatch_node_files::read_limited;
 use keelwatch_results::{Location, Severity, text};
 use keelwatch_x509::looks_like_material;
 use walkdir::WalkDir;

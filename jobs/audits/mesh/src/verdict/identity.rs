@@ -1,8 +1,8 @@
 //! The checks of `linkerd check` on the trust anchors and the issuer, and the cert-manager objects behind the issuer.
 
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_host::Entry;
 use keelwatch_input::manifests::secret_entry;
+use keelwatch_node_files::Entry;
 use keelwatch_results::{Finding, Severity, text::time};
 use keelwatch_x509::{Bundle, Certificate, KeyType};
 use serde_json::Value;

@@ -7,8 +7,8 @@ use std::{
 };
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use keelwatch_cluster::{Cluster, Node};
-use keelwatch_fleet::{Agent, Backend, Fleet, Place, agent_name};
+use keelwatch_kube::{Cluster, Node};
+use keelwatch_node_jobs::{Agent, Backend, Fleet, Place, agent_name};
 use keelwatch_results::{
     network::{Check, Network},
     text::some_of,

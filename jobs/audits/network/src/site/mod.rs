@@ -6,8 +6,8 @@ pub mod hosts;
 use std::{collections::BTreeMap, net::SocketAddr, str::FromStr};
 
 use keelwatch_agent::Link;
-use keelwatch_cluster::Node;
-use keelwatch_fleet::KubernetesService;
+use keelwatch_kube::Node;
+use keelwatch_node_jobs::KubernetesService;
 use keelwatch_results::network::ErrorClass;
 
 use crate::{

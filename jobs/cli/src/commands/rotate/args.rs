@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::{Args, Subcommand, builder::PossibleValuesParser, builder::TypedValueParser};
 use jiff::civil::Date;
 use keelwatch_input::{ObjectName, Span};
+use keelwatch_kubeadm::{Exclusions, NewCa, Pace, Request, Window};
 use keelwatch_results::{Name, rotation::Stage};
-use keelwatch_rotate::{Exclusions, NewCa, Pace, Request, Window};
 use keelwatch_x509::Subject;
 
 use crate::{files::read_document, settings::AgentSettings};

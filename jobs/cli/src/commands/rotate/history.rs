@@ -3,8 +3,8 @@
 use std::{cell::RefCell, time::Duration};
 
 use anyhow::Result;
+use keelwatch_kubeadm::Observer;
 use keelwatch_results::{Name, Outcome, Run};
-use keelwatch_rotate::Observer;
 
 use crate::{logging, storage::Storage};
 

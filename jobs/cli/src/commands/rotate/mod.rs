@@ -12,9 +12,9 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 pub use args::RotateCommand;
 use jiff::Timestamp;
-use keelwatch_cluster::{Cluster, ConnectOptions, Error as ApiError};
+use keelwatch_kube::{Cluster, ConnectOptions, Error as ApiError};
+use keelwatch_kubeadm::{Decision, Error, Ledger, Observer, Request, Tools};
 use keelwatch_results::{Outcome, rotation::Stage};
-use keelwatch_rotate::{Decision, Error, Ledger, Observer, Request, Tools};
 
 use self::{args::GoingArgs, history::History};
 use crate::{
@@ -45,7 +45,7 @@ impl RotateCommand {
 }
 
 pub fn restore() -> Result<String> {
-    keelwatch_rotate::host::restore(&keelwatch_host::Root::new("/")).map_err(anyhow::Error::msg)
+    keelwatch_kubeadm::host::restore(&keelwatch_node_files::Root::new("/")).map_err(anyhow::Error::msg)
 }
 
 pub async fn run(command: &RotateCommand, settings: &Settings, storage: &Storage) -> Result<Gate> {
@@ -90,24 +90,24 @@ impl<'a> Session<'a> {
         Ok(Self { settings, ledger: Ledger::open(&cluster, namespace.as_deref()).await?, cluster, history })
     }
 
-    async fn plan(&self, until: Stage, pace: &keelwatch_rotate::Pace) -> Result<Gate> {
+    async fn plan(&self, until: Stage, pace: &keelwatch_kubeadm::Pace) -> Result<Gate> {
         let record = self.ledger.record().await?.filter(|record| !record.is_complete());
         self.print(
-            keelwatch_rotate::forecast(&self.ledger, record.as_ref(), until, pace).await?,
+            keelwatch_kubeadm::forecast(&self.ledger, record.as_ref(), until, pace).await?,
             FailOn::Fail,
         )
     }
 
     async fn status(&self) -> Result<Gate> {
         self.print(
-            keelwatch_rotate::outcome(self.ledger.record().await?.as_ref(), None, self.now().await),
+            keelwatch_kubeadm::outcome(self.ledger.record().await?.as_ref(), None, self.now().await),
             FailOn::Never,
         )
     }
 
     async fn abort(&self, id: Option<&str>) -> Result<Gate> {
-        let record = keelwatch_rotate::abort(&self.ledger, id, &holder()).await?;
-        let outcome = keelwatch_rotate::outcome(Some(&record), None, self.now().await);
+        let record = keelwatch_kubeadm::abort(&self.ledger, id, &holder()).await?;
+        let outcome = keelwatch_kubeadm::outcome(Some(&record), None, self.now().await);
         self.history.changed(outcome.clone());
         self.print(outcome, FailOn::Never)
     }
@@ -134,7 +134,7 @@ impl<'a> Session<'a> {
         }
         let (holder, stop) = (holder(), async { shutdown.next().await.to_owned() });
         let ended = tokio::select! {
-            ended = Box::pin(keelwatch_rotate::run(&self.ledger, request, &tools, &self.history, &holder, stop)) => ended?,
+            ended = Box::pin(keelwatch_kubeadm::run(&self.ledger, request, &tools, &self.history, &holder, stop)) => ended?,
             never = self.history.keep_saving() => never,
         };
         logging::end_progress();
@@ -150,14 +150,14 @@ impl<'a> Session<'a> {
     /// On stderr, since stdout carries the result alone.
     async fn confirm(&self, request: &Request) -> Result<()> {
         let mut record = self.ledger.record().await?;
-        match keelwatch_rotate::decide(record.as_ref(), request).map_err(anyhow::Error::msg)? {
+        match keelwatch_kubeadm::decide(record.as_ref(), request).map_err(anyhow::Error::msg)? {
             Decision::Nothing(_) => return Ok(()),
             Decision::Begin => record = None,
-            Decision::TurnBack => record.iter_mut().for_each(keelwatch_rotate::Record::turn_back),
+            Decision::TurnBack => record.iter_mut().for_each(keelwatch_kubeadm::Record::turn_back),
             Decision::Resume => {}
         }
         let forecast =
-            keelwatch_rotate::forecast(&self.ledger, record.as_ref(), request.until, &request.pace).await?;
+            keelwatch_kubeadm::forecast(&self.ledger, record.as_ref(), request.until, &request.pace).await?;
         ensure!(
             io::stdin().is_terminal(),
             "there is no terminal to ask on: read `keelwatch rotate plan`, then give --yes"

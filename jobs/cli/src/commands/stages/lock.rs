@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use keelwatch_cluster::{Cluster, Lease, LeaseError};
+use keelwatch_kube::{Cluster, Lease, LeaseError};
 use keelwatch_results::Name;
 use keelwatch_stages::journal::short_hash;
 use keelwatch_store::Location;

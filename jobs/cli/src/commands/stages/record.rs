@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
-use keelwatch_cluster::Cluster;
+use keelwatch_kube::Cluster;
 use keelwatch_results::{
     Name, Run,
     stages::{JOB, RunState, StagesData},

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use futures::FutureExt;
 use jiff::Timestamp;
-use keelwatch_cluster::Cluster;
 use keelwatch_input::suggestion;
+use keelwatch_kube::Cluster;
 use keelwatch_results::{
     Name, Run,
     stages::{RunState, StagesData, StepState},

@@ -6,7 +6,7 @@ use std::{
     os::unix::fs::PermissionsExt,
 };
 
-use keelwatch_host::{Root, paths};
+use keelwatch_node_files::{Root, paths};
 use serde::{Deserialize, Serialize};
 
 use super::{

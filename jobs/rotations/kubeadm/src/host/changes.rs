@@ -3,7 +3,7 @@
 //! Their order matters: after any one of them the files work together, and the rest can be worked out again.
 
 use jiff::Timestamp;
-use keelwatch_host::{
+use keelwatch_node_files::{
     Entry, Inventory, Kubeconfig, Part, Root, StaticPod,
     paths::{self, CA_CERTIFICATE, CA_KEY, KUBELET_CLIENT, KUBELET_SERVER, SIGNER},
 };

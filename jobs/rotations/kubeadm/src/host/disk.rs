@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use keelwatch_host::{Root, paths};
+use keelwatch_node_files::{Root, paths};
 use serde::{Deserialize, Serialize};
 
 const DRAFT_ENDING: &str = ".keelwatch-draft";

@@ -1,6 +1,6 @@
 //! What a host tells the runner. All of it is observed, and none of it is secret.
 
-use keelwatch_host::{
+use keelwatch_node_files::{
     Entry, Inventory, Kubeconfig, Part, Root, StaticPod,
     paths::{self, CA_CERTIFICATE, CA_KEY, SIGNER},
 };

@@ -6,7 +6,7 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_host::{Entry, Inventory, Kubeconfig, Served, StaticPod, paths, tls};
+use keelwatch_node_files::{Entry, Inventory, Kubeconfig, Served, StaticPod, paths, tls};
 use keelwatch_x509::{
     Bundle, KeyType, PrivateKey,
     issue::{Authority, Usage},

@@ -12,7 +12,7 @@ mod tests;
 
 pub use facts::Facts;
 use jiff::Timestamp;
-use keelwatch_host::Root;
+use keelwatch_node_files::Root;
 use keelwatch_results::rotation::Stage;
 use keelwatch_x509::{Bundle, Certificate, Request, issue::Authority, seal::Address};
 use serde::{Deserialize, Serialize};

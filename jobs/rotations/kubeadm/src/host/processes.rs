@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use keelwatch_host::{Root, StaticPod, paths};
+use keelwatch_node_files::{Root, StaticPod, paths};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::changes::{CONTROLLER_MANAGER, SIGNING_FLAGS};

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs};
 
-use keelwatch_host::{Root, paths};
+use keelwatch_node_files::{Root, paths};
 
 use super::{
     STATE_FOLDER,

@@ -9,7 +9,7 @@ use std::{
     process::Command,
 };
 
-use keelwatch_host::{Entry, Inventory, Part, paths};
+use keelwatch_node_files::{Entry, Inventory, Part, paths};
 use keelwatch_testkit::{kubeadm, process::stdout_of};
 use keelwatch_x509::PrivateKey;
 use tempfile::TempDir;

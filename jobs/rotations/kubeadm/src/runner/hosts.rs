@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
 use k8s_openapi::api::{batch::v1::Job, coordination::v1::Lease};
-use keelwatch_cluster::{Collection, Node, ROTATION_RECORD};
-use keelwatch_fleet::{AgentOptions, Fleet, Visit};
-use keelwatch_host::paths;
+use keelwatch_kube::{Collection, Node, ROTATION_RECORD};
+use keelwatch_node_files::paths;
+use keelwatch_node_jobs::{AgentOptions, Fleet, Visit};
 use keelwatch_results::{
     rotation::{HostRole, Stage},
     text::some_of,

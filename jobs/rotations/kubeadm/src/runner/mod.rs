@@ -15,7 +15,7 @@ use std::{
 
 use futures::FutureExt;
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_cluster::{Cluster, Lease, LeaseError, ROTATION_RECORD};
+use keelwatch_kube::{Cluster, Lease, LeaseError, ROTATION_RECORD};
 use keelwatch_results::{Outcome, rotation::Stage};
 use keelwatch_stages::journal;
 use keelwatch_x509::issue::Authority;

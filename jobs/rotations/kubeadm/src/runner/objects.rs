@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::Method;
-use keelwatch_host::Kubeconfig;
+use keelwatch_node_files::Kubeconfig;
 use keelwatch_results::rotation::Stage;
 use keelwatch_x509::Bundle;
 use serde::de::IgnoredAny;

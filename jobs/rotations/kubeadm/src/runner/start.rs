@@ -2,8 +2,8 @@
 
 use std::{cell::RefCell, time::Duration};
 
-use keelwatch_cluster::Node;
-use keelwatch_fleet::Fleet;
+use keelwatch_kube::Node;
+use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{Finding, rotation::Stage, text::some_of};
 use keelwatch_workloads::Scene;
 use keelwatch_x509::{Bundle, issue::Authority, seal::Recipient};
