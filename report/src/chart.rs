@@ -130,6 +130,7 @@ pub fn shorten(name: &str, max_chars: usize) -> String {
     if chars.len() <= max_chars {
         return name.to_owned();
     }
-    let (head, tail) = (max_chars / 3, max_chars - max_chars / 3 - 1);
+    let head = max_chars / 3;
+    let tail = max_chars - max_chars / 3 - 1;
     chars[..head].iter().chain(&['…']).chain(&chars[chars.len() - tail..]).collect()
 }

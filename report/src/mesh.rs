@@ -23,8 +23,8 @@ pub fn section(latest: &Run) -> Result<Section, Error> {
     if data.workloads.is_empty() {
         return Ok(Section { notes: data.notes, ..Section::default() });
     }
-    let (meshed, namespaces) =
-        (data.workloads.iter().filter(|workload| workload.meshed).count(), data.coverage().len());
+    let meshed = data.workloads.iter().filter(|workload| workload.meshed).count();
+    let namespaces = data.coverage().len();
     let version =
         data.linkerd_version.as_ref().map_or(String::new(), |version| format!(", with Linkerd {version}"));
     let largest = if namespaces > CHART_ROWS {
@@ -73,9 +73,8 @@ fn coverage_chart(data: &MeshData) -> Result<String, Error> {
     let mut rows: Vec<_> = data.coverage().into_iter().collect();
     rows.sort_by_key(|(_, [_, all])| std::cmp::Reverse(*all));
     rows.truncate(CHART_ROWS);
-    let (bottom, x_of) = (8 + ROW_HEIGHT * rows.len() as i32, |part: usize, all: usize| {
-        LEFT + (RIGHT - LEFT) * part as i32 / all as i32
-    });
+    let bottom = 8 + ROW_HEIGHT * rows.len() as i32;
+    let x_of = |part: usize, all: usize| LEFT + (RIGHT - LEFT) * part as i32 / all as i32;
     chart::draw(bottom + 46, |canvas| {
         for ((name, [meshed, all]), y) in rows.iter().zip((8 + ROW_HEIGHT / 2..).step_by(ROW_HEIGHT as usize))
         {

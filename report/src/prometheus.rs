@@ -75,7 +75,8 @@ pub fn render_prometheus(runs: &[Run], edges: Edges) -> String {
 impl Exposition {
     fn add_run(&mut self, run: &Run) {
         // Not `job`, which Prometheus keeps for its own scrape job.
-        let (cluster, audit) = (("cluster", run.cluster.as_str()), ("audit", run.job.as_str()));
+        let cluster = ("cluster", run.cluster.as_str());
+        let audit = ("audit", run.job.as_str());
         for status in [Status::Pass, Status::Unknown, Status::Warn, Status::Fail] {
             self.add(STATUS, &[cluster, audit, ("status", status.as_str())], u8::from(status == run.status));
         }

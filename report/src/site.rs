@@ -7,7 +7,7 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
-use keelwatch_results::{Finding, Item, Name, Run, SILENT, Standing, State, Status, manual, text};
+use keelwatch_results::{ClusterStatus, Finding, Item, Name, Run, SILENT, State, Status, manual, text};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
@@ -119,7 +119,7 @@ struct ManualSection<'a> {
 /// Hands each file to `write`, with its path in the site. The entry page comes last, so it never links to nothing.
 pub fn render_site<E: From<Error>>(
     archive: &Archive,
-    standings: &[Standing],
+    statuses: &[ClusterStatus],
     unreadable: &[Unreadable],
     now: Timestamp,
     mut write: impl FnMut(&str, &str) -> Result<(), E>,
@@ -138,38 +138,41 @@ pub fn render_site<E: From<Error>>(
         cluster: None,
     };
     let mut only_cluster = None;
-    for standing in standings {
-        let (view, folder) =
-            (cluster_view(archive, standing, now)?, format!("clusters/{}/", standing.cluster));
+    for cluster_status in statuses {
+        let view = cluster_view(archive, cluster_status, now)?;
+        let folder = format!("clusters/{}/", cluster_status.cluster);
         for chart in view.jobs.iter().flat_map(|job| &job.section.figures).flat_map(|figure| &figure.charts) {
             write(&format!("{folder}{}", chart.file), &chart.standalone)?;
         }
         let page = template::fill("page.html", &Page { root: "../../", cluster: Some(&view), ..blank() })?;
         write(&format!("{folder}index.html"), &page)?;
         // With one cluster there is nothing to choose from, so the entry page has it all.
-        only_cluster = (standings.len() == 1).then_some((view, folder));
+        only_cluster = (statuses.len() == 1).then_some((view, folder));
     }
-    let mut overviews: Vec<_> = standings.iter().map(|standing| overview(standing, now)).collect();
+    let mut overviews: Vec<_> = statuses.iter().map(|cluster_status| overview(cluster_status, now)).collect();
     overviews.sort_by_key(|overview| Reverse(overview.status));
     let (cluster, charts) = only_cluster.unzip();
-    let (fleet, charts) = (Some(fleet(standings, &overviews)), charts.unwrap_or_default());
+    let fleet = Some(fleet(statuses, &overviews));
+    let charts = charts.unwrap_or_default();
     write(
         "index.html",
         &template::fill("page.html", &Page { fleet, cluster: cluster.as_ref(), charts, ..blank() })?,
     )
 }
 
-fn fleet<'a>(standings: &[Standing], clusters: &'a [Overview<'a>]) -> Fleet<'a> {
-    let open = standings.iter().flat_map(|standing| standing.open().map(move |item| (standing, item)));
+fn fleet<'a>(statuses: &[ClusterStatus], clusters: &'a [Overview<'a>]) -> Fleet<'a> {
+    let open = statuses
+        .iter()
+        .flat_map(|cluster_status| cluster_status.open().map(move |item| (cluster_status, item)));
     let mut open: Vec<_> = open.filter(|(_, item)| item.finding.counts()).collect();
     open.sort_by_key(|(_, item)| Reverse(item.status()));
     let title = match open.len() {
         ..=FLEET_FINDINGS => "Open findings".to_owned(),
         all => format!("The worst {FLEET_FINDINGS} of {all} open findings"),
     };
-    let rows = open.iter().take(FLEET_FINDINGS).map(|(standing, item)| {
-        let [severity, subject, code, story, message] = finding_row(standing, item);
-        [severity, Cell::text(standing.cluster.as_str()), subject, code, story, message]
+    let rows = open.iter().take(FLEET_FINDINGS).map(|(cluster_status, item)| {
+        let [severity, subject, code, story, message] = finding_row(cluster_status, item);
+        [severity, Cell::text(cluster_status.cluster.as_str()), subject, code, story, message]
     });
     let unwell = clusters.iter().filter(|cluster| cluster.status > Status::Pass).count();
     Fleet {
@@ -186,15 +189,22 @@ fn fleet<'a>(standings: &[Standing], clusters: &'a [Overview<'a>]) -> Fleet<'a> 
     }
 }
 
-fn overview(standing: &Standing, now: Timestamp) -> Overview<'_> {
-    let jobs = standing.runs.iter().map(|run| (&run.job, job_state(standing, run, now))).collect();
-    let status = standing.status();
-    Overview { name: &standing.cluster, status, rank: status as u8, tally: standing.tally(), jobs }
+fn overview(cluster_status: &ClusterStatus, now: Timestamp) -> Overview<'_> {
+    let jobs =
+        cluster_status.runs.iter().map(|run| (&run.job, job_state(cluster_status, run, now))).collect();
+    let status = cluster_status.status();
+    Overview {
+        name: &cluster_status.cluster,
+        status,
+        rank: status as u8,
+        tally: cluster_status.tally(),
+        jobs,
+    }
 }
 
-fn job_state(standing: &Standing, run: &Run, now: Timestamp) -> JobState {
+fn job_state(cluster_status: &ClusterStatus, run: &Run, now: Timestamp) -> JobState {
     JobState {
-        status: standing.status_of(run),
+        status: cluster_status.status_of(run),
         is_silent: run.findings.iter().any(|finding| finding.code == SILENT),
         finished: Time::of(run.finished, now),
     }
@@ -202,20 +212,21 @@ fn job_state(standing: &Standing, run: &Run, now: Timestamp) -> JobState {
 
 fn cluster_view<'a>(
     archive: &'a Archive,
-    standing: &'a Standing,
+    cluster_status: &'a ClusterStatus,
     now: Timestamp,
 ) -> Result<ClusterView<'a>, Error> {
-    let jobs = standing
+    let jobs = cluster_status
         .runs
         .iter()
-        .map(|run| job_view(archive, standing, run, now))
+        .map(|run| job_view(archive, cluster_status, run, now))
         .collect::<Result<Vec<_>, _>>()?;
-    let (waived, open): (Vec<_>, Vec<_>) = standing.open().partition(|item| item.finding.waiver.is_some());
-    let resolved: Vec<_> = standing.items.iter().filter(|item| item.state == State::Resolved).collect();
+    let (waived, open): (Vec<_>, Vec<_>) =
+        cluster_status.open().partition(|item| item.finding.waiver.is_some());
+    let resolved: Vec<_> = cluster_status.items.iter().filter(|item| item.state == State::Resolved).collect();
     let card = |item: &&'a Item| Card {
         finding: &item.finding,
         is_fresh: item.state <= State::Worse,
-        story: story(standing, item),
+        story: story(cluster_status, item),
         place: item.finding.location.as_ref().map(ToString::to_string),
         anchor: manual::section(&item.finding.code).map(|_| manual::anchor(&item.finding.code)),
         evidence: jobs.iter().find_map(|job| job.section.evidence.get(&item.finding.key())).cloned(),
@@ -224,7 +235,7 @@ fn cluster_view<'a>(
     let codes: BTreeSet<_> = cards.iter().map(|card| card.finding.code.as_str()).collect();
 
     let table = |title: String, items: &[&Item]| {
-        let rows = items.iter().map(|item| finding_row(standing, item));
+        let rows = items.iter().map(|item| finding_row(cluster_status, item));
         Table::new(title, ["Severity", "Subject", "Code", "State", "Message"], rows)
     };
     let newest_resolved = &resolved[..resolved.len().min(RESOLVED_ROWS)];
@@ -238,7 +249,7 @@ fn cluster_view<'a>(
     let in_state = |states: &[State]| open.iter().filter(|item| states.contains(&item.state)).count();
     let just_resolved = resolved
         .iter()
-        .filter(|item| standing.runs.iter().any(|run| item.missing_since == Some(run.started)));
+        .filter(|item| cluster_status.runs.iter().any(|run| item.missing_since == Some(run.started)));
     let counts = [
         (in_state(&[State::New, State::Worse]), "new or worse"),
         (in_state(&[State::Ongoing]), "ongoing"),
@@ -246,9 +257,9 @@ fn cluster_view<'a>(
         (just_resolved.count(), "just resolved"),
     ];
     Ok(ClusterView {
-        name: &standing.cluster,
-        status: standing.status(),
-        tally: standing.tally(),
+        name: &cluster_status.cluster,
+        status: cluster_status.status(),
+        tally: cluster_status.tally(),
         counts: counts.into_iter().filter(|(number, _)| *number > 0).collect(),
         manual: codes.into_iter().filter_map(manual_section).collect(),
         cards,
@@ -257,20 +268,26 @@ fn cluster_view<'a>(
     })
 }
 
-fn finding_row(standing: &Standing, item: &Item) -> [Cell; 5] {
+fn finding_row(cluster_status: &ClusterStatus, item: &Item) -> [Cell; 5] {
     let Finding { severity, subject, code, message, .. } = &item.finding;
     let severity = Cell { is_badge: true, ..Cell::measure(*severity as i64, severity.as_str().to_owned()) };
-    [severity, Cell::text(subject), Cell::text(code), Cell::text(story(standing, item)), Cell::text(message)]
+    [
+        severity,
+        Cell::text(subject),
+        Cell::text(code),
+        Cell::text(story(cluster_status, item)),
+        Cell::text(message),
+    ]
 }
 
-fn story(standing: &Standing, item: &Item) -> String {
-    let is_accepted = item.state.is_open() && item.finding.counts() && !standing.is_new(item);
+fn story(cluster_status: &ClusterStatus, item: &Item) -> String {
+    let is_accepted = item.state.is_open() && item.finding.counts() && !cluster_status.is_new(item);
     format!("{}{}", item.story(), if is_accepted { ", accepted" } else { "" })
 }
 
 fn job_view<'a>(
     archive: &Archive,
-    standing: &Standing,
+    cluster_status: &ClusterStatus,
     run: &'a Run,
     now: Timestamp,
 ) -> Result<JobView<'a>, Error> {
@@ -281,7 +298,7 @@ fn job_view<'a>(
     Ok(JobView {
         name: &run.job,
         run: &run.run,
-        state: job_state(standing, run, now),
+        state: job_state(cluster_status, run, now),
         node_selector: run.scope.node_selector.as_deref(),
         total_runs: text::count(runs.len(), "run"),
         recent: recent.iter().map(|run| (run.status, text::time(run.started))).collect(),

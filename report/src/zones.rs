@@ -35,7 +35,8 @@ pub fn worst_first<'a>(nodes: impl Iterator<Item = (Option<&'a str>, &'a str, St
 pub fn table(zones: &[Zone]) -> Option<Table> {
     let row = |zone: &Zone| {
         let names: Vec<_> = zone.unwell.iter().map(|(_, name)| name).collect();
-        let (nodes, unwell) = (Cell::count(zone.nodes), Cell::count(names.len()));
+        let nodes = Cell::count(zone.nodes);
+        let unwell = Cell::count(names.len());
         [Cell::text(zone.name), Cell::status(zone.status()), nodes, unwell, Cell::text(text::some_of(&names))]
     };
     let is_useful = zones.len() > 1 && zones.iter().map(|zone| zone.nodes).sum::<usize>() >= MIN_NODES;

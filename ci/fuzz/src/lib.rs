@@ -1,7 +1,7 @@
 //! Every parser that is written here, with valid inputs to start from. A check panics when its property does not hold.
 
 use keelwatch_report::markdown::Summary;
-use keelwatch_results::{Baseline, History, Policy, Run, Sighting, Standing, testing};
+use keelwatch_results::{Baseline, ClusterStatus, History, Policy, Run, Sighting, testing};
 
 pub struct Target {
     pub name: &'static str,
@@ -72,11 +72,11 @@ fn result(bytes: &[u8]) {
     assert!(Summary::of(&standing_of(&run), None).render(4_000).len() <= 4_000);
 }
 
-fn standing_of(run: &Run) -> Standing {
+fn standing_of(run: &Run) -> ClusterStatus {
     let history = History::from_iter([run.clone()]);
     let policy =
         Policy { now: testing::hour(3), waivers: Default::default(), max_age: None, confirm_runs: 1 };
-    Standing::of(&run.cluster, &history.clusters[&run.cluster], None, &policy)
+    ClusterStatus::of(&run.cluster, &history.clusters[&run.cluster], None, &policy)
 }
 
 #[cfg(test)]

@@ -20,7 +20,8 @@ pub struct Browser {
 
 impl Browser {
     pub fn start(address_to_allow: &str) -> Self {
-        let (port, profile) = (free_port(), TempDir::new().unwrap());
+        let port = free_port();
+        let profile = TempDir::new().unwrap();
         let driver = Background::start(
             Command::new("chromedriver").arg(format!("--port={port}")).stdout(Stdio::null()),
         );

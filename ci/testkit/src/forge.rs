@@ -177,7 +177,8 @@ impl State {
     }
 
     fn answer_pulls(&mut self, dialect: Dialect, asked: &Asked, path: &[&str]) -> Reply {
-        let (open, given) = (dialect.pick("open", "opened"), &asked.body);
+        let open = dialect.pick("open", "opened");
+        let given = &asked.body;
         match (asked.method.as_str(), path) {
             ("GET", []) => {
                 let wanted =
@@ -218,7 +219,8 @@ impl State {
 /// The link names a host that does not exist, as a forge behind a proxy may.
 fn page(dialect: Dialect, asked: &Asked, items: Vec<Value>) -> Reply {
     let number = |name, default: usize| asked.parameter(name).map_or(default, |text| text.parse().unwrap());
-    let (page, size) = (number("page", 1), number("per_page", dialect.pick(30, 20)).min(100));
+    let page = number("page", 1);
+    let size = number("per_page", dialect.pick(30, 20)).min(100);
     let reply = Reply::new(200, items.chunks(size).nth(page - 1).unwrap_or_default().into());
     let others = Vec::from_iter(asked.query.split('&').filter(|pair| !pair.starts_with("page="))).join("&");
     let link = |page: usize, relation: &str| {

@@ -30,8 +30,11 @@ pub struct Gitea {
 impl Gitea {
     /// HTTPS if it is given an identity, whose CA is then in `ca_file`.
     pub fn start(address: &str, tls: Option<&Identity>) -> Self {
-        let (folder, port, ssh_port) = (TempDir::new().unwrap(), free_port(), free_port());
-        let (root, scheme) = (folder.path().display(), if tls.is_some() { "https" } else { "http" });
+        let folder = TempDir::new().unwrap();
+        let port = free_port();
+        let ssh_port = free_port();
+        let root = folder.path().display();
+        let scheme = if tls.is_some() { "https" } else { "http" };
         if let Some(tls) = tls {
             for (name, pem) in
                 [("ca.crt", &tls.ca_pem), ("tls.crt", &tls.certificate_pem), ("tls.key", &tls.key_pem)]

@@ -9,7 +9,8 @@ use serde_json::json;
 const NODES: usize = 100;
 
 pub fn write(runs: i64, mut out: impl Write) -> io::Result<()> {
-    let (mut random, now) = (fastrand::Rng::with_seed(1), Timestamp::now());
+    let mut random = fastrand::Rng::with_seed(1);
+    let now = Timestamp::now();
     writeln!(out, "commit refs/heads/main\ncommitter bench <bench@example.com> 0 +0000\ndata 0")?;
     for age in (0..runs).rev() {
         let started = now - SignedDuration::from_mins(5 * age);

@@ -44,7 +44,9 @@ pub fn worker(root: &Path, like: &Path) {
 fn hand_over_to_the_kubelet(root: &Path) {
     const CURRENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
     const DATED: &str = "/var/lib/kubelet/pki/kubelet-client-2026-01-01-00-00-00.pem";
-    let (file, mut pair, mut lines) = (root.join("etc/kubernetes/kubelet.conf"), Vec::new(), String::new());
+    let file = root.join("etc/kubernetes/kubelet.conf");
+    let mut pair = Vec::new();
+    let mut lines = String::new();
     for line in fs::read_to_string(&file).unwrap().lines() {
         match line.split_once("-data: ").filter(|(key, _)| key.contains("client-")) {
             Some((key, data)) => {

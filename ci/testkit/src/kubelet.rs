@@ -29,7 +29,8 @@ impl SimulatedNode {
             renew(&client, name, offset_ms).await.unwrap();
             client
         });
-        let (task_client, task_name) = (client.clone(), name.to_owned());
+        let task_client = client.clone();
+        let task_name = name.to_owned();
         let renewing = RUNTIME.spawn(async move {
             loop {
                 tokio::time::sleep(Duration::from_millis(fastrand::u64(10_000..10_400))).await;

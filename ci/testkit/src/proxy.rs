@@ -84,7 +84,8 @@ impl Drop for FaultyProxy {
 }
 
 fn listen(address: SocketAddr) -> TcpListener {
-    let (_in_runtime, socket) = (RUNTIME.enter(), TcpSocket::new_v4().unwrap());
+    let _in_runtime = RUNTIME.enter();
+    let socket = TcpSocket::new_v4().unwrap();
     socket.set_reuseaddr(true).and_then(|()| socket.bind(address)).and_then(|()| socket.listen(1024)).unwrap()
 }
 
@@ -105,7 +106,9 @@ async fn accept_all(mut listener: impl Listener, shared: &Arc<Shared>) {
 async fn relay(mut client: impl AsyncRead + AsyncWrite + Unpin, shared: Arc<Shared>) -> io::Result<()> {
     let mut server = TcpStream::connect(shared.upstream).await?;
     server.set_nodelay(true)?;
-    let (mut up, mut down, mut fault) = (vec![0; 1 << 16], vec![0; 1 << 16], None);
+    let mut up = vec![0; 1 << 16];
+    let mut down = vec![0; 1 << 16];
+    let mut fault = None;
     loop {
         tokio::select! {
             read = client.read(&mut up) => {

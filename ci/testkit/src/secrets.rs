@@ -17,7 +17,8 @@ pub fn many(number: usize) -> Vec<String> {
     let mut ca = CertificateParams::default();
     ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     // Keys are slow to make, and the audit reads every one afresh whether or not it is the same.
-    let (ca, key) = (CertifiedIssuer::self_signed(ca, rsa()).unwrap(), rsa());
+    let ca = CertifiedIssuer::self_signed(ca, rsa()).unwrap();
+    let key = rsa();
     let one = |index: usize| {
         let name = format!("app-{index}.team-{}.example.com", index % 500);
         let mut leaf = CertificateParams::new([format!("www.{name}"), name.clone()]).unwrap();

@@ -28,7 +28,8 @@ impl Identity {
         let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate().unwrap()).unwrap();
 
         let mut server = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()]).unwrap();
-        (server.not_before, server.not_after) = (hours_from_now(from_hours), hours_from_now(to_hours));
+        server.not_before = hours_from_now(from_hours);
+        server.not_after = hours_from_now(to_hours);
         let key = KeyPair::generate().unwrap();
         Self {
             ca_pem: ca.pem(),

@@ -52,13 +52,15 @@ impl WebServer {
     pub fn start(answer: impl Fn(&Asked) -> Reply + Send + Sync + 'static) -> Self {
         let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let (asked, answer) = (Arc::new(Mutex::new(Vec::new())), Arc::new(answer));
+        let asked = Arc::new(Mutex::new(Vec::new()));
+        let answer = Arc::new(answer);
         let log = Arc::clone(&asked);
         let handle = async move |request: Request| {
             let (head, body) = request.into_parts();
             let body = serde_json::from_slice(&axum::body::to_bytes(body, usize::MAX).await.unwrap())
                 .unwrap_or_default();
-            let (path, query) = (head.uri.path().to_owned(), head.uri.query().unwrap_or_default().to_owned());
+            let path = head.uri.path().to_owned();
+            let query = head.uri.query().unwrap_or_default().to_owned();
             let asked = Asked {
                 method: head.method.to_string(),
                 path,

@@ -183,19 +183,24 @@ impl Cli {
         let mut given = self.flags.clone();
         match &self.command {
             Command::Audit { clock, network, certs, mesh, agents, alerts, .. } => {
-                (given.certs, given.mesh) = (*certs.clone(), mesh.clone());
-                (given.clock, given.network) = (*clock.clone(), *network.clone());
-                (given.agents, given.alerts) = (*agents.clone(), alerts.clone());
+                given.certs = *certs.clone();
+                given.mesh = mesh.clone();
+                given.clock = *clock.clone();
+                given.network = *network.clone();
+                given.agents = *agents.clone();
+                given.alerts = alerts.clone();
             }
             Command::Rotate(command) => {
-                given.agents = command.going().map(|going| going.agents.clone()).unwrap_or_default()
+                given.agents = command.run_args().map(|run_args| run_args.agents.clone()).unwrap_or_default()
             }
             Command::Report { report, .. } => given.report = report.clone(),
             Command::Comment { report, forge, .. } => {
                 (given.report, given.forge) = (report.clone(), forge.clone())
             }
             Command::Review { review, report, forge, .. } => {
-                (given.review, given.report, given.forge) = (review.clone(), report.clone(), forge.clone());
+                given.review = review.clone();
+                given.report = report.clone();
+                given.forge = forge.clone();
             }
             Command::Results(ResultsCommand::Prune { prune, .. }) => given.prune = prune.clone(),
             _ => {}

@@ -180,7 +180,8 @@ mod tests {
                 "a/b",
             ),
         ] {
-            let (page, mut settings) = (page.parse().unwrap(), Settings::default());
+            let page = page.parse().unwrap();
+            let mut settings = Settings::default();
             settings.forge.kind = given;
             let repo = Hints::from_page(&page, &settings).repo(&settings).unwrap();
             assert_eq!(repo, Repo::new(kind, api, name).unwrap());

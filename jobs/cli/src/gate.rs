@@ -1,6 +1,6 @@
 //! Whether what a command found lets a pipeline go on.
 
-use keelwatch_results::{Baseline, Finding, Standing, Status};
+use keelwatch_results::{Baseline, ClusterStatus, Finding, Status};
 
 use crate::settings::FailOn;
 
@@ -15,16 +15,16 @@ impl Gate {
         if condition { Self::Closed } else { Self::Open }
     }
 
-    pub fn after(standings: &[Standing], fail_on: FailOn) -> Self {
-        Self::closed_if(standings.iter().any(|standing| fail_on.is_reached_in(standing)))
+    pub fn after(statuses: &[ClusterStatus], fail_on: FailOn) -> Self {
+        Self::closed_if(statuses.iter().any(|cluster_status| fail_on.is_reached_in(cluster_status)))
     }
 }
 
 impl FailOn {
-    pub fn is_reached_in(self, standing: &Standing) -> bool {
+    pub fn is_reached_in(self, cluster_status: &ClusterStatus) -> bool {
         match self {
-            Self::New => standing.open().any(|item| standing.is_new(item)),
-            _ => self.is_reached_at(standing.status()),
+            Self::New => cluster_status.open().any(|item| cluster_status.is_new(item)),
+            _ => self.is_reached_at(cluster_status.status()),
         }
     }
 

@@ -106,7 +106,8 @@ fn templates_of(
             stage.name
         ));
     }
-    let (inner, lister) = (name.replacen("stage", "step", 1), name.replacen("stage", "nodes", 1));
+    let inner = name.replacen("stage", "step", 1);
+    let lister = name.replacen("stage", "nodes", 1);
     let (container, arguments) = container_template(stage, command, &inner, default_image)?;
     let step = |name: &str, key: &str, items: Value| {
         let mut step = json!({"name": name, "template": inner, "arguments": {"parameters": arguments}});
@@ -247,7 +248,8 @@ mod tests {
             ]
         );
 
-        let (first, check) = (template("step-n1st-step"), template("step-up"));
+        let first = template("step-n1st-step");
+        let check = template("step-up");
         assert_eq!(
             [&first["retryStrategy"]["limit"], &first["timeout"], &check["retryStrategy"]["limit"]],
             ["2", "300s", "6"]

@@ -94,7 +94,8 @@ impl Command {
         let mut security =
             json!({"allowPrivilegeEscalation": false, "seccompProfile": {"type": "RuntimeDefault"}});
         if let Some(user) = self.pod.run_as_user {
-            (security["runAsUser"], security["runAsNonRoot"]) = (user.into(), (user != 0).into());
+            security["runAsUser"] = user.into();
+            security["runAsNonRoot"] = (user != 0).into();
             security["capabilities"] = json!({"drop": Vec::from_iter((user != 0).then_some("ALL"))});
         }
         json!({

@@ -128,11 +128,13 @@ impl StageFile {
                 .map(|command| check(&command, &items).map(|()| command).map_err(|message| (key, message)))
                 .transpose()
         };
-        let (run, until, undo) =
-            (command("run", &self.run)?, command("until", &self.until)?, command("undo", &self.undo)?);
+        let run = command("run", &self.run)?;
+        let until = command("until", &self.until)?;
+        let undo = command("undo", &self.undo)?;
         // Limits and undo are left out: mending those changes nothing that a finished step has done.
-        let (listed, selector, source) =
-            (self.with_items.iter().flatten().map(|item| &item.0), &self.with_nodes, &self.with_param);
+        let listed = self.with_items.iter().flatten().map(|item| &item.0);
+        let selector = &self.with_nodes;
+        let source = &self.with_param;
         let does = [&run, &until].map(|command| {
             command.as_ref().map(|command| (&command.arguments, &command.env, &command.pod.image))
         });
@@ -165,7 +167,8 @@ impl StageFile {
         ];
         let sources: Vec<_> =
             sources.into_iter().filter_map(|(key, is_given)| is_given.then_some(key)).collect();
-        let (runs, waits) = (self.run.is_some(), self.until.is_some());
+        let runs = self.run.is_some();
+        let waits = self.until.is_some();
         let clash = match sources[..] {
             _ if runs && waits => ("until", "has both `run` and `until`: make them two stages"),
             [_, second, ..] => (second, "has more than one of `withItems`, `withNodes` and `withParam`"),

@@ -93,7 +93,8 @@ pub(crate) fn past(journal: &StagesData) -> Vec<Past> {
 
 pub(crate) fn write_into(journal: &mut StagesData, progress: &[Progress]) {
     for (record, progress) in journal.stages.iter_mut().zip(progress) {
-        (record.state, record.problem) = (progress.state, progress.problem.clone());
+        record.state = progress.state;
+        record.problem = progress.problem.clone();
     }
     journal.steps = progress.iter().flat_map(|stage| stage.steps.clone()).collect();
 }

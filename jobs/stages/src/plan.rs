@@ -124,8 +124,8 @@ impl<A> Plan<A> {
             needs.iter().for_each(|need| dependents[*need].push(at));
         }
         let mut unmet: Vec<_> = needs.iter().map(Vec::len).collect();
-        let (mut in_order, mut next): (Vec<_>, _) =
-            ((0..stages.len()).filter(|at| unmet[*at] == 0).collect(), 0);
+        let mut in_order: Vec<_> = (0..stages.len()).filter(|at| unmet[*at] == 0).collect();
+        let mut next = 0;
         while let Some(at) = in_order.get(next).copied() {
             for dependent in &dependents[at] {
                 unmet[*dependent] -= 1;
@@ -156,7 +156,8 @@ impl<A> Plan<A> {
 
     /// Those that depend on it, at any remove. The search does not go past a stage for which `goes_on` is false.
     pub(crate) fn downstream(&self, at: usize, goes_on: impl Fn(usize) -> bool) -> BTreeSet<usize> {
-        let (mut found, mut open) = (BTreeSet::new(), vec![at]);
+        let mut found = BTreeSet::new();
+        let mut open = vec![at];
         while let Some(at) = open.pop() {
             open.extend(self.dependents[at].iter().filter(|next| found.insert(**next) && goes_on(**next)));
         }
@@ -180,7 +181,8 @@ impl<A> Plan<A> {
         let ordered: HashSet<_> = self.in_order.iter().collect();
         // Each stage that could not be ordered needs another such, so following those must come round.
         let stuck_among = |stages: &[usize]| stages.iter().copied().find(|at| !ordered.contains(at));
-        let (mut path, mut seen) = (Vec::new(), HashMap::new());
+        let mut path = Vec::new();
+        let mut seen = HashMap::new();
         let mut next = stuck_among(&Vec::from_iter(0..self.stages.len()));
         while let Some(at) = next {
             if let Some(start) = seen.insert(at, path.len()) {

@@ -20,7 +20,7 @@ use tokio::{
 
 use crate::{
     Action, Plan,
-    executors::{Cancel, Executor, Failure, Try, Why},
+    executors::{Cancel, Executor, StepFailure, Try, Why},
     journal,
     schedule::{Order, Progress, Scheduler, StepId},
     undo::Undo,
@@ -61,7 +61,7 @@ pub struct Ended {
 }
 
 enum Event {
-    Tried(StepId, Result<String, Failure>),
+    Tried(StepId, Result<String, StepFailure>),
     Listed(usize, Result<Vec<String>, String>),
     Recorded(u64, Result<(), RecordError>),
 }
@@ -141,7 +141,8 @@ impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
         journal_of: &impl Fn(&[Progress], RunState) -> StagesData,
         stop: impl Future<Output = String>,
     ) {
-        let (mut stop, mut next_tick) = (pin!(stop), Instant::now());
+        let mut stop = pin!(stop);
+        let mut next_tick = Instant::now();
         while self.stopped_by.is_none() {
             for order in self.scheduler.orders(self.now()) {
                 self.carry_out(order);
@@ -186,7 +187,8 @@ impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
     }
 
     fn start(&mut self, id: StepId, deadline: Timestamp) {
-        let (stage, step) = (&self.plan.stages[id.0], self.scheduler.step(id));
+        let stage = &self.plan.stages[id.0];
+        let step = self.scheduler.step(id);
         let (Action::Run(action) | Action::Until(action, _)) = &stage.action else { return };
         let attempt = Try {
             action,
@@ -200,13 +202,13 @@ impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
         };
         let (sender, receiver) = oneshot::channel();
         self.cancels.insert(id, sender);
-        let (executor, cancel): (_, Cancel) =
-            (self.executor, receiver.map(|why| why.unwrap_or(Why::Stop)).boxed_local().shared());
+        let executor = self.executor;
+        let cancel: Cancel = receiver.map(|why| why.unwrap_or(Why::Stop)).boxed_local().shared();
         let trying = async move {
             tokio::select! {
                 biased;
                 tried = executor.run(attempt, cancel.clone()) => Event::Tried(id, tried),
-                () = cancel.then(|_| sleep(CANCEL_TIME)) => Event::Tried(id, Err(Failure::new("it did not end when it was told to"))),
+                () = cancel.then(|_| sleep(CANCEL_TIME)) => Event::Tried(id, Err(StepFailure::new("it did not end when it was told to"))),
             }
         };
         self.events.push(trying.boxed_local());
@@ -221,7 +223,7 @@ impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
                 self.cancels.remove(&id);
                 let tried = tried
                     .and_then(|stdout| self.plan.gives_output(id.0).then(|| list_in(&stdout)).transpose());
-                let tried = tried.map_err(|Failure { summary, log }| {
+                let tried = tried.map_err(|StepFailure { summary, log }| {
                     if matches!(self.plan.stages[id.0].action, Action::Run(_)) {
                         tracing::warn!(
                             "{}",
@@ -247,7 +249,9 @@ impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
     }
 
     fn commit_if_due(&mut self, journal_of: &impl Fn(&[Progress], RunState) -> StagesData) {
-        let (host, revision, stages) = (self.host, self.scheduler.revision, &self.scheduler.stages);
+        let host = self.host;
+        let revision = self.scheduler.revision;
+        let stages = &self.scheduler.stages;
         if revision != self.recorded && self.next_commit.take_if(|due| *due <= Instant::now()).is_some() {
             let state = if self.is_undo { RunState::Undoing } else { RunState::Running };
             let journal = StagesData {
@@ -261,8 +265,8 @@ impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
 
     fn log_stages(&mut self) {
         for at in self.plan.in_order.iter().copied() {
-            let (state, doing) =
-                (self.scheduler.stages[at].state, if self.is_undo { "Undo of" } else { "Stage" });
+            let state = self.scheduler.stages[at].state;
+            let doing = if self.is_undo { "Undo of" } else { "Stage" };
             if std::mem::replace(&mut self.logged_states[at], state) != state {
                 tracing::info!("{doing} {}: {}", self.plan.stages[at].name, state.as_str());
             }
@@ -275,13 +279,14 @@ impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
 }
 
 /// All of the output; or its last line, since a pod's log has stderr in it too.
-fn list_in(stdout: &str) -> Result<Vec<Value>, Failure> {
+fn list_in(stdout: &str) -> Result<Vec<Value>, StepFailure> {
     let whole = stdout.trim_start_matches('\u{feff}').trim();
     let parsed = serde_json::from_str(whole)
         .or_else(|error| serde_json::from_str(whole.lines().last().unwrap_or("")).map_err(|_| error));
     // The parser's own message would quote the output into the journal.
-    parsed
-        .map_err(|error| Failure::with_log(format!("it printed no JSON list (line {})", error.line()), whole))
+    parsed.map_err(|error| {
+        StepFailure::with_log(format!("it printed no JSON list (line {})", error.line()), whole)
+    })
 }
 
 fn progress<A>(scheduler: &Scheduler<A>) -> String {

@@ -78,9 +78,11 @@ impl<A: Clone> Undo<A> {
         for ((steps, progress), stage) in self.steps.iter().zip(progress).zip(&self.plan.stages) {
             for (at, undoing) in steps.iter().zip(&progress.steps) {
                 let step = &mut journal.steps[*at];
-                (step.tries, step.error) = (undoing.tries, undoing.error.clone());
+                step.tries = undoing.tries;
+                step.error = undoing.error.clone();
                 if undoing.state == StepState::Succeeded || progress.state == StageState::Succeeded {
-                    (step.state, step.output) = (StepState::Undone, None);
+                    step.state = StepState::Undone;
+                    step.output = None;
                 }
             }
             let record = &mut journal.stages[positions[&stage.name]];

@@ -272,7 +272,8 @@ impl Forge {
 
     /// Goes on only while the server names a next page: Gitea gives the same comments for every page number.
     async fn list<T: DeserializeOwned>(&self, first: &str) -> Result<Vec<T>, Error> {
-        let (mut items, mut url) = (Vec::new(), first.to_owned());
+        let mut items = Vec::new();
+        let mut url = first.to_owned();
         for _ in 0..MAX_PAGES {
             let answer = self.send(Method::GET, &url, None, Repeat::Safe).await?;
             items.extend(parse::<Vec<T>>(&answer)?);

@@ -75,7 +75,9 @@ impl Http {
 
     pub(crate) async fn send(&self, request: RequestBuilder, repeat: Repeat) -> Result<Answer, Error> {
         let request = request.build().map_err(|error| Error::Setting(error.without_url().to_string()))?;
-        let (host, mut failures, mut limits) = (request.url().origin().ascii_serialization(), 0, 0);
+        let host = request.url().origin().ascii_serialization();
+        let mut failures = 0;
+        let mut limits = 0;
         loop {
             let error = match self.send_once(&request).await {
                 Err(cause) => Error::Transport { host: host.clone(), cause },

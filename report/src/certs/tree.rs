@@ -27,7 +27,8 @@ struct Row {
 type Children<'a> = BTreeMap<&'a str, Vec<&'a CertificateRecord>>;
 
 pub fn chart(urgent: &[&CertificateRecord]) -> Result<String, Error> {
-    let (mut children, mut roots) = (Children::new(), Vec::new());
+    let mut children = Children::new();
+    let mut roots = Vec::new();
     for own in urgent {
         match own.signed_by.as_deref().filter(|signer| *signer != own.sha256) {
             Some(signer) => children.entry(signer).or_default().push(own),
@@ -41,7 +42,8 @@ pub fn chart(urgent: &[&CertificateRecord]) -> Result<String, Error> {
     let y_of = |row: usize| 8 + ROW_HEIGHT / 2 + ROW_HEIGHT * row as i32;
     chart::draw(y_of(rows.len()), |canvas| {
         for (at, Row { depth, text, status }) in rows.iter().enumerate() {
-            let (x, y) = (16 + depth * INDENT, y_of(at));
+            let x = 16 + depth * INDENT;
+            let y = y_of(at);
             if let Some(parent) = rows[..at].iter().rposition(|row| row.depth < *depth) {
                 canvas.line([(x - INDENT, y_of(parent) + 8), (x - INDENT, y), (x - 9, y)], MUTED, 1);
             }

@@ -33,7 +33,8 @@ struct Row<'a> {
 
 pub fn section(latest: &Run, trend: &Trend) -> Result<Section, Error> {
     let Some(data) = latest.data_of::<ClockData>(JOB) else { return Ok(Section::default()) };
-    let (nodes, references) = (node_rows(latest, &data), reference_rows(latest, &data));
+    let nodes = node_rows(latest, &data);
+    let references = reference_rows(latest, &data);
     let charted: Vec<_> = nodes.iter().take(CHARTED_ROWS - references.len()).chain(&references).collect();
     let total = nodes.len() + references.len();
 

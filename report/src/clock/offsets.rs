@@ -33,8 +33,8 @@ pub fn chart(rows: &[&Row], limits: Option<Limits>) -> Result<String, Error> {
         canvas.text(title, (scale.pixel(0), bottom + 36), Align::Centre, MUTED);
 
         for (row, y) in rows.iter().zip((TOP + ROW_HEIGHT / 2..).step_by(ROW_HEIGHT as usize)) {
-            let ([low, high], colour) =
-                (ends(row.value).map(|ms| scale.pixel(ms)), status_colour(row.status));
+            let [low, high] = ends(row.value).map(|ms| scale.pixel(ms));
+            let colour = status_colour(row.status);
             canvas.text(&shorten(&row.name, NAME_CHARS), (left - 10, y), Align::Right, INK);
             canvas.line([(low, y), (high, y)], colour, 2);
             for x in [low, high] {

@@ -110,7 +110,8 @@ fn draw_range(canvas: &mut Canvas, scale: &Scale, columns: &[(i32, &Digest)]) {
     let mut ranges = BTreeMap::new();
     for (x, digest) in columns {
         let [low, high] = ranges.entry(*x).or_insert(digest.range);
-        (*low, *high) = (digest.range[0].min(*low), digest.range[1].max(*high));
+        *low = digest.range[0].min(*low);
+        *high = digest.range[1].max(*high);
     }
     let upper = ranges.iter().map(|(x, [_, high])| (*x, scale.pixel(*high)));
     let lower = ranges.iter().rev().map(|(x, [low, _])| (*x, scale.pixel(*low)));
@@ -152,7 +153,8 @@ fn draw_nodes(canvas: &mut Canvas, scale: &Scale, columns: &[(i32, &Digest)]) {
 
 /// Writes the label, and returns where its sample goes.
 fn legend_entry(canvas: &mut Canvas, index: i32, label: &str) -> (i32, i32) {
-    let (x, y) = (RIGHT + 48, TOP + 8 + 20 * index);
+    let x = RIGHT + 48;
+    let y = TOP + 8 + 20 * index;
     canvas.text(&shorten(label, 16), (x + 20, y), Align::Left, INK);
     (x, y)
 }

@@ -5,7 +5,7 @@ mod text;
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use keelwatch_results::{
-    Baseline, Finding, Item, Severity, Standing, Status,
+    Baseline, ClusterStatus, Finding, Item, Severity, Status,
     compare::{self, Change, Kind, Side},
     rotation::{self, RotationData},
     stages::{JOB, StagesData},
@@ -45,17 +45,17 @@ struct Row {
 }
 
 impl Summary {
-    pub fn of(standing: &Standing, report_url: Option<&str>) -> Self {
-        Self::judged(standing, report_url, &|_| true)
+    pub fn of(cluster_status: &ClusterStatus, report_url: Option<&str>) -> Self {
+        Self::judged(cluster_status, report_url, &|_| true)
     }
 
     /// The verdict on a change, which is not to blame for what the baseline has.
-    pub fn of_what_is_new(standing: &Standing, report_url: Option<&str>) -> Self {
-        Self::judged(standing, report_url, &|item| standing.is_new(item))
+    pub fn of_what_is_new(cluster_status: &ClusterStatus, report_url: Option<&str>) -> Self {
+        Self::judged(cluster_status, report_url, &|item| cluster_status.is_new(item))
     }
 
     /// Findings that are shown and decide nothing.
-    pub fn add_advice(&mut self, advice: &Standing) {
+    pub fn add_advice(&mut self, advice: &ClusterStatus) {
         let jobs = advice.runs.iter().filter(|run| run.is_audit());
         let jobs = Vec::from_iter(
             jobs.map(|run| format!("{} {}", sign(advice.status_of(run)), plain(run.job.as_str()))),
@@ -69,29 +69,30 @@ impl Summary {
         self.add_procedures(advice);
     }
 
-    fn judged(standing: &Standing, report_url: Option<&str>, decides: Decides) -> Self {
-        let gone = standing.baseline.iter().flat_map(|baseline| {
+    fn judged(cluster_status: &ClusterStatus, report_url: Option<&str>, decides: Decides) -> Self {
+        let gone = cluster_status.baseline.iter().flat_map(|baseline| {
             compare::changes(
-                &standing.cluster,
+                &cluster_status.cluster,
                 &Side::Accepted(baseline.clone()),
-                &Side::Runs(standing.runs.clone()),
+                &Side::Runs(cluster_status.runs.clone()),
             )
         });
         let gone: Vec<_> = gone.filter(|change| change.change == Kind::Resolved).collect();
-        let mut summary = Self::headed(standing, report_url, decides);
-        let title = if standing.baseline.is_some() { "New" } else { "Findings" };
-        summary.add_items(title, false, standing.open().filter(|item| standing.is_new(item)));
+        let mut summary = Self::headed(cluster_status, report_url, decides);
+        let title = if cluster_status.baseline.is_some() { "New" } else { "Findings" };
+        summary.add_items(title, false, cluster_status.open().filter(|item| cluster_status.is_new(item)));
         summary.add_changes("Resolved", true, &gone);
-        summary.add_rest(standing, "Accepted", |item| !standing.is_new(item));
-        summary.add_procedures(standing);
+        summary.add_rest(cluster_status, "Accepted", |item| !cluster_status.is_new(item));
+        summary.add_procedures(cluster_status);
         summary
     }
 
-    /// What merging `standing.proposed` would accept.
-    pub fn for_review(standing: &Standing, report_url: Option<&str>) -> Self {
-        let (accepted, proposed) = (standing.baseline.clone().unwrap_or_default(), &standing.proposed);
+    /// What merging `cluster_status.proposed` would accept.
+    pub fn for_review(cluster_status: &ClusterStatus, report_url: Option<&str>) -> Self {
+        let accepted = cluster_status.baseline.clone().unwrap_or_default();
+        let proposed = &cluster_status.proposed;
         let changes = compare::changes(
-            &standing.cluster,
+            &cluster_status.cluster,
             &Side::Accepted(accepted.clone()),
             &Side::Accepted(proposed.clone()),
         );
@@ -103,13 +104,13 @@ impl Summary {
             proposed.severity_of(&item.finding.key()) > accepted.severity_of(&item.finding.key())
         };
 
-        let mut summary = Self::headed(standing, report_url, &|_| true);
-        summary.add_items("New", false, standing.items.iter().filter(|item| is_proposed(item)));
+        let mut summary = Self::headed(cluster_status, report_url, &|_| true);
+        summary.add_items("New", false, cluster_status.items.iter().filter(|item| is_proposed(item)));
         summary.add_changes("Resolved or better", false, &eased);
-        summary.add_rest(standing, "Accepted, or not yet confirmed", |item| !is_proposed(item));
+        summary.add_rest(cluster_status, "Accepted, or not yet confirmed", |item| !is_proposed(item));
         summary.tail = format!(
             "Merging accepts these findings as {}. If they return to the baseline, this closes by itself.\n\n",
-            code(&Baseline::path(&standing.cluster))
+            code(&Baseline::path(&cluster_status.cluster))
         );
         summary.essence = accepted.encode() + &proposed.encode();
         summary
@@ -175,16 +176,18 @@ impl Summary {
         (out + &self.tail).trim_end().to_owned() + "\n"
     }
 
-    fn headed(standing: &Standing, report_url: Option<&str>, decides: Decides) -> Self {
+    fn headed(cluster_status: &ClusterStatus, report_url: Option<&str>, decides: Decides) -> Self {
         let status_of = |job: Option<&str>| {
-            let own = standing.open().filter(|item| job.is_none_or(|job| item.finding.key().job() == job));
+            let own =
+                cluster_status.open().filter(|item| job.is_none_or(|job| item.finding.key().job() == job));
             own.filter(|item| decides(item)).map(Item::status).max().unwrap_or(Status::Pass)
         };
-        let is_whole = standing.open().all(decides);
-        let (status, mut facts) = (status_of(None), vec![standing.tally()]);
+        let is_whole = cluster_status.open().all(decides);
+        let status = status_of(None);
+        let mut facts = vec![cluster_status.tally()];
         facts[0][..1].make_ascii_uppercase();
-        if standing.baseline.is_some() && standing.open().any(|item| item.finding.counts()) {
-            facts.push(match standing.open().filter(|item| standing.is_new(item)).count() {
+        if cluster_status.baseline.is_some() && cluster_status.open().any(|item| item.finding.counts()) {
+            facts.push(match cluster_status.open().filter(|item| cluster_status.is_new(item)).count() {
                 0 => "nothing new".to_owned(),
                 new => format!("**{new} new**"),
             });
@@ -193,14 +196,15 @@ impl Summary {
         let mut head = format!(
             "### {} {}: {}\n\n{}\n\n",
             sign(status),
-            code(standing.cluster.as_str()),
+            code(cluster_status.cluster.as_str()),
             status.as_str(),
             facts.join(" · ")
         );
         let mut essence = head.clone();
         head += "| Job | Status | As of |\n|---|---|---|\n";
-        for run in &standing.runs {
-            let status = if is_whole { standing.status_of(run) } else { status_of(Some(run.job.as_str())) };
+        for run in &cluster_status.runs {
+            let status =
+                if is_whole { cluster_status.status_of(run) } else { status_of(Some(run.job.as_str())) };
             let row = format!("| {} | {} {} |", plain(run.job.as_str()), sign(status), status.as_str());
             head += &format!("{row} {} |\n", time(run.finished));
             essence += &row;
@@ -208,9 +212,13 @@ impl Summary {
         Self { head: head + "\n", groups: Vec::new(), tail: String::new(), essence }
     }
 
-    fn add_procedures(&mut self, standing: &Standing) {
-        standing.runs.iter().filter_map(|run| run.data_of(JOB)).for_each(|journal| self.add_graph(&journal));
-        standing
+    fn add_procedures(&mut self, cluster_status: &ClusterStatus) {
+        cluster_status
+            .runs
+            .iter()
+            .filter_map(|run| run.data_of(JOB))
+            .for_each(|journal| self.add_graph(&journal));
+        cluster_status
             .runs
             .iter()
             .filter_map(|run| run.data_of(rotation::JOB))
@@ -246,8 +254,13 @@ impl Summary {
         self.tail += &text;
     }
 
-    fn add_rest(&mut self, standing: &Standing, title: &'static str, is_left: impl Fn(&Item) -> bool) {
-        let rest = || standing.open().filter(|item| is_left(item));
+    fn add_rest(
+        &mut self,
+        cluster_status: &ClusterStatus,
+        title: &'static str,
+        is_left: impl Fn(&Item) -> bool,
+    ) {
+        let rest = || cluster_status.open().filter(|item| is_left(item));
         self.add_items(title, true, rest().filter(|item| item.finding.counts()));
         self.add_items("Waived", true, rest().filter(|item| item.finding.waiver.is_some()));
         self.add_items(
@@ -260,7 +273,8 @@ impl Summary {
     fn add_items<'a>(&mut self, title: &'static str, folded: bool, items: impl Iterator<Item = &'a Item>) {
         let mut rows = Vec::new();
         for item in items {
-            let (finding, heading) = (&item.finding, heading(&item.finding));
+            let finding = &item.finding;
+            let heading = heading(&item.finding);
             self.essence += &format!("{title}{heading}{:?}", finding.waiver);
             // Each line starts with our own words, so that no text from the cluster can start a block.
             let mut text = format!("- {heading}<br>{}", plain(&finding.message));
@@ -300,7 +314,8 @@ pub fn render_changes(changes: &[Change]) -> String {
 }
 
 fn change_row(Change { change, was, finding, .. }: &Change) -> String {
-    let (subject, finding_code) = (code(&finding.subject), code(&finding.code));
+    let subject = code(&finding.subject);
+    let finding_code = code(&finding.code);
     let severity = match was {
         Some(was) if *was != finding.severity => format!("{} → {}", was.as_str(), finding.severity.as_str()),
         _ => finding.severity.as_str().to_owned(),
@@ -364,7 +379,10 @@ mod tests {
         let history = History::from_iter([run]);
         let (name, jobs) = history.clusters.first_key_value().unwrap();
         let baseline = Baseline::of(&Vec::from_iter(accepted.iter().copied().map(finding)));
-        Summary::of(&Standing::of(name, jobs, Some(baseline), &policy), Some("https://reports.example/a (1)"))
+        Summary::of(
+            &ClusterStatus::of(name, jobs, Some(baseline), &policy),
+            Some("https://reports.example/a (1)"),
+        )
     }
 
     #[test]

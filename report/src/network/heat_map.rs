@@ -74,7 +74,8 @@ pub fn legend() -> Vec<(&'static str, &'static str)> {
 impl Layout {
     /// `named` are the nodes that findings point at.
     pub fn of(data: &NetworkData, zones: &[Zone], named: &HashMap<&str, Status>) -> Self {
-        let (nodes, cells) = (&data.nodes, data.nodes.len().clamp(1, MAX_CELLS));
+        let nodes = &data.nodes;
+        let cells = data.nodes.len().clamp(1, MAX_CELLS);
         let ranks: HashMap<_, _> = zones.iter().enumerate().map(|(rank, zone)| (zone.name, rank)).collect();
         let zone_of = |node: usize| nodes[node].zone.as_deref().unwrap_or(NO_ZONE);
         let mut order: Vec<_> = (0..nodes.len()).collect();

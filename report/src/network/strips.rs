@@ -161,7 +161,8 @@ impl Strips {
 fn cells(runs: &[[Timestamp; 2]]) -> (Vec<[Timestamp; 2]>, Vec<usize>) {
     let mut order: Vec<_> = (0..runs.len()).collect();
     order.sort_by_key(|run| runs[*run]);
-    let (mut cells, mut cell_of_run) = (Vec::<[Timestamp; 2]>::new(), vec![0; runs.len()]);
+    let mut cells = Vec::<[Timestamp; 2]>::new();
+    let mut cell_of_run = vec![0; runs.len()];
     for (rank, run) in order.into_iter().enumerate() {
         cell_of_run[run] = rank * runs.len().min(MAX_CELLS) / runs.len();
         match cells.get_mut(cell_of_run[run]) {
@@ -173,7 +174,8 @@ fn cells(runs: &[[Timestamp; 2]]) -> (Vec<[Timestamp; 2]>, Vec<usize>) {
 }
 
 fn path(strip: &[u8], symbol: u8) -> String {
-    let (mut path, mut x) = (String::new(), 0);
+    let mut path = String::new();
+    let mut x = 0;
     for stretch in strip.chunk_by(|a, b| a == b) {
         if stretch[0] == symbol {
             let _ = write!(path, "M{x} 0h{}", stretch.len());

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use keelwatch_results::{
     Status,
-    rotation::{RotationData, Step},
+    rotation::{RotationData, StepTiming},
     text,
 };
 
@@ -22,14 +22,15 @@ pub fn chart(data: &RotationData, as_of: Timestamp) -> Result<Option<String>, Er
     let mut stages: Vec<_> = data.steps.iter().filter(|step| step.host.is_none()).collect();
     stages.sort_by_key(|step| step.stage);
     let seconds = |from: Timestamp, to: Timestamp| to.duration_since(from).as_secs().max(0);
-    let (mut rows, mut total) = (Vec::new(), 0);
+    let mut rows = Vec::new();
+    let mut total = 0;
     for stage in stages {
         let mut hosts: Vec<_> =
             data.steps.iter().filter(|step| step.stage == stage.stage && step.host.is_some()).collect();
         hosts.sort_by_key(|step| (!step.failed, step.started));
         // A stage that was resumed has hosts from before its latest try.
         let first = hosts.iter().map(|step| step.started).fold(stage.started, Timestamp::min);
-        let span = |step: &Step, from| {
+        let span = |step: &StepTiming, from| {
             [total + seconds(first, from), total + seconds(first, step.finished.unwrap_or(as_of))]
         };
         rows.push((stage, span(stage, first)));
@@ -39,9 +40,8 @@ pub fn chart(data: &RotationData, as_of: Timestamp) -> Result<Option<String>, Er
         total = span(stage, first)[1];
     }
     let total = rows.iter().map(|(_, [_, to])| *to).fold(total, i64::max).max(4);
-    let (bottom, x_of) = (8 + ROW_HEIGHT * rows.len() as i32, |at: i64| {
-        LEFT + (at as f64 / total as f64 * f64::from(RIGHT - LEFT)) as i32
-    });
+    let bottom = 8 + ROW_HEIGHT * rows.len() as i32;
+    let x_of = |at: i64| LEFT + (at as f64 / total as f64 * f64::from(RIGHT - LEFT)) as i32;
     let svg = chart::draw(bottom + 46, |canvas| {
         for at in (0..=4).map(|quarter| total / 4 * quarter) {
             canvas.line([(x_of(at), 4), (x_of(at), bottom)], GRID, 1);
@@ -63,7 +63,8 @@ pub fn chart(data: &RotationData, as_of: Timestamp) -> Result<Option<String>, Er
                 Some(host) => (shorten(host_name(host), 22), 28, 3, MUTED),
                 None => (step.stage.to_string(), 8, 6, INK),
             };
-            let (left, right) = (x_of(*from), x_of(*to).max(x_of(*from) + 2));
+            let left = x_of(*from);
+            let right = x_of(*to).max(x_of(*from) + 2);
             canvas.text(&label, (indent, y), Align::Left, ink);
             canvas.shade(
                 [(left, y - half), (right, y - half), (right, y + half), (left, y + half)],

@@ -74,8 +74,8 @@ pub fn chart(data: &StagesData) -> Result<String, Error> {
             draw_edge(canvas, centres[from], centres[to], data.stages[to].always);
         }
         for (stage, (x, y)) in data.stages.iter().zip(centres) {
-            let (status, [left, right, top, bottom]) =
-                (stage.state.status(), [x - BOX.0 / 2, x + BOX.0 / 2, y - BOX.1 / 2, y + BOX.1 / 2]);
+            let status = stage.state.status();
+            let [left, right, top, bottom] = [x - BOX.0 / 2, x + BOX.0 / 2, y - BOX.1 / 2, y + BOX.1 / 2];
             let outline = [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)];
             canvas.shade(outline, GRID, 0.5);
             canvas.line(outline, status_colour(status), 2);
@@ -115,7 +115,8 @@ fn centres(stages: usize, edges: &[(usize, usize)]) -> Vec<Point> {
 
 /// A line that skips rows goes round the side, so that it is not taken for a line to a box on its way.
 fn draw_edge(canvas: &mut Canvas, from: Point, to: Point, is_dashed: bool) {
-    let (start, end) = ((from.0, from.1 + BOX.1 / 2), (to.0, to.1 - BOX.1 / 2));
+    let start = (from.0, from.1 + BOX.1 / 2);
+    let end = (to.0, to.1 - BOX.1 / 2);
     let side = if from.0 <= WIDTH / 2 {
         4 + from.1 / ROW_HEIGHT % 4 * 4
     } else {

@@ -41,7 +41,8 @@ pub fn chart(data: &StagesData, as_of: Timestamp) -> Result<Option<String>, Erro
         return Ok(None);
     };
     let since_first = |time: Timestamp| time.duration_since(first).as_millis() as i64;
-    let (span, bottom) = (since_first(last).max(4), 8 + ROW_HEIGHT * bars.len() as i32);
+    let span = since_first(last).max(4);
+    let bottom = 8 + ROW_HEIGHT * bars.len() as i32;
     let x_of = |ms: i64| LEFT + (ms as f64 / span as f64 * f64::from(RIGHT - LEFT)) as i32;
 
     let svg = chart::draw(bottom + 46, |canvas| {
@@ -57,7 +58,8 @@ pub fn chart(data: &StagesData, as_of: Timestamp) -> Result<Option<String>, Erro
         );
         for (bar, y) in bars.iter().zip((8 + ROW_HEIGHT / 2..).step_by(ROW_HEIGHT as usize)) {
             let [from, to] = bar.times.map(since_first);
-            let (left, right) = (x_of(from), x_of(to).max(x_of(from) + 2));
+            let left = x_of(from);
+            let right = x_of(to).max(x_of(from) + 2);
             canvas.text(&shorten(&bar.label, 30), (LEFT - 10, y), Align::Right, INK);
             canvas.shade(
                 [(left, y - 6), (right, y - 6), (right, y + 6), (left, y + 6)],

@@ -89,7 +89,8 @@ impl Scenario {
     pub fn start(self) -> FakeCluster {
         let _in_runtime = RUNTIME.enter();
         let tcp = RUNTIME.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
-        let (address, folder) = (tcp.local_addr().unwrap(), TempDir::new().unwrap());
+        let address = tcp.local_addr().unwrap();
+        let folder = TempDir::new().unwrap();
         fs::write(folder.path().join("ca.crt"), &self.tls.ca_pem).unwrap();
         let kubeconfig = format!(
             "apiVersion: v1\nkind: Config\ncurrent-context: fake\n\
@@ -99,7 +100,8 @@ impl Scenario {
         );
         fs::write(folder.path().join("kubeconfig"), kubeconfig).unwrap();
 
-        let (listener, node_count) = (self.tls.listener(tcp), self.nodes.len());
+        let listener = self.tls.listener(tcp);
+        let node_count = self.nodes.len();
         let state = Arc::new(Mutex::new(State::new(self)));
         let mut tasks = JoinSet::new();
         let router = routes::router(state.clone());

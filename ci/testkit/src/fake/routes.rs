@@ -38,8 +38,8 @@ pub fn router(state: Arc<Mutex<State>>) -> Router {
 
 /// Records, delays, refuses and dates every request.
 async fn front_door(state: Shared, request: Request, next: Next) -> Response {
-    let (uri, credentials) =
-        (request.uri().to_string(), request.headers().get(header::AUTHORIZATION).cloned());
+    let uri = request.uri().to_string();
+    let credentials = request.headers().get(header::AUTHORIZATION).cloned();
     let (latency, refusal) = {
         let mut state = state.lock().unwrap();
         state.requests.push(Seen {

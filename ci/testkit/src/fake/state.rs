@@ -61,8 +61,8 @@ impl State {
     fn renew(&mut self, index: usize) {
         let node = &self.scenario.nodes[index];
         let age_ms = if node.dead { HOUR_MS } else { 0 };
-        let (stamped, written) =
-            (clock(node.offset_ms - age_ms), clock(self.scenario.api_offset_ms - age_ms));
+        let stamped = clock(node.offset_ms - age_ms);
+        let written = clock(self.scenario.api_offset_ms - age_ms);
         let lease = json!({
             "metadata": {"name": node.name, "resourceVersion": (self.events.len() + 1).to_string(),
                 "managedFields": [{"manager": "kubelet", "time": format!("{written:.0}"), "fieldsV1": {"f:spec": {"f:renewTime": {}}}}]},

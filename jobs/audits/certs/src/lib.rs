@@ -2,7 +2,7 @@
 //!
 //! Only `sources` does I/O. docs/certs.md explains the rules.
 
-mod holding;
+mod observation;
 mod sources;
 mod verdict;
 
@@ -16,7 +16,7 @@ use keelwatch_results::{Outcome, Scope, Severity, certs::JOB};
 use keelwatch_x509::Bundle;
 pub use sources::endpoints::Endpoint;
 
-use crate::holding::{Observation, Place, Rank};
+use crate::observation::{CertLocation, Observation, Rank};
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -68,19 +68,20 @@ pub async fn bundles_that_hold(cluster: &Cluster, cas: &Bundle) -> Vec<String> {
     let mut seen = Observation::default();
     sources::api::read(cluster, false, &mut seen).await;
     let holders = seen
-        .holdings
+        .cert_sources
         .into_iter()
-        .filter(|holding| holding.family.is_none() && cas.overlaps(&holding.certificates));
-    BTreeSet::from_iter(holders.map(|holding| holding.place.subject)).into_iter().collect()
+        .filter(|cert_source| cert_source.family.is_none() && cas.overlaps(&cert_source.certificates));
+    BTreeSet::from_iter(holders.map(|cert_source| cert_source.place.subject)).into_iter().collect()
 }
 
 /// Files, endpoints or both, with no cluster.
 pub async fn audit_offline(files: &[Source], options: &Options) -> Result<Outcome, String> {
-    let (started, mut seen) = (Timestamp::now(), sources::files::read(files)?);
+    let started = Timestamp::now();
+    let mut seen = sources::files::read(files)?;
     sources::endpoints::read(&options.endpoints, &mut seen).await;
-    let is_empty = seen.holdings.is_empty();
+    let is_empty = seen.cert_sources.is_empty();
     if is_empty && seen.findings.is_empty() {
-        seen.unreadable(&Place::new(Rank::File, "source/files"), "they hold no certificate");
+        seen.unreadable(&CertLocation::new(Rank::File, "source/files"), "they hold no certificate");
     }
     let mut outcome =
         conclude(seen, &[(Scope::FILES, !files.is_empty())], options, [started, Timestamp::now()]);
@@ -100,9 +101,9 @@ fn conclude(
     let sources =
         asked.iter().chain(&endpoints).filter(|(_, is_on)| *is_on).map(|(name, _)| (*name).to_owned());
     let (findings, data) = verdict::decide(&seen, options, started);
-    let Observation { mut measured, holdings, .. } = seen;
+    let Observation { mut measured, cert_sources, .. } = seen;
     // So that the JSON below can have their memory.
-    drop(holdings);
+    drop(cert_sources);
     measured.sort();
     measured.dedup();
     Outcome {

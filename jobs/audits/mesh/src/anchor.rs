@@ -29,13 +29,14 @@ pub struct Present {
 
 pub fn generate(lifetime: Duration) -> Result<Authority, String> {
     let make = || {
-        let (mut params, now) = (CertificateParams::default(), SystemTime::now());
+        let mut params = CertificateParams::default();
+        let now = SystemTime::now();
         params.distinguished_name = DistinguishedName::new();
         params.distinguished_name.push(DnType::CommonName, "root.linkerd.cluster.local");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(1));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        (params.not_before, params.not_after) =
-            ((now - keelwatch_x509::issue::BACKDATE.unsigned_abs()).into(), (now + lifetime).into());
+        params.not_before = (now - keelwatch_x509::issue::BACKDATE.unsigned_abs()).into();
+        params.not_after = (now + lifetime).into();
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         Ok(params.self_signed(&key)?.pem() + &key.serialize_pem())
     };
@@ -68,10 +69,8 @@ impl Present {
                 .await
                 .map_err(|error| error.to_string())
         };
-        let (secret, roots) = (
-            get(homes.anchor, format!("secrets/{SECRET}")).await?,
-            get(homes.linkerd, format!("configmaps/{TRUST_ROOTS}")).await?,
-        );
+        let secret = get(homes.anchor, format!("secrets/{SECRET}")).await?;
+        let roots = get(homes.linkerd, format!("configmaps/{TRUST_ROOTS}")).await?;
         let cannot = |name: &'static str| {
             move |cause| format!("{name} exists and cannot be used, and is never overwritten: {cause}")
         };
@@ -109,7 +108,8 @@ impl Present {
         cluster: &Cluster,
         homes: &Homes<'_>,
     ) -> Result<Vec<String>, String> {
-        let (pem, mut made) = (anchor.certificate().to_pem(), Vec::new());
+        let pem = anchor.certificate().to_pem();
+        let mut made = Vec::new();
         let pair =
             json!({"tls.crt": STANDARD.encode(&pem), "tls.key": STANDARD.encode(anchor.key().expose_pem())});
         let objects = [
@@ -126,8 +126,9 @@ impl Present {
             objects.into_iter().filter(|(is_missing, ..)| *is_missing)
         {
             let subject = format!("{}/{namespace}/{name}", kind.to_lowercase());
-            (object["apiVersion"], object["kind"], object["metadata"]) =
-                ("v1".into(), kind.into(), json!({"name": name}));
+            object["apiVersion"] = "v1".into();
+            object["kind"] = kind.into();
+            object["metadata"] = json!({"name": name});
             let creating = async {
                 cluster.make_namespace(namespace, json!({})).await?;
                 cluster

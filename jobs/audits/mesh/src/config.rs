@@ -36,7 +36,8 @@ impl Config {
             let text = value.as_str().map(str::to_owned).or(value.as_u64().map(|port| port.to_string()));
             Ports::read(text.as_deref().unwrap_or(default), &|_| None).0
         };
-        let (proxy, installed) = (&values["proxy"], values["linkerdVersion"].as_str());
+        let proxy = &values["proxy"];
+        let installed = values["linkerdVersion"].as_str();
         let by_version = || Some(installed?.parse::<Version>().ok()?.has_native_sidecars);
         Self {
             version: given.map(Version::to_string).or(installed.map(str::to_owned)),

@@ -8,7 +8,9 @@ pub struct Ports(Vec<RangeInclusive<u16>>);
 impl Ports {
     /// With the items that are neither a port, a range nor a name that `resolve` knows.
     pub fn read(text: &str, resolve: &dyn Fn(&str) -> Option<u16>) -> (Self, Vec<String>) {
-        let (mut ports, mut bad, text) = (Vec::new(), Vec::new(), text.trim());
+        let mut ports = Vec::new();
+        let mut bad = Vec::new();
+        let text = text.trim();
         for item in
             text.strip_suffix(',').unwrap_or(text).split(',').map(str::trim).filter(|_| !text.is_empty())
         {

@@ -169,7 +169,8 @@ fn letter(network: Network) -> char {
 
 impl Endpoint {
     pub(crate) fn new(check: Check, name: &str, host: &str, port: u16) -> Self {
-        let (name, host) = (name.trim_end_matches('.').to_owned(), host.trim_matches(['[', ']']).to_owned());
+        let name = name.trim_end_matches('.').to_owned();
+        let host = host.trim_matches(['[', ']']).to_owned();
         Self {
             name,
             check,
@@ -212,8 +213,9 @@ impl FromStr for Endpoint {
             text.split_once('#').map_or((text, None), |(url, statuses)| (url, Some(statuses)));
         let uri: Uri = url.parse().map_err(|_| forms())?;
         let authority = uri.authority().ok_or_else(forms)?;
-        let (name, host, has_port) =
-            (authority.as_str(), authority.host(), authority.as_str() != authority.host());
+        let name = authority.as_str();
+        let host = authority.host();
+        let has_port = authority.as_str() != authority.host();
         let endpoint = match (uri.scheme_str(), uri.port_u16(), statuses) {
             (Some("tcp"), Some(port), None) => Self::new(Check::Tcp, name, host, port),
             (Some("dns"), _, None) if !has_port => Self::new(Check::Dns, name, host, 0),

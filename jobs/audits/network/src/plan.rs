@@ -87,7 +87,8 @@ pub fn choose_peers(hosts: &[Host], limit: Option<usize>, seed: u64) -> Peers {
     let mut order: Vec<HostId> = (0..hosts.len() as HostId).collect();
     fastrand::Rng::with_seed(seed).shuffle(&mut order);
     order.sort_by_key(|id| &hosts[*id as usize].pool);
-    let (mut of, mut sampled) = (vec![Vec::new(); hosts.len()], false);
+    let mut of = vec![Vec::new(); hosts.len()];
+    let mut sampled = false;
     for ring in order.chunk_by(|a, b| hosts[*a as usize].pool == hosts[*b as usize].pool) {
         sampled |= limit < ring.len() - 1;
         for (position, id) in ring.iter().enumerate() {
@@ -199,7 +200,8 @@ fn api_internal(wanted: &Wanted, check: Check, services: &Services) -> Option<Ta
 fn api_external(endpoint: &Endpoint, check: Check, services: &Services) -> Option<Target> {
     let mut target = Target { discovered: services.api_external_discovered, ..given(endpoint, check)? };
     if check != Check::Dns {
-        (target.subject, target.backends) = ("apiserver-external".to_owned(), services.api_backends.clone());
+        target.subject = "apiserver-external".to_owned();
+        target.backends = services.api_backends.clone();
     }
     if let (Some(Task::Https(request)), Some(api)) = (&mut target.task, &services.api_internal) {
         // A certificate need not list the address of a replica, but it does have the Service's name.

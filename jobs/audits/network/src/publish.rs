@@ -133,7 +133,8 @@ fn sorted(values: impl Iterator<Item = u32>) -> Vec<u32> {
 fn choose_edges(sweep: &Sweep, verdict: &[Explained]) -> (Vec<EdgeRef>, Vec<Evidence>) {
     let with_edges = || verdict.iter().filter(|explained| !explained.edges.is_empty());
     let share = (MAX_EDGES * 3 / 4 / with_edges().count().max(1)).max(MIN_EVIDENCE);
-    let (mut kept, mut positions) = (Vec::new(), HashMap::new());
+    let mut kept = Vec::new();
+    let mut positions = HashMap::new();
     let mut keep = |at: EdgeRef| {
         *positions.entry(at).or_insert_with(|| {
             kept.push(at);
@@ -169,7 +170,8 @@ fn choose_edges(sweep: &Sweep, verdict: &[Explained]) -> (Vec<EdgeRef>, Vec<Evid
 
 fn edge(sweep: &Sweep, at: EdgeRef) -> published::Edge {
     let (job, edge) = sweep.edge(at);
-    let (tally, problem) = (&edge.tally, edge.tally.problem.as_deref());
+    let tally = &edge.tally;
+    let problem = edge.tally.problem.as_deref();
     let detail = problem.map(|problem| {
         let lost =
             if problem.answer_lost { "; the probe arrived, so it is the answer that is lost" } else { "" };
@@ -287,7 +289,8 @@ mod tests {
             (data.coverage.sampled_peers, data.coverage.probed_pairs, data.coverage.pairs),
             (Some(32), 400 * 32, 400 * 399)
         );
-        let (mut edges, mut failed) = (0, Vec::new());
+        let mut edges = 0;
+        let mut failed = Vec::new();
         data.for_each_edge(|edge, _| {
             edges += 1;
             failed.extend((edge.status == EdgeStatus::Failed).then(|| edge.dest.starts_with("n3.")));

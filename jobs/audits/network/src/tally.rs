@@ -1,6 +1,6 @@
 //! What is kept of one edge's probes.
 
-use keelwatch_agent::protocol::Failure;
+use keelwatch_agent::protocol::ProbeFailure;
 use keelwatch_results::network::{EdgeStatus, ErrorClass};
 
 #[derive(Debug, Clone, Default)]
@@ -28,7 +28,7 @@ pub enum State {
 
 #[derive(Debug, Clone)]
 pub struct Problem {
-    pub failure: Failure,
+    pub failure: ProbeFailure,
     /// Unix seconds of the first and the last error.
     pub between: [i64; 2],
     pub ongoing: bool,
@@ -39,7 +39,7 @@ pub struct Problem {
 }
 
 /// One try's verdict: its latency, or what was wrong.
-pub type Try = Result<Option<u32>, Failure>;
+pub type Try = Result<Option<u32>, ProbeFailure>;
 
 /// The probe got through, only not well.
 fn is_mild(class: ErrorClass) -> bool {
@@ -81,7 +81,7 @@ impl Tally {
         self.state = self.state.max(state);
     }
 
-    pub fn note(&mut self, failure: &Failure, now: i64) {
+    pub fn note(&mut self, failure: &ProbeFailure, now: i64) {
         match &mut self.problem {
             Some(problem) => (problem.failure, problem.between[1]) = (failure.clone(), now),
             None => {
@@ -128,7 +128,7 @@ mod tests {
         for round in rounds {
             let tries: Vec<Try> = round
                 .iter()
-                .map(|class| class.map_or(Ok(Some(5)), |class| Err(Failure::new(class, ""))))
+                .map(|class| class.map_or(Ok(Some(5)), |class| Err(ProbeFailure::new(class, ""))))
                 .collect();
             tally.add_round(&tries, 3, 0);
         }

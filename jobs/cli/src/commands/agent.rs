@@ -52,7 +52,7 @@ pub async fn run(args: &AgentArgs) -> Result<Gate> {
     let mut agent = Agent::new(AgentConfig {
         name: name.clone(),
         key,
-        obey_over_network: !args.stdin,
+        take_orders_over_network: !args.stdin,
         etc: "/etc".into(),
     });
 
@@ -62,7 +62,7 @@ pub async fn run(args: &AgentArgs) -> Result<Gate> {
         }
         match args.stdin {
             true => agent
-                .obey(tokio::io::stdin(), tokio::io::stdout())
+                .execute(tokio::io::stdin(), tokio::io::stdout())
                 .await
                 .context("the coordinator's orders broke off"),
             false => std::future::pending().await,

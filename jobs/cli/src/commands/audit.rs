@@ -58,11 +58,11 @@ pub async fn run(
         }
         None => batch.cluster = Some(audit_cluster(named, settings, &mut batch, &mut shutdown).await?),
     }
-    let standings = batch.keep(output::print_runs, &mut shutdown).await?;
+    let statuses = batch.keep(output::print_runs, &mut shutdown).await?;
     Ok(if override_reason.is_some() {
         Gate::Open
     } else {
-        Gate::after(&standings, settings.fail_on.unwrap_or(FailOn::Fail))
+        Gate::after(&statuses, settings.fail_on.unwrap_or(FailOn::Fail))
     })
 }
 
@@ -106,7 +106,8 @@ async fn certs_offline(files: &[Source], settings: &Settings) -> Result<Outcome>
 async fn sweep_peers(file: &Path, settings: &Settings) -> Result<Outcome> {
     let peers = keelwatch_network::parse_peers(&read_text(file)?, settings.agents.port())
         .map_err(|problem| anyhow!("{}:{problem}", file.display()))?;
-    let (options, key) = (settings.network_options()?, read_key(settings.agents.token_file.as_deref())?);
+    let options = settings.network_options()?;
+    let key = read_key(settings.agents.token_file.as_deref())?;
     Ok(keelwatch_network::audit_peers(&peers, &key, &options, &progress).await)
 }
 
@@ -123,7 +124,8 @@ async fn audit_cluster(
             true => shutdown.interrupt(async { Ok(settings.with_installed_image(&cluster).await) }).await?,
             false => settings.clone(),
         };
-    let (audits, network) = (choose(named, settings)?, settings.network_options()?);
+    let audits = choose(named, settings)?;
+    let network = settings.network_options()?;
     for audit in audits {
         let fleet = uses_agents(audit, settings).then(|| settings.fleet(&cluster)).transpose()?;
         let outcome = async {

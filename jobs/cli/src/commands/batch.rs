@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use keelwatch_kube::Cluster;
-use keelwatch_results::{Name, Outcome, Run, Standing, pipeline, text::printable};
+use keelwatch_results::{ClusterStatus, Name, Outcome, Run, pipeline, text::printable};
 
 use crate::{
     alerts::Alerts,
@@ -15,7 +15,7 @@ use crate::{
     storage::Storage,
 };
 
-type Print = fn(&[Run], &[Standing], &Settings) -> Result<()>;
+type Print = fn(&[Run], &[ClusterStatus], &Settings) -> Result<()>;
 
 pub struct Batch<'a> {
     settings: &'a Settings,
@@ -49,9 +49,10 @@ impl<'a> Batch<'a> {
     }
 
     /// Prints first, so that the results are out whatever becomes of Git; and stores even if printing fails.
-    pub async fn keep(mut self, print: Print, shutdown: &mut Shutdown) -> Result<Vec<Standing>> {
+    pub async fn keep(mut self, print: Print, shutdown: &mut Shutdown) -> Result<Vec<ClusterStatus>> {
         logging::end_progress();
-        let (settings, mut standings) = (self.settings, Vec::new());
+        let settings = self.settings;
+        let mut statuses = Vec::new();
         if let Some(first) = self.runs.first().map(|run| run.cluster.clone()) {
             let waivers = settings.waivers();
             self.runs.iter_mut().for_each(|run| waivers.apply(run, Timestamp::now()));
@@ -60,28 +61,28 @@ impl<'a> Batch<'a> {
                 let read = shutdown.interrupt(reading::baselines(vec![first], settings, self.storage)).await;
                 baselines = self.noting(read).unwrap_or_default();
             }
-            standings = reading::standings_of(&self.runs, baselines, settings);
+            statuses = reading::statuses_of(&self.runs, baselines, settings);
         }
         if let Some(reason) = self.override_reason.filter(|_| !shutdown.was_asked()) {
-            self.record_override(reason, &standings)?;
+            self.record_override(reason, &statuses)?;
         }
         if !self.runs.is_empty() {
-            self.noting(print(&self.runs, &standings, settings));
+            self.noting(print(&self.runs, &statuses, settings));
             self.store_and_tell(shutdown).await;
         }
         if !self.troubles.is_empty() {
             bail!(self.troubles.join("; "));
         }
-        Ok(standings)
+        Ok(statuses)
     }
 
-    fn record_override(&mut self, reason: &str, standings: &[Standing]) -> Result<()> {
+    fn record_override(&mut self, reason: &str, statuses: &[ClusterStatus]) -> Result<()> {
         let fail_on = self.settings.fail_on.unwrap_or(FailOn::Fail);
         let mut obstacles = std::mem::take(&mut self.troubles);
-        for standing in standings {
-            let findings = standing.open().map(|item| &item.finding);
+        for cluster_status in statuses {
+            let findings = cluster_status.open().map(|item| &item.finding);
             let stopping =
-                findings.filter(|finding| fail_on.is_reached_by(finding, standing.baseline.as_ref()));
+                findings.filter(|finding| fail_on.is_reached_by(finding, cluster_status.baseline.as_ref()));
             obstacles.extend(stopping.map(|finding| format!("{} {}", finding.code, finding.subject)));
         }
         if obstacles.is_empty() {

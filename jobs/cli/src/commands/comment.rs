@@ -7,7 +7,7 @@ use clap::Args;
 use jiff::Timestamp;
 use keelwatch_forge::{CommitStatus, Forge, MAX_BODY_BYTES, Marker, Posted, keep_current};
 use keelwatch_report::{Filter, markdown::Summary};
-use keelwatch_results::{Name, Run, Severity, Standing, pipeline};
+use keelwatch_results::{ClusterStatus, Name, Run, Severity, pipeline};
 
 use crate::{
     files::read_document,
@@ -56,7 +56,7 @@ pub struct CommentArgs {
 }
 
 struct Comment<'a> {
-    standing: &'a Standing,
+    cluster_status: &'a ClusterStatus,
     marker: Marker,
     body: String,
 }
@@ -71,30 +71,31 @@ struct Target {
 pub async fn run(args: &CommentArgs, settings: &Settings, storage: &Storage) -> Result<Gate> {
     let target = (!args.dry_run).then(|| Target::find(args, settings)).transpose()?;
     let work = async {
-        let standings = read(args, settings, storage).await?;
+        let statuses = read(args, settings, storage).await?;
         let advice = handed_over(&args.advice, &args.failed_advice, Severity::Unknown, settings)?;
-        let advice = reading::standings_of(&advice, Default::default(), settings);
-        let comments =
-            Vec::from_iter(standings.iter().map(|standing| Comment::on(standing, &advice, settings)));
+        let advice = reading::statuses_of(&advice, Default::default(), settings);
+        let comments = Vec::from_iter(
+            statuses.iter().map(|cluster_status| Comment::on(cluster_status, &advice, settings)),
+        );
         match &target {
             Some(target) => target.post_all(&comments, args.status, settings).await?,
             None => output::print(&Vec::from_iter(comments.into_iter().map(|one| one.body)).join("\n"))?,
         }
-        Ok(Gate::after(&standings, settings.fail_on.unwrap_or(FailOn::Never)))
+        Ok(Gate::after(&statuses, settings.fail_on.unwrap_or(FailOn::Never)))
     };
     Shutdown::listen()?.interrupt(work).await
 }
 
-async fn read(args: &CommentArgs, settings: &Settings, storage: &Storage) -> Result<Vec<Standing>> {
+async fn read(args: &CommentArgs, settings: &Settings, storage: &Storage) -> Result<Vec<ClusterStatus>> {
     if args.from.is_empty() && args.failed_step.is_empty() {
-        return Ok(Stored::read(Filter::default(), settings, storage).await?.standings);
+        return Ok(Stored::read(Filter::default(), settings, storage).await?.statuses);
     }
     let runs = handed_over(&args.from, &args.failed_step, Severity::Fail, settings)?;
     ensure!(!runs.is_empty(), "--from has no results for the cluster that --cluster names");
     let mut clusters: Vec<_> = runs.iter().map(|run| run.cluster.clone()).collect();
     clusters.sort();
     clusters.dedup();
-    Ok(reading::standings_of(&runs, reading::baselines(clusters, settings, storage).await?, settings))
+    Ok(reading::statuses_of(&runs, reading::baselines(clusters, settings, storage).await?, settings))
 }
 
 /// The runs in `files`, and one more that has a finding for each log of a failed step.
@@ -121,25 +122,26 @@ fn handed_over(
 }
 
 impl<'a> Comment<'a> {
-    fn on(standing: &'a Standing, advice: &[Standing], settings: &Settings) -> Self {
+    fn on(cluster_status: &'a ClusterStatus, advice: &[ClusterStatus], settings: &Settings) -> Self {
         let report_url = settings.report.url.as_ref().map(|url| url.as_str());
         let mut summary = match settings.fail_on {
-            Some(FailOn::New) => Summary::of_what_is_new(standing, report_url),
-            _ => Summary::of(standing, report_url),
+            Some(FailOn::New) => Summary::of_what_is_new(cluster_status, report_url),
+            _ => Summary::of(cluster_status, report_url),
         };
         advice
             .iter()
-            .filter(|advice| advice.cluster == standing.cluster)
+            .filter(|advice| advice.cluster == cluster_status.cluster)
             .for_each(|advice| summary.add_advice(advice));
-        let (marker, body) = marked(standing, &summary);
-        Self { standing, marker, body }
+        let (marker, body) = marked(cluster_status, &summary);
+        Self { cluster_status, marker, body }
     }
 }
 
-pub fn marked(standing: &Standing, summary: &Summary) -> (Marker, String) {
-    let newest = standing.runs.iter().map(|run| (run.started, run.run.clone())).max();
+pub fn marked(cluster_status: &ClusterStatus, summary: &Summary) -> (Marker, String) {
+    let newest = cluster_status.runs.iter().map(|run| (run.started, run.run.clone())).max();
     let as_of = newest.unwrap_or((Timestamp::UNIX_EPOCH, Name::resembling("")));
-    let marker = Marker { cluster: standing.cluster.clone(), as_of, fingerprint: summary.fingerprint() };
+    let marker =
+        Marker { cluster: cluster_status.cluster.clone(), as_of, fingerprint: summary.fingerprint() };
     let first_line = marker.to_string();
     let rest = summary.render(MAX_BODY_BYTES - first_line.len());
     (marker, first_line + &rest)
@@ -148,8 +150,8 @@ pub fn marked(standing: &Standing, summary: &Summary) -> (Marker, String) {
 impl Target {
     fn find(args: &CommentArgs, settings: &Settings) -> Result<Self> {
         let hints = Hints::from_ci();
-        let (repo, pull) =
-            (hints.repo(settings)?, args.pr.or(hints.pull).context("name the pull request with --pr")?);
+        let repo = hints.repo(settings)?;
+        let pull = args.pr.or(hints.pull).context("name the pull request with --pr")?;
         // The CI's commit belongs to the CI's pull request.
         let commit =
             args.commit.clone().or(hints.commit.filter(|_| hints.pull.is_none_or(|own| own == pull)));
@@ -166,7 +168,7 @@ impl Target {
                 .context("cannot learn whose the forge token is (--forge-user would say)")?,
         };
         let place = format!("pull request {} of {}", self.pull, self.forge.repo().name);
-        for Comment { standing, marker, body } in comments {
+        for Comment { cluster_status, marker, body } in comments {
             let posted = keep_current(&self.forge, self.pull, &author, marker, body).await;
             let posted = posted.with_context(|| format!("cannot comment on {place}"))?;
             let outcome = match posted {
@@ -175,24 +177,24 @@ impl Target {
                 Posted::Unchanged => "is current already",
                 Posted::Superseded => "shows a newer run, and is left as it is",
             };
-            tracing::info!("The comment for {} on {place} {outcome}", standing.cluster);
+            tracing::info!("The comment for {} on {place} {outcome}", cluster_status.cluster);
             // An older run still has the word on its own commit, if we know which that is.
             if with_status && (posted != Posted::Superseded || self.commit.is_some()) {
-                self.set_status(standing, settings).await.context("cannot set the commit status")?;
+                self.set_status(cluster_status, settings).await.context("cannot set the commit status")?;
             }
         }
         Ok(())
     }
 
-    async fn set_status(&self, standing: &Standing, settings: &Settings) -> Result<()> {
+    async fn set_status(&self, cluster_status: &ClusterStatus, settings: &Settings) -> Result<()> {
         let commit = match &self.commit {
             Some(commit) => commit.clone(),
             None => self.forge.head_of(self.pull).await?,
         };
         let status = CommitStatus {
-            name: &format!("keelwatch/{}", standing.cluster),
-            passes: !settings.fail_on.unwrap_or(FailOn::Fail).is_reached_in(standing),
-            description: &standing.tally(),
+            name: &format!("keelwatch/{}", cluster_status.cluster),
+            passes: !settings.fail_on.unwrap_or(FailOn::Fail).is_reached_in(cluster_status),
+            description: &cluster_status.tally(),
             url: settings.report.url.as_ref().map(|url| url.as_str()),
         };
         Ok(self.forge.set_status(&commit, &status).await?)

@@ -29,6 +29,6 @@ pub async fn run(folder: &Path, settings: &Settings, storage: &Storage) -> Resul
         let observations = outcome.data["observations"].as_u64().unwrap_or(0);
         batch.runs.push(Run::new(cluster.clone(), None, outcome, observations as u16));
     }
-    let standings = batch.keep(output::print_verdicts, &mut Shutdown::listen()?).await?;
-    Ok(Gate::after(&standings, settings.fail_on.unwrap_or(FailOn::Never)))
+    let statuses = batch.keep(output::print_verdicts, &mut Shutdown::listen()?).await?;
+    Ok(Gate::after(&statuses, settings.fail_on.unwrap_or(FailOn::Never)))
 }

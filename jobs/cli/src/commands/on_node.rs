@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Error, Result};
 use clap::ValueEnum;
-use keelwatch_kubeadm::host::{Host, Petition, obey};
+use keelwatch_kubeadm::host::{Host, SigningRequest, execute};
 use keelwatch_node_files::{Inventory, Root};
 use keelwatch_node_jobs::{
     HOST_MOUNT, NO_MORE_QUESTIONS, NODE_ADDRESS_VARIABLE, ORDER_VARIABLE, QUESTION, SECRET_MOUNT,
@@ -36,11 +36,15 @@ pub fn run(task: Task) -> Result<String> {
         Task::Certs => serde_json::to_string(&Inventory::take(&root, &address))?,
         Task::Survey | Task::Rotate => {
             let order = serde_json::from_str(&variable(ORDER_VARIABLE).unwrap_or_default());
-            let (order, runner) =
-                (order.context("the order is from another version of keelwatch")?, Runner::listen());
-            let host =
-                Host { root, keys: Root::new(SECRET_MOUNT), address, ask: &|petition| runner.ask(petition) };
-            serde_json::to_string(&obey(&order, &host).map_err(Error::msg)?)?
+            let order = order.context("the order is from another version of keelwatch")?;
+            let runner = Runner::listen();
+            let host = Host {
+                root,
+                keys: Root::new(SECRET_MOUNT),
+                address,
+                ask: &|signing_request| runner.ask(signing_request),
+            };
+            serde_json::to_string(&execute(&order, &host).map_err(Error::msg)?)?
         }
     };
     Ok(answer_lines(&answer))
@@ -62,16 +66,16 @@ impl Runner {
     }
 
     /// With no stdin, the first line is known at once not to be coming.
-    fn ask(&self, petition: Option<&Petition>) -> Result<Option<Certificate>, String> {
+    fn ask(&self, signing_request: Option<&SigningRequest>) -> Result<Option<Certificate>, String> {
         let is_attached =
             self.is_attached.get().unwrap_or_else(|| self.lines.recv_timeout(REPLY_TIME).is_ok());
         self.is_attached.set(Some(is_attached));
         let say = |line: &str| output::print(&format!("{line}\n")).map_err(|error| error.to_string());
-        match petition {
+        match signing_request {
             None if is_attached => say(NO_MORE_QUESTIONS).map(|()| None),
             None => Ok(None),
-            Some(petition) => {
-                say(&format!("{QUESTION}{}", serde_json::json!(petition)))?;
+            Some(signing_request) => {
+                say(&format!("{QUESTION}{}", serde_json::json!(signing_request)))?;
                 let reply = is_attached.then(|| self.lines.recv_timeout(REPLY_TIME).ok()).flatten();
                 let reply = reply.and_then(|reply| serde_json::from_str::<Result<_, String>>(&reply).ok());
                 reply.ok_or("the runner did not answer the request for a certificate")?.map(Some)

@@ -24,7 +24,8 @@ struct Pruned {
 }
 
 pub async fn run(dry_run: bool, settings: &Settings, storage: &Storage) -> Result<Gate> {
-    let (only, retention) = (settings.cluster.as_deref().cloned(), settings.prune.retention());
+    let only = settings.cluster.as_deref().cloned();
+    let retention = settings.prune.retention();
     let mut shutdown = Shutdown::listen()?;
     let reading = storage.call(move |store| choose(&store.snapshot()?, only.as_ref(), retention));
     let (pruned, skipped) = shutdown.interrupt(reading).await.with_context(|| cannot_read(storage))?;
@@ -54,7 +55,8 @@ fn choose(
     only: Option<&Name>,
     retention: Retention,
 ) -> Result<(Pruned, Vec<Skipped>), Error> {
-    let (mut history, mut paths) = (History::default(), HashMap::new());
+    let mut history = History::default();
+    let mut paths = HashMap::new();
     let skipped = snapshot.read_runs_where(
         only,
         |path| !path.ends_with("/latest.json"),

@@ -57,7 +57,9 @@ struct Matches {
 }
 
 pub async fn run(args: &QueryArgs, settings: &Settings, storage: &Storage) -> Result<Gate> {
-    let (args, filter, cluster) = (args.clone(), args.window.filter()?, settings.cluster.as_deref().cloned());
+    let args = args.clone();
+    let filter = args.window.filter()?;
+    let cluster = settings.cluster.as_deref().cloned();
     let reading = storage.call(move |store| {
         let mut matches = Matches::default();
         let skipped =

@@ -38,7 +38,7 @@ pub struct ReportArgs {
 pub async fn run(args: &ReportArgs, settings: &Settings, storage: &Storage) -> Result<Gate> {
     let stored =
         Shutdown::listen()?.interrupt(write(&args.out, args.window.filter()?, settings, storage)).await?;
-    output::print_standings(&stored.standings, settings)?;
+    output::print_statuses(&stored.statuses, settings)?;
     if settings.output.unwrap_or_default() == Format::Table {
         output::print_aggregates(&stored)?;
     }
@@ -46,7 +46,7 @@ pub async fn run(args: &ReportArgs, settings: &Settings, storage: &Storage) -> R
 
     let fail_on = settings.fail_on.unwrap_or(FailOn::Never);
     let is_incomplete = !stored.skipped.is_empty() && fail_on.is_reached_at(Status::Unknown);
-    Ok(if is_incomplete { Gate::Closed } else { Gate::after(&stored.standings, fail_on) })
+    Ok(if is_incomplete { Gate::Closed } else { Gate::after(&stored.statuses, fail_on) })
 }
 
 pub async fn write(out: &Path, filter: Filter, settings: &Settings, storage: &Storage) -> Result<Stored> {
@@ -55,7 +55,7 @@ pub async fn write(out: &Path, filter: Filter, settings: &Settings, storage: &St
     let unreadable =
         stored.skipped.iter().map(|file| Unreadable { path: file.path.clone(), reason: file.reason.clone() });
     let mut written = Vec::new();
-    render_site(&stored.archive, &stored.standings, &Vec::from_iter(unreadable), as_of, |path, content| {
+    render_site(&stored.archive, &stored.statuses, &Vec::from_iter(unreadable), as_of, |path, content| {
         written.push(path.to_owned());
         files::replace(&out.join(path), content)
     })?;

@@ -11,8 +11,8 @@ use super::table;
 pub fn measurements(run: &Run) -> Option<String> {
     let data = run.data_of::<ClockData>(JOB)?;
     let nodes = data.nodes.iter().map(|node| {
-        let (method, status) =
-            (node.method.map_or("", |m| m.as_str()), node.status.map_or("", Status::as_str));
+        let method = node.method.map_or("", |m| m.as_str());
+        let status = node.status.map_or("", Status::as_str);
         row(&format!("node/{}", node.name), node.offset, method, status)
     });
     let auditor_status = Status::of(run.findings.iter().filter(|finding| finding.subject == "auditor"));

@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind, Write};
 use anyhow::{Context, Result, bail};
 use keelwatch_report::{Edges, markdown};
 use keelwatch_results::{
-    Finding, Run, Standing,
+    ClusterStatus, Finding, Run,
     certs::{self, CertsData},
     compare::Change,
     mesh::{self, MeshData},
@@ -26,8 +26,8 @@ use crate::{
 };
 
 /// Runs that have just been made, each with its measurements.
-pub fn print_runs(runs: &[Run], standings: &[Standing], settings: &Settings) -> Result<()> {
-    print_as(runs, standings, settings, || runs.iter().map(described).collect())
+pub fn print_runs(runs: &[Run], statuses: &[ClusterStatus], settings: &Settings) -> Result<()> {
+    print_as(runs, statuses, settings, || runs.iter().map(described).collect())
 }
 
 pub fn described(run: &Run) -> String {
@@ -79,38 +79,42 @@ fn stages(run: &Run) -> Option<String> {
 }
 
 /// Each run's status and findings alone, with its time, since it may be an old one.
-pub fn print_verdicts(runs: &[Run], standings: &[Standing], settings: &Settings) -> Result<()> {
-    print_as(runs, standings, settings, || runs.iter().map(table::dated_verdict).collect())
+pub fn print_verdicts(runs: &[Run], statuses: &[ClusterStatus], settings: &Settings) -> Result<()> {
+    print_as(runs, statuses, settings, || runs.iter().map(table::dated_verdict).collect())
 }
 
-pub fn print_standings(standings: &[Standing], settings: &Settings) -> Result<()> {
-    let runs: Vec<_> = standings.iter().flat_map(|standing| standing.runs.clone()).collect();
-    print_as(&runs, standings, settings, || standings.iter().flat_map(table::standing).collect())
+pub fn print_statuses(statuses: &[ClusterStatus], settings: &Settings) -> Result<()> {
+    let runs: Vec<_> = statuses.iter().flat_map(|cluster_status| cluster_status.runs.clone()).collect();
+    print_as(&runs, statuses, settings, || statuses.iter().flat_map(table::cluster_status).collect())
 }
 
 fn print_as(
     runs: &[Run],
-    standings: &[Standing],
+    statuses: &[ClusterStatus],
     settings: &Settings,
     paragraphs: impl Fn() -> Vec<String>,
 ) -> Result<()> {
     let report_url = settings.report.url.as_ref().map(|url| url.as_str());
-    let summary = |standing| markdown::Summary::of(standing, report_url).render(usize::MAX);
+    let summary = |cluster_status| markdown::Summary::of(cluster_status, report_url).render(usize::MAX);
     // With `never` the exit code says nothing, so the file is all there is to show a failure.
     let fail_on = settings.fail_on.filter(|level| *level != FailOn::Never).unwrap_or(FailOn::Fail);
     let fails = |run: &Run, finding: &Finding| {
-        let standing = standings.iter().find(|standing| standing.cluster == run.cluster);
-        fail_on.is_reached_by(finding, standing.and_then(|standing| standing.baseline.as_ref()))
+        let cluster_status = statuses.iter().find(|cluster_status| cluster_status.cluster == run.cluster);
+        fail_on.is_reached_by(
+            finding,
+            cluster_status.and_then(|cluster_status| cluster_status.baseline.as_ref()),
+        )
     };
     print(&match settings.output.unwrap_or_default() {
         Format::Table => paragraphs().join("\n"),
         Format::Json => Run::encode_all(runs),
-        Format::Markdown => standings.iter().map(summary).collect::<Vec<_>>().join("\n"),
+        Format::Markdown => statuses.iter().map(summary).collect::<Vec<_>>().join("\n"),
         Format::Junit => keelwatch_report::render_junit(runs, fails)?,
         Format::Sarif => keelwatch_report::render_sarif(runs),
         // Two runs of one job would give the same series twice.
         Format::Prometheus => {
-            let latest: Vec<_> = standings.iter().flat_map(|standing| standing.runs.clone()).collect();
+            let latest: Vec<_> =
+                statuses.iter().flat_map(|cluster_status| cluster_status.runs.clone()).collect();
             keelwatch_report::render_prometheus(&latest, Edges::Each)
         }
     })
@@ -118,7 +122,7 @@ fn print_as(
 
 /// What the report's pages add up over their time window.
 pub fn print_aggregates(stored: &Stored) -> Result<()> {
-    for run in stored.standings.iter().flat_map(|standing| &standing.runs) {
+    for run in stored.statuses.iter().flat_map(|cluster_status| &cluster_status.runs) {
         for aggregate in stored.archive.aggregates(run).iter().filter(|table| !table.rows.is_empty()) {
             print(&format!(
                 "\n{} {}: {}\n{}",

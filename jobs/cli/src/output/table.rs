@@ -3,7 +3,7 @@
 use comfy_table::{CellAlignment, Table, presets};
 use console::{StyledObject, style};
 use keelwatch_results::{
-    Finding, Run, Standing, State, Status,
+    ClusterStatus, Finding, Run, State, Status,
     compare::{Change, Kind},
     text::{printable, tally},
 };
@@ -20,24 +20,27 @@ pub fn dated_verdict(run: &Run) -> String {
 }
 
 /// The latest runs, and what they leave open by not having measured it.
-pub fn standing(standing: &Standing) -> impl Iterator<Item = String> {
-    let unmeasured =
-        standing.open().filter(|item| item.state == State::Unmeasured && item.finding.counts()).map(|item| {
+pub fn cluster_status(cluster_status: &ClusterStatus) -> impl Iterator<Item = String> {
+    let unmeasured = cluster_status
+        .open()
+        .filter(|item| item.state == State::Unmeasured && item.finding.counts())
+        .map(|item| {
             let Finding { code, subject, severity, .. } = &item.finding;
             let line = format!(
                 "{} {code} {subject}: was {}, and {}",
-                standing.cluster,
+                cluster_status.cluster,
                 severity.as_str(),
                 item.story()
             );
             format!("{}  {}\n", coloured("unknown", Status::Unknown), printable(&line))
         });
-    standing.runs.iter().map(dated_verdict).chain(unmeasured)
+    cluster_status.runs.iter().map(dated_verdict).chain(unmeasured)
 }
 
 fn finding(finding: &Finding) -> String {
     let label = if finding.waiver.is_some() { "waived" } else { finding.severity.as_str() };
-    let (code, subject) = (printable(&finding.code), style(printable(&finding.subject)).bold());
+    let code = printable(&finding.code);
+    let subject = style(printable(&finding.subject)).bold();
     let place = finding.location.as_ref().map_or(String::new(), |place| printable(&format!("  {place}")));
     let advice = match &finding.waiver {
         Some(waiver) => format!("Waived until {}: {}", waiver.expires, waiver.reason),

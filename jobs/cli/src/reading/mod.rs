@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use keelwatch_report::{Archive, Filter};
-use keelwatch_results::{Baseline, History, Name, Policy, Run, Standing, text::printable};
+use keelwatch_results::{Baseline, ClusterStatus, History, Name, Policy, Run, text::printable};
 use keelwatch_store::Skipped;
 pub use side::{Sides, read_runs_file};
 
@@ -16,7 +16,7 @@ use crate::{logging, settings::Settings, storage::Storage};
 /// The repo as it is now.
 pub struct Stored {
     pub archive: Archive,
-    pub standings: Vec<Standing>,
+    pub statuses: Vec<ClusterStatus>,
     pub skipped: Vec<Skipped>,
     /// Known if it was named, or the repo is on a server.
     pub branch: Option<String>,
@@ -26,7 +26,7 @@ impl Stored {
     /// With `filter.until`, as things stood then.
     pub async fn read(filter: Filter, settings: &Settings, storage: &Storage) -> Result<Self> {
         let stored = Self::read_even_if_empty(filter, settings, storage).await?;
-        if stored.standings.is_empty() {
+        if stored.statuses.is_empty() {
             let whose =
                 settings.cluster.as_deref().map_or(String::new(), |name| format!(" for the cluster {name}"));
             bail!("{} has no readable results{whose}", storage.location());
@@ -37,9 +37,11 @@ impl Stored {
     pub async fn read_even_if_empty(filter: Filter, settings: &Settings, storage: &Storage) -> Result<Self> {
         logging::progress(&format!("Reading {}", storage.location()));
         let now = filter.until.map_or(Timestamp::now(), |until| until.min(Timestamp::now()));
-        let (only, wants_accepted) = (settings.cluster.as_deref().cloned(), settings.baseline.is_none());
+        let only = settings.cluster.as_deref().cloned();
+        let wants_accepted = settings.baseline.is_none();
         let reading = storage.call(move |store| {
-            let (snapshot, mut archive) = (store.snapshot()?, Archive::new(filter));
+            let snapshot = store.snapshot()?;
+            let mut archive = Archive::new(filter);
             let mut skipped = snapshot.read_runs(only.as_ref(), |run, _| archive.add(run))?;
             let mut accepted = BTreeMap::new();
             for cluster in archive.history.clusters.keys().filter(|_| wants_accepted) {
@@ -59,22 +61,30 @@ impl Stored {
             accepted =
                 baselines(archive.history.clusters.keys().cloned().collect(), settings, storage).await?;
         }
-        let standings = standings(&archive.history, accepted, &settings.policy(now));
-        Ok(Self { archive, standings, skipped, branch })
+        let statuses = statuses(&archive.history, accepted, &settings.policy(now));
+        Ok(Self { archive, statuses, skipped, branch })
     }
 }
 
 /// Of runs that have just been made or handed over, whose age is therefore no finding.
-pub fn standings_of(runs: &[Run], baselines: BTreeMap<Name, Baseline>, settings: &Settings) -> Vec<Standing> {
+pub fn statuses_of(
+    runs: &[Run],
+    baselines: BTreeMap<Name, Baseline>,
+    settings: &Settings,
+) -> Vec<ClusterStatus> {
     let policy = Policy { max_age: Some(Duration::MAX), ..settings.policy(Timestamp::now()) };
-    standings(&runs.iter().cloned().collect(), baselines, &policy)
+    statuses(&runs.iter().cloned().collect(), baselines, &policy)
 }
 
-fn standings(history: &History, mut baselines: BTreeMap<Name, Baseline>, policy: &Policy) -> Vec<Standing> {
+fn statuses(
+    history: &History,
+    mut baselines: BTreeMap<Name, Baseline>,
+    policy: &Policy,
+) -> Vec<ClusterStatus> {
     history
         .clusters
         .iter()
-        .map(|(name, jobs)| Standing::of(name, jobs, baselines.remove(name), policy))
+        .map(|(name, jobs)| ClusterStatus::of(name, jobs, baselines.remove(name), policy))
         .collect()
 }
 

@@ -85,7 +85,8 @@ fn from_repo(store: &Store, source: &str, only: Option<&Name>) -> Result<(Sides,
         let by_cluster = by_cluster.map(|(name, baseline)| (name, Side::Accepted(baseline))).collect();
         return Ok((Sides { by_cluster, ..Sides::of_runs([], false) }, Vec::new()));
     }
-    let (tip, file) = (store.snapshot()?, format!("/{source}.json"));
+    let tip = store.snapshot()?;
+    let file = format!("/{source}.json");
     let (named, skipped) = runs_where(&tip, only, |path| path.ends_with(&file) || path == source)?;
     if !named.is_empty() || !skipped.is_empty() {
         return Ok((Sides::of_runs(named, source != "latest"), skipped));

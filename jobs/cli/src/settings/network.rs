@@ -107,7 +107,8 @@ impl NetworkSettings {
     }
 
     fn checks(&self) -> Result<Checks> {
-        let (period, scale_period) = (span_or(self.period, DEFAULT_PERIOD), self.scale_period == Some(true));
+        let period = span_or(self.period, DEFAULT_PERIOD);
+        let scale_period = self.scale_period == Some(true);
         let mut checks = match &self.nwpd_config {
             Some(path) => read_nwpd_config(path, self.period.map(|_| period))?,
             None => Checks::standard(period, scale_period),

@@ -257,7 +257,8 @@ fn a_silent_ntp_server_is_unknown_and_the_rest_stands() {
 #[ignore = "needs chronyd and faketime"]
 fn a_real_ntp_server_shows_clocks_that_are_all_wrong_together() {
     let cluster = Scenario { api_offset_ms: HOUR_MS, ..Scenario::with_offsets(&[HOUR_MS, HOUR_MS]) }.start();
-    let (user, port) = (User::of(&cluster), free_port());
+    let user = User::of(&cluster);
+    let port = free_port();
     let pid_file = user.path("chronyd.pid");
     let config = format!(
         "port {port}\nbindaddress 127.0.0.1\nallow 127.0.0.1\nlocal stratum 8\ncmdport 0\nbindcmdaddress /\npidfile {}\n",

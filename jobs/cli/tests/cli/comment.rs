@@ -30,7 +30,8 @@ fn bodies(comments: &[Value]) -> Vec<String> {
 #[test]
 fn one_comment_is_found_on_any_page_by_marker_and_author_and_only_moves_forward() {
     for dialect in DIALECTS {
-        let (user, forge) = (User::new(), MockForge::start(dialect));
+        let user = User::new();
+        let forge = MockForge::start(dialect);
         user.save("old.json", &[clock(9, &["warn clock.step auditor"])]);
         user.save("failing.json", &[clock(8, &[SKEW])]);
         user.save("same.json", &[clock(7, &[SKEW])]);
@@ -65,7 +66,8 @@ fn one_comment_is_found_on_any_page_by_marker_and_author_and_only_moves_forward(
 #[test]
 fn rate_limits_are_waited_out_and_a_lost_answer_posts_nothing_twice() {
     for dialect in DIALECTS {
-        let (user, forge) = (User::new(), MockForge::start(dialect));
+        let user = User::new();
+        let forge = MockForge::start(dialect);
         user.store(&[clock(1, &[SKEW])]);
         let limited = |status| refusal(status, "rate limit").with("retry-after", 1);
         forge.state().faults = vec![
@@ -83,7 +85,8 @@ fn rate_limits_are_waited_out_and_a_lost_answer_posts_nothing_twice() {
 
 #[test]
 fn a_refusal_or_a_wait_past_the_deadline_ends_at_once_with_its_cause() {
-    let (user, forge) = (User::new(), MockForge::start(Dialect::GitHub));
+    let user = User::new();
+    let forge = MockForge::start(Dialect::GitHub);
     user.store(&[clock(1, &[])]);
     let in_an_hour = jiff::Timestamp::now().as_second() + 3_600;
     for (reply, cause) in [
@@ -109,7 +112,8 @@ fn a_refusal_or_a_wait_past_the_deadline_ends_at_once_with_its_cause() {
 
 #[test]
 fn racing_runs_leave_one_comment_for_each_cluster_within_the_size_limit() {
-    let (user, forge) = (User::new(), MockForge::start(Dialect::GitHub));
+    let user = User::new();
+    let forge = MockForge::start(Dialect::GitHub);
     let many: Vec<_> = (0..3_000).map(|n| format!("warn clock.step node/n{n}")).collect();
     let mut staging = clock(1, &Vec::from_iter(many.iter().map(String::as_str).chain([SKEW])));
     staging.cluster = "staging".parse().unwrap();
@@ -129,7 +133,8 @@ fn racing_runs_leave_one_comment_for_each_cluster_within_the_size_limit() {
 #[test]
 fn the_flags_come_from_the_cis_variables_and_the_status_follows_fail_on() {
     for dialect in DIALECTS {
-        let (user, forge) = (User::new(), MockForge::start(dialect));
+        let user = User::new();
+        let forge = MockForge::start(dialect);
         user.store(&[clock(1, &[SKEW])]);
         let url = &forge.server.url;
         let variables = dialect.pick(
@@ -159,7 +164,8 @@ fn the_flags_come_from_the_cis_variables_and_the_status_follows_fail_on() {
 #[test]
 #[ignore = "needs Gitea"]
 fn on_gitea_three_runs_among_150_other_comments_leave_one_that_is_current_and_inert() {
-    let (user, gitea) = (User::new(), Gitea::start("127.0.0.1", None));
+    let user = User::new();
+    let gitea = Gitea::start("127.0.0.1", None);
     let post = |path: &str, body| gitea.api("POST", path, Some(body));
     post("user/repos", json!({"name": "config", "auto_init": true, "default_branch": "main"}));
     post("repos/ops/config/contents/a.txt", json!({"content": "YQ==", "new_branch": "change"}));
@@ -171,7 +177,8 @@ fn on_gitea_three_runs_among_150_other_comments_leave_one_that_is_current_and_in
     {
         (0..50).for_each(|_| drop(post("repos/ops/config/issues/1/comments", json!({"body": "LGTM"}))));
         let mut run = clock(minutes_ago, &[finding]);
-        (run.findings[0].message, run.findings[0].remedy) = (hostile.to_owned(), hostile.to_owned());
+        run.findings[0].message = hostile.to_owned();
+        run.findings[0].remedy = hostile.to_owned();
         user.store(&[run]);
         let flags =
             format!("comment --forge gitea --api-url {} --repo ops/config --pr 1 --status", gitea.url);

@@ -19,8 +19,8 @@ fn changes(ran: Ran) -> Vec<String> {
 #[test]
 fn a_diff_takes_runs_revisions_files_and_the_baseline() {
     let user = User::new();
-    let (first, second) =
-        (clock(9, &["warn clock.node-skew node/w1", "warn clock.step node/w2"]), clock(5, &[SKEW]));
+    let first = clock(9, &["warn clock.node-skew node/w1", "warn clock.step node/w2"]);
+    let second = clock(5, &[SKEW]);
     user.store(&[first.clone(), sweep(9, 2, &[], &["warn network.loss node/n1"])]);
     user.git(REPO, "tag before");
     user.store(std::slice::from_ref(&second));

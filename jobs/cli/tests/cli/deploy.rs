@@ -21,7 +21,8 @@ const BUILDS: [(&str, &str); 2] =
     [("ci/cloudbuild.yaml", "merge"), ("ci/cloudbuild-pr.yaml", "pull-request")];
 
 fn user_with(pointer: &str, value: Value) -> User {
-    let (user, mut values) = (User::new(), least_values());
+    let user = User::new();
+    let mut values = least_values();
     *pointer.split('/').fold(&mut values, |inner, key| &mut inner[key]) = value;
     user.fork(&values);
     user
@@ -34,7 +35,8 @@ fn of_kind(rendered: &str, kind: &str) -> Vec<Value> {
 #[test]
 #[ignore = "needs helmfile"]
 fn each_environment_renders_a_valid_config_and_asks_only_for_what_its_platform_allows() {
-    let (user, rotating) = (user_with("rotation/id", json!("")), user_with("rotation/id", json!("r1")));
+    let user = user_with("rotation/id", json!(""));
+    let rotating = user_with("rotation/id", json!("r1"));
     for (environment, levels, rotates) in [
         ("self-managed", "restricted privileged", true),
         ("gke-standard", "restricted privileged", false),
@@ -89,10 +91,8 @@ fn the_mesh_stack_is_one_chain_behind_the_clock_check() {
 
 #[test]
 fn the_charts_schema_has_the_config_files_sections_as_they_are_now() {
-    let (chart, config) = (
-        read_yaml("manifests/keelwatch/values.schema.json"),
-        read_yaml("manifests/schemas/config.schema.json"),
-    );
+    let chart = read_yaml("manifests/keelwatch/values.schema.json");
+    let config = read_yaml("manifests/schemas/config.schema.json");
     for (name, section) in config["$defs"].as_object().unwrap() {
         assert_eq!(&chart["$defs"][name], section, "run ci/schemas");
     }
@@ -101,7 +101,8 @@ fn the_charts_schema_has_the_config_files_sections_as_they_are_now() {
 #[test]
 fn a_build_has_its_scripts_steps_and_waits_only_for_earlier_ones() {
     for (file, script) in BUILDS {
-        let (build, mut earlier) = (read_yaml(file), Vec::new());
+        let build = read_yaml(file);
+        let mut earlier = Vec::new();
         let secrets = build["availableSecrets"]["secretManager"].as_array().unwrap();
         for step in build["steps"].as_array().unwrap() {
             let id = step["id"].as_str().unwrap();
@@ -181,7 +182,8 @@ fn an_override_lets_anything_pass_and_is_stored_only_when_it_did() {
 #[test]
 #[ignore = "needs helmfile"]
 fn a_pull_request_that_breaks_the_rendering_still_gets_its_comment() {
-    let (user, forge) = (user_with("keelwatch/clok", json!({})), MockForge::start(Dialect::GitHub));
+    let user = user_with("keelwatch/clok", json!({}));
+    let forge = MockForge::start(Dialect::GitHub);
     user.git(FORK, "add .");
     user.git(FORK, "commit -m values");
     let mut pipeline = user.command("bash");

@@ -28,7 +28,8 @@ fn cluster() -> FakeCluster {
 #[test]
 #[ignore = "needs Gitea"]
 fn twenty_writers_at_once_lose_nothing_on_gitea() {
-    let (cluster, gitea) = (cluster(), Gitea::start("127.0.0.1", None));
+    let cluster = cluster();
+    let gitea = Gitea::start("127.0.0.1", None);
     let user = User::of(&cluster);
     user.write("token", &gitea.token);
     let arguments = format!("--results {} --git-token-file token", gitea.create_repo("race"));
@@ -38,8 +39,11 @@ fn twenty_writers_at_once_lose_nothing_on_gitea() {
 #[test]
 #[ignore = "needs Gitea"]
 fn https_takes_a_token_a_private_ca_and_any_branch_and_leaks_nothing() {
-    let (cluster, gitea) = (cluster(), Gitea::start("127.0.0.1", Some(&Identity::valid_between(-1, 24))));
-    let (user, url, repo) = (User::of(&cluster), gitea.create_repo("r"), gitea.repo_path("r"));
+    let cluster = cluster();
+    let gitea = Gitea::start("127.0.0.1", Some(&Identity::valid_between(-1, 24)));
+    let user = User::of(&cluster);
+    let url = gitea.create_repo("r");
+    let repo = gitea.repo_path("r");
     let trusting = format!("--git-ca-file {}", gitea.ca_file().display());
     let with_token = |token: &str, arguments: &str| {
         user.keelwatch(&format!("{arguments} --results {url}"))
@@ -78,8 +82,10 @@ fn https_takes_a_token_a_private_ca_and_any_branch_and_leaks_nothing() {
 #[test]
 #[ignore = "needs Gitea"]
 fn a_push_that_a_hook_declines_is_an_error_and_only_the_tip_is_fetched() {
-    let (cluster, gitea) = (cluster(), Gitea::start("127.0.0.1", None));
-    let (user, repo) = (User::of(&cluster), gitea.repo_path("r"));
+    let cluster = cluster();
+    let gitea = Gitea::start("127.0.0.1", None);
+    let user = User::of(&cluster);
+    let repo = gitea.repo_path("r");
     user.write("token", &gitea.token);
     let audit = format!("{AUDIT} --results {} --git-token-file token", gitea.create_repo("r"));
     user.run(&audit).exits(0);
@@ -100,8 +106,10 @@ fn a_push_that_a_hook_declines_is_an_error_and_only_the_tip_is_fetched() {
 #[test]
 #[ignore = "needs Gitea and OpenSSH"]
 fn ssh_takes_a_key_and_checks_the_host() {
-    let (cluster, gitea) = (cluster(), Gitea::start("127.0.0.1", None));
-    let (user, port) = (User::of(&cluster), gitea.ssh_port.to_string());
+    let cluster = cluster();
+    let gitea = Gitea::start("127.0.0.1", None);
+    let user = User::of(&cluster);
+    let port = gitea.ssh_port.to_string();
     gitea.create_repo("r");
     for (key, kind) in [("key", "ed25519"), ("stranger", "rsa")] {
         stdout_of(user.command("ssh-keygen").args(["-q", "-t", kind, "-N", "", "-f", key]));
@@ -133,7 +141,8 @@ fn ssh_takes_a_key_and_checks_the_host() {
 
 #[test]
 fn a_server_that_is_down_or_hangs_costs_only_the_push() {
-    let (cluster, hanging) = (cluster(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let cluster = cluster();
+    let hanging = TcpListener::bind("127.0.0.1:0").unwrap();
     let user = User::of(&cluster);
     fs::create_dir(user.path("tmp")).unwrap();
     for (port, cause) in
@@ -156,7 +165,8 @@ fn a_server_that_is_down_or_hangs_costs_only_the_push() {
 
 #[test]
 fn a_signal_during_a_hanging_push_ends_it_with_the_result_printed() {
-    let (cluster, hanging) = (cluster(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let cluster = cluster();
+    let hanging = TcpListener::bind("127.0.0.1:0").unwrap();
     let user = User::of(&cluster);
     let audit = user
         .keelwatch(&format!("{AUDIT} --results http://{}/r.git", hanging.local_addr().unwrap()))
@@ -172,8 +182,10 @@ fn a_signal_during_a_hanging_push_ends_it_with_the_result_printed() {
 #[test]
 #[ignore = "needs Gitea and tinyproxy"]
 fn git_and_the_forge_go_through_a_proxy() {
-    let (cluster, gitea) = (cluster(), Gitea::start("127.0.0.1", Some(&Identity::valid_between(-1, 24))));
-    let (user, port) = (User::of(&cluster), free_port());
+    let cluster = cluster();
+    let gitea = Gitea::start("127.0.0.1", Some(&Identity::valid_between(-1, 24)));
+    let user = User::of(&cluster);
+    let port = free_port();
     let log = user.path("proxy.log");
     user.write("proxy.conf", format!("Listen 127.0.0.1\nPort {port}\nLogFile {log:?}\n"));
     let _proxy = Background::start(user.command("tinyproxy").args(["-d", "-c", "proxy.conf"]));

@@ -64,7 +64,8 @@ fn aliases_that_multiply_are_refused() {
     let level = |n: usize| format!("- &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9));
     let laughs = format!("outputDir:\n- &a0 [lol]\n{}", String::from_iter((1..12).map(level)));
     // Few nodes, and each alias a copy of a long text.
-    let (long, aliases) = ("x".repeat(1 << 20), "*a,".repeat(20_000));
+    let long = "x".repeat(1 << 20);
+    let aliases = "*a,".repeat(20_000);
     let in_a_plan = format!("name: p\nstages: [{{name: s, run: [&a {long}, {aliases}]}}]");
     let in_a_config = format!("network: {{isolated: [&a {long}, {aliases}]}}");
     let in_nwpds = format!("podNetwork: {{jobs: [{{jobID: j, args: [&a {long}, {aliases}]}}]}}");

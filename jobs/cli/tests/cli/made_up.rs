@@ -36,7 +36,8 @@ pub fn sweep(minutes_ago: i64, nodes: usize, failing: &[(usize, usize)], finding
 fn run(job: &'static str, minutes_ago: i64, findings: &[&str], data: serde_json::Value) -> Run {
     let started = Timestamp::now() - SignedDuration::from_mins(minutes_ago);
     let findings = findings.iter().copied().map(testing::finding).collect();
-    let (scope, measured) = (Scope::default(), vec!["node/*".to_owned()]);
+    let scope = Scope::default();
+    let measured = vec!["node/*".to_owned()];
     let outcome = Outcome { job, started, finished: started, scope, measured, findings, data, trouble: None };
     Run::new(Name::resembling("prod"), None, outcome, 0)
 }

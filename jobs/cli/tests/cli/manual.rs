@@ -93,7 +93,8 @@ fn every_example_parses_and_those_that_need_no_server_run() {
         shell.stdin(fs::File::open(user.path("app.yaml")).unwrap()).ran()
     };
 
-    let (examples, mut run) = (examples(), 0);
+    let examples = examples();
+    let mut run = 0;
     for example in &examples {
         // The config is read once every flag has been accepted, and before anything is done.
         let parsed = shell(&format!("{example} --config stop-here"));
@@ -144,8 +145,8 @@ fn every_link_leads_to_a_file_and_a_heading() {
 
 #[test]
 fn every_config_key_is_in_the_manual() {
-    let (schema, page) =
-        (read_yaml("manifests/schemas/config.schema.json"), include_str!("../../../../docs/cli.md"));
+    let schema = read_yaml("manifests/schemas/config.schema.json");
+    let page = include_str!("../../../../docs/cli.md");
     let mut keys = Vec::new();
     for (name, own) in schema["properties"].as_object().unwrap() {
         let section =

@@ -93,7 +93,8 @@ fn the_pod_beats_its_namespace_and_an_invalid_value_on_either_stops_injection() 
 
 #[test]
 fn annotations_in_the_wrong_place_or_form_name_the_right_one() {
-    let (plain, enabled) = (deployment(json!({})), json!({INJECT: "enabled"}));
+    let plain = deployment(json!({}));
+    let enabled = json!({INJECT: "enabled"});
     let misplaced =
         audit(&[namespace("a", json!({})), with(plain.clone(), "metadata/annotations", enabled.clone())], "")
             .result();
@@ -226,7 +227,8 @@ fn other_protocols_need_an_opaque_or_skipped_port_and_the_remedy_mends_it() {
         )
     };
     let service = |annotations: Value, port: Value| json!({"kind": "Service", "metadata": {"name": "x", "namespace": "a", "annotations": annotations}, "spec": {"selector": {"app": "x"}, "ports": [port]}});
-    let (none, odd) = (json!({}), json!({"port": 80, "targetPort": 3307}));
+    let none = json!({});
+    let odd = json!({"port": 80, "targetPort": 3307});
     let declared = service(none.clone(), json!({"port": 9000, "appProtocol": "mysql"}));
     for (objects, expected) in [
         (vec![server("mysql", "", 3306, none.clone())], ""),
@@ -284,10 +286,8 @@ fn running_pods_are_compared_with_intent_and_with_the_current_anchors() {
         ["old.crt", "new.crt", "issuer.crt", "issuer.key"].map(|file| ssl.text(file));
     let pod = |age_minutes: i64, anchors: Option<&str>| {
         let proxy = anchors.map(|pem| json!([{"name": "linkerd-proxy", "env": [{"name": "LINKERD2_PROXY_IDENTITY_TRUST_ANCHORS", "value": pem}]}]));
-        let (owner, created) = (
-            json!([{"controller": true, "kind": "ReplicaSet", "name": "x-5d"}]),
-            Timestamp::now() - SignedDuration::from_mins(age_minutes),
-        );
+        let owner = json!([{"controller": true, "kind": "ReplicaSet", "name": "x-5d"}]);
+        let created = Timestamp::now() - SignedDuration::from_mins(age_minutes);
         let metadata = json!({"name": "x-5d-abc", "namespace": "a", "labels": {"pod-template-hash": "5d"}, "ownerReferences": owner, "creationTimestamp": created});
         json!({"kind": "Pod", "metadata": metadata, "spec": {"initContainers": proxy}, "status": {"phase": "Running"}})
     };
@@ -394,9 +394,10 @@ fn linkerds_samples_get_the_verdicts_of_its_webhook_and_of_linkerd_check() {
         .map(|entry| entry.unwrap().path())
         .collect();
     for file in &files {
-        let (name, run) = (file.file_name().unwrap().to_str().unwrap(), |more| {
+        let name = file.file_name().unwrap().to_str().unwrap();
+        let run = |more| {
             user.run(&format!("audit mesh -f {} {more} -o json --linkerd-version 2.20", file.display()))
-        });
+        };
         let is_one_of = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
         if name.contains(".bad.") {
             run("").exits(2).says(name).says("is not valid YAML");
@@ -414,8 +415,8 @@ fn linkerds_samples_get_the_verdicts_of_its_webhook_and_of_linkerd_check() {
                 ran.findings(),
             )
         };
-        let ((alone, quiet), (annotated, findings)) =
-            (verdicts(run("").exits(0)), verdicts(run("-f meshed.yaml").exits(0)));
+        let (alone, quiet) = verdicts(run("").exits(0));
+        let (annotated, findings) = verdicts(run("-f meshed.yaml").exits(0));
         if name.contains("already_injected") {
             // Its last two have the init container and no proxy, and the webhook leaves them so.
             assert!(

@@ -28,8 +28,8 @@ const AUDIT: &str = "audit clock --quick --fail-on never";
 const LENIENT: &str = "--max-skew 1h --warn-skew 1h";
 
 fn user_with_awkward_findings() -> User {
-    let (user, mut run) =
-        (User::new(), clock(1, &[SKEW, "warn clock.step node/<&\"\u{1}]]>", "info clock.step auditor"]));
+    let user = User::new();
+    let mut run = clock(1, &[SKEW, "warn clock.step node/<&\"\u{1}]]>", "info clock.step auditor"]);
     run.findings[0].location =
         Some(Location { file: "./my charts/a.yaml".to_owned(), line: Some(12), template: None });
     user.store(&[run, sweep(1, 2, &[], &[])]);
@@ -70,7 +70,8 @@ fn junit_is_well_formed_and_agrees_with_the_exit_code() {
 
 #[test]
 fn a_failure_is_notified_once_at_each_end_and_every_stored_run_beats() {
-    let (cluster, status) = (Scenario::with_offsets(&[0, 45_000]).start(), Arc::new(AtomicU16::new(500)));
+    let cluster = Scenario::with_offsets(&[0, 45_000]).start();
+    let status = Arc::new(AtomicU16::new(500));
     let answer = Arc::clone(&status);
     let hooks = WebServer::start(move |asked| {
         Reply::new(if asked.method == "POST" { answer.load(Ordering::SeqCst) } else { 200 }, json!("ok"))
@@ -85,8 +86,8 @@ fn a_failure_is_notified_once_at_each_end_and_every_stored_run_beats() {
         });
         heard.collect::<Vec<_>>()
     };
-    let (started, ended) =
-        ("keelwatch: *fake* clock: 1 new failure", "keelwatch: *fake* clock: 1 resolved failure");
+    let started = "keelwatch: *fake* clock: 1 new failure";
+    let ended = "keelwatch: *fake* clock: 1 resolved failure";
     assert_eq!(audit("", 2), [started, "/beat"]);
     status.store(200, Ordering::SeqCst);
     assert_eq!(audit("", 0), [started, "/beat"]);
@@ -105,8 +106,8 @@ fn a_failure_is_notified_once_at_each_end_and_every_stored_run_beats() {
 #[test]
 #[ignore = "needs the Pushgateway"]
 fn the_pushgateway_holds_the_latest_run_of_each_cluster_and_job() {
-    let (cluster, address) =
-        (Scenario::with_offsets(&[0, 45_000]).start(), format!("127.0.0.1:{}", free_port()));
+    let cluster = Scenario::with_offsets(&[0, 45_000]).start();
+    let address = format!("127.0.0.1:{}", free_port());
     let mut gateway = Command::new("prometheus-pushgateway");
     let gateway = Background::start(
         gateway.args(["--web.listen-address", &address, "--persistence.file="]).stderr(Stdio::null()),
@@ -137,7 +138,8 @@ fn the_pushgateway_holds_the_latest_run_of_each_cluster_and_job() {
 #[test]
 #[ignore = "needs promtool"]
 fn the_alert_rules_fire_as_their_tests_say_and_the_dashboard_asks_for_metrics_that_exist() {
-    let (user, folder) = (user_with_awkward_findings(), source_root().join("manifests/monitoring"));
+    let user = user_with_awkward_findings();
+    let folder = source_root().join("manifests/monitoring");
     let promtool =
         |verb: &str, file: &Path| stdout_of(user.command("promtool").args([verb, "rules"]).arg(file));
     promtool("test", &folder.join("alerts.test.yaml"));

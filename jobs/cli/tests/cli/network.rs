@@ -44,7 +44,7 @@ impl Hosts {
             let config = AgentConfig {
                 name: name(index.into()),
                 key: Key::new(TOKEN),
-                obey_over_network: true,
+                take_orders_over_network: true,
                 etc: "/nonexistent".into(),
             };
             let mut agent = Agent::new(config);
@@ -63,7 +63,8 @@ impl Hosts {
     }
 
     fn plant(mut self, host: usize, faults: Faults) -> Self {
-        let (_in_runtime, agent) = (RUNTIME.enter(), self.agents[host].1);
+        let _in_runtime = RUNTIME.enter();
+        let agent = self.agents[host].1;
         self.relays.push(Relay::start(agent, faults).unwrap());
         self.lines[host] = format!("{} control={agent}", self.relays.last().unwrap().address);
         self
@@ -99,7 +100,8 @@ fn edges(result: &Value, job: &str) -> Vec<Value> {
 
 #[test]
 fn a_healthy_sweep_covers_every_pair_and_never_uses_a_proxy() {
-    let (hosts, proxy) = (Hosts::start(4), TcpListener::bind("127.0.0.1:0").unwrap());
+    let hosts = Hosts::start(4);
+    let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("http://{}", proxy.local_addr().unwrap());
     let ran = hosts
         .command("")
@@ -177,7 +179,8 @@ fn lost_datagrams_are_a_warning() {
 
 #[test]
 fn a_peer_that_listens_on_ipv4_only_fails_ipv6_with_no_fallback() {
-    let (mut hosts, _in_runtime) = (Hosts::start(4), RUNTIME.enter());
+    let mut hosts = Hosts::start(4);
+    let _in_runtime = RUNTIME.enter();
     for (index, (agent, _)) in hosts.agents.iter_mut().enumerate() {
         let v6 = if index == 3 {
             format!("[::1]:{}", free_port())
@@ -272,10 +275,11 @@ fn pools_that_are_isolated_on_purpose_are_no_partition() {
 
 #[test]
 fn https_targets_are_verified_and_their_status_is_checked_with_no_credentials() {
-    let (hosts, tls) = (Hosts::start(2), Identity::valid_between(-1, 1));
+    let hosts = Hosts::start(2);
+    let tls = Identity::valid_between(-1, 1);
     let server = Scenario { tls: tls.clone(), ..Scenario::with_offsets(&[]) }.start();
-    let (address, finding) =
-        (server.address, [format!("fail network.endpoint endpoint/{}/version", server.address)]);
+    let address = server.address;
+    let finding = [format!("fail network.endpoint endpoint/{}/version", server.address)];
     hosts.user.write("ca.crt", tls.ca_pem);
 
     let untrusted = hosts.sweep(&format!("--target https://{address}/version"));

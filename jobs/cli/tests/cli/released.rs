@@ -11,7 +11,8 @@ use crate::{
 };
 
 fn user_with_repo_of(version: &str) -> User {
-    let (user, fixture) = (User::new(), source_root().join("jobs/cli/tests/released").join(version));
+    let user = User::new();
+    let fixture = source_root().join("jobs/cli/tests/released").join(version);
     stdout_of(Command::new("cp").arg("-rT").arg(fixture).arg(user.path("")));
     user.store(&[]);
     user

@@ -65,7 +65,8 @@ fn bad_flags_are_exit_2() {
 #[test]
 fn a_kubeconfig_reads_the_same_however_it_was_saved_and_is_never_quoted() {
     let cluster = Scenario::with_offsets(&[0]).start();
-    let (user, clean) = (User::of(&cluster), fs::read_to_string(cluster.kubeconfig()).unwrap());
+    let user = User::of(&cluster);
+    let clean = fs::read_to_string(cluster.kubeconfig()).unwrap();
     let with = |text: String| {
         fs::write(cluster.kubeconfig(), text).unwrap();
         user.run(&format!("{QUICK} --log-level debug")).never_shows(TOKEN)

@@ -39,7 +39,8 @@ fn fleet() -> User {
 #[test]
 #[ignore = "needs Chromium"]
 fn the_site_works_from_disk_on_a_phone_and_with_scripts_off() {
-    let (user, browser) = (fleet(), Browser::start("127.0.0.1"));
+    let user = fleet();
+    let browser = Browser::start("127.0.0.1");
     let open = |page: &str| {
         browser.open_file(&user.path(&format!("site/{page}")));
         assert_eq!((browser.complaints(), browser.requests().len()), (vec![], 1), "{page}");

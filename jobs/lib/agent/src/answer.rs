@@ -52,7 +52,8 @@ impl Heard {
 }
 
 pub async fn connections(listener: TcpListener, shared: Arc<Shared>) {
-    let (mut answering, mut obeying) = (JoinSet::new(), JoinSet::new());
+    let mut answering = JoinSet::new();
+    let mut obeying = JoinSet::new();
     let mut oldest_first: Vec<AbortHandle> = Vec::new();
     loop {
         tokio::select! {
@@ -69,7 +70,7 @@ pub async fn connections(listener: TcpListener, shared: Arc<Shared>) {
             },
             Some(answered) = answering.join_next() => {
                 if let Ok(Ok(Ok(Some(coordinator)))) = answered && obeying.len() < MAX_COORDINATORS {
-                    obeying.spawn(obey(coordinator, shared.clone()));
+                    obeying.spawn(execute(coordinator, shared.clone()));
                 }
             }
             Some(_) = obeying.join_next() => {}
@@ -90,8 +91,9 @@ async fn answer(mut stream: TcpStream, shared: Arc<Shared>) -> io::Result<Option
     stream.write_all(&wire::encode_identity(name, greeting.nonce, &config.key)).await?;
     match greeting.purpose {
         FOR_PROBE if has_key => exchange_payloads(&mut stream, greeting).await.map(|()| None),
-        FOR_ORDERS if has_key && config.obey_over_network => {
-            let (challenge, mut proof) = (key::random::<16>(), Proof::default());
+        FOR_ORDERS if has_key && config.take_orders_over_network => {
+            let challenge = key::random::<16>();
+            let mut proof = Proof::default();
             stream.write_all(&challenge).await?;
             stream.read_exact(&mut proof).await?;
             Ok(config.key.accepts(&proof, FOR_CHALLENGE, &[&challenge]).then_some(stream))
@@ -107,12 +109,12 @@ async fn exchange_payloads(stream: &mut TcpStream, greeting: Greeting) -> io::Re
     wire::write_payload(stream, greeting.download).await
 }
 
-async fn obey(mut stream: TcpStream, shared: Arc<Shared>) {
+async fn execute(mut stream: TcpStream, shared: Arc<Shared>) {
     // A coordinator that vanished would otherwise hold its place for ever.
     let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
     let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive);
     let (from, to) = stream.split();
-    if let Err(error) = control::obey(from, to, &shared).await {
+    if let Err(error) = control::execute(from, to, &shared).await {
         tracing::debug!("a coordinator's connection ended: {error}");
     }
 }

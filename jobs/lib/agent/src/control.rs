@@ -12,7 +12,7 @@ use tokio::{
 use crate::{
     Shared,
     probe::{Prober, Resolver, prepare_tls},
-    protocol::{Batch, Hello, MAX_TASKS, Outcome, Request, Task, VERSION, read_message, write_message},
+    protocol::{Batch, Hello, MAX_TASKS, ProbeResult, Request, Task, VERSION, read_message, write_message},
 };
 
 /// Probes start a few at a time, so that the agent does not measure its own queue as latency.
@@ -22,7 +22,7 @@ const TURN: Duration = Duration::from_millis(50);
 /// Bounds the sockets and memory of probes that are all waiting to time out.
 const IN_FLIGHT: usize = 400;
 
-pub async fn obey(
+pub async fn execute(
     from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     shared: &Shared,
@@ -32,7 +32,8 @@ pub async fn obey(
         let resolver = Resolver::read(&shared.config.etc);
         match request {
             Request::Hello => {
-                let (name, search_domains) = (shared.config.name.clone(), resolver.search_domains().to_vec());
+                let name = shared.config.name.clone();
+                let search_domains = resolver.search_domains().to_vec();
                 write_message(&mut to, &Hello { version: VERSION, name, search_domains }).await?;
             }
             Request::Run(batch) if batch.tasks.len() > MAX_TASKS => {
@@ -44,12 +45,13 @@ pub async fn obey(
     Ok(())
 }
 
-async fn run(batch: Batch, resolver: Resolver, shared: &Shared) -> Vec<Outcome> {
+async fn run(batch: Batch, resolver: Resolver, shared: &Shared) -> Vec<ProbeResult> {
     if batch.tasks.iter().any(|task| matches!(task, Task::Https(_))) {
         prepare_tls();
     }
     let prober = Prober { shared, resolver, timeout: Duration::from_millis(batch.timeout_ms) };
-    let (starting, in_flight) = (Semaphore::new(STARTING), Semaphore::new(IN_FLIGHT));
+    let starting = Semaphore::new(STARTING);
+    let in_flight = Semaphore::new(IN_FLIGHT);
     let run_in_turn = async |task: &Task| {
         let _in_flight = in_flight.acquire().await;
         let turn = starting.acquire().await;

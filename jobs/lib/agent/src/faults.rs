@@ -41,7 +41,9 @@ pub struct Relay {
 impl Relay {
     pub fn start(agent: SocketAddr, faults: Faults) -> io::Result<Self> {
         let (tcp, udp) = bind(SocketAddr::new(agent.ip(), 0))?;
-        let (address, faults, mut tasks) = (tcp.local_addr()?, Arc::new(faults), JoinSet::new());
+        let address = tcp.local_addr()?;
+        let faults = Arc::new(faults);
+        let mut tasks = JoinSet::new();
         tasks.spawn(relay_connections(tcp, agent, faults.clone()));
         tasks.spawn(relay_datagrams(Arc::new(udp), agent, faults));
         Ok(Self { address, _tasks: tasks })
@@ -55,7 +57,8 @@ impl Faults {
 }
 
 async fn relay_connections(listener: TcpListener, agent: SocketAddr, faults: Arc<Faults>) {
-    let (started, mut relaying) = (Instant::now(), JoinSet::new());
+    let started = Instant::now();
+    let mut relaying = JoinSet::new();
     while let Ok((client, _)) = listener.accept().await {
         while relaying.try_join_next().is_some() {}
         if faults.outage.is_none_or(|(from, to)| !(from..to).contains(&started.elapsed())) {
@@ -73,7 +76,8 @@ async fn relay_connection(mut client: TcpStream, agent: SocketAddr, faults: Arc<
     let mut agent = TcpStream::connect(agent).await?;
     agent.set_nodelay(true).and(client.set_nodelay(true))?;
     agent.write_all(&greeting).await?;
-    let ((from_client, to_client), (from_agent, to_agent)) = (client.split(), agent.split());
+    let (from_client, to_client) = client.split();
+    let (from_agent, to_agent) = agent.split();
     tokio::try_join!(
         copy(from_client, to_agent, faults.max_bytes_in),
         copy(from_agent, to_client, faults.max_bytes_out)
@@ -103,7 +107,8 @@ async fn vanish() -> io::Result<()> {
 }
 
 async fn relay_datagrams(socket: Arc<UdpSocket>, agent: SocketAddr, faults: Arc<Faults>) {
-    let (mut buffer, mut relaying) = ([0; Datagram::BYTES], JoinSet::new());
+    let mut buffer = [0; Datagram::BYTES];
+    let mut relaying = JoinSet::new();
     while let Ok((length, client)) = socket.recv_from(&mut buffer).await {
         while relaying.try_join_next().is_some() {}
         let Some((datagram, _)) = Datagram::decode(&buffer[..length]) else { continue };
@@ -112,7 +117,8 @@ async fn relay_datagrams(socket: Arc<UdpSocket>, agent: SocketAddr, faults: Arc<
         {
             continue;
         }
-        let (socket, mut bytes) = (socket.clone(), buffer);
+        let socket = socket.clone();
+        let mut bytes = buffer;
         relaying.spawn(timeout(Duration::from_secs(2), async move {
             let upstream = UdpSocket::bind(any_address_like(agent.ip())).await?;
             upstream.send_to(&bytes, agent).await?;

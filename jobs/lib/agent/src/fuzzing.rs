@@ -5,7 +5,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Key,
-    protocol::{Hello, Outcome, Request, read_message},
+    protocol::{Hello, ProbeResult, Request, read_message},
     wire::{self, Datagram, Greeting, Identity, PAYLOAD_BYTES},
 };
 
@@ -36,7 +36,7 @@ pub fn messages(bytes: &[u8]) {
         let message: T = read_message(&mut bytes).now_or_never()?.ok()??;
         serde_json::to_vec(&message).ok()
     }
-    for read in [read::<Request>, read::<Hello>, read::<Vec<Outcome>>] {
+    for read in [read::<Request>, read::<Hello>, read::<Vec<ProbeResult>>] {
         if let Some(written) = read(bytes) {
             assert_eq!(read(&written), Some(written));
         }

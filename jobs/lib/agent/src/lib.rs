@@ -42,7 +42,7 @@ pub struct AgentConfig {
     pub name: String,
     pub key: Key,
     /// Whether a coordinator that has the key may give it orders over its port.
-    pub obey_over_network: bool,
+    pub take_orders_over_network: bool,
     /// The folder with `resolv.conf` and `hosts`.
     pub etc: PathBuf,
 }
@@ -73,8 +73,8 @@ impl Agent {
     }
 
     /// Obeys the coordinator at the other end of a stream that needs no key, such as stdin, until it closes.
-    pub async fn obey(&self, from: impl AsyncRead + Unpin, to: impl AsyncWrite + Unpin) -> io::Result<()> {
-        control::obey(from, to, &self.shared).await
+    pub async fn execute(&self, from: impl AsyncRead + Unpin, to: impl AsyncWrite + Unpin) -> io::Result<()> {
+        control::execute(from, to, &self.shared).await
     }
 }
 

@@ -11,7 +11,7 @@ use tokio::{
 
 use crate::{
     Key,
-    protocol::{Batch, Hello, MAX_TASKS, Outcome, Request, Task, VERSION, read_message, write_message},
+    protocol::{Batch, Hello, MAX_TASKS, ProbeResult, Request, Task, VERSION, read_message, write_message},
     wire::{self, FOR_CHALLENGE, FOR_ORDERS, Greeting, Identity},
 };
 
@@ -90,7 +90,7 @@ impl Link {
     }
 
     /// One outcome for each task. `step` is the timeout of each step of a probe. After an error, drop the link.
-    pub async fn run(&mut self, tasks: Vec<Task>, step: Duration) -> Result<Vec<Outcome>, LinkError> {
+    pub async fn run(&mut self, tasks: Vec<Task>, step: Duration) -> Result<Vec<ProbeResult>, LinkError> {
         let mut outcomes = Vec::with_capacity(tasks.len());
         let mut tasks = tasks.into_iter().peekable();
         while tasks.peek().is_some() {
@@ -101,7 +101,7 @@ impl Link {
             let count = batch.tasks.len();
             // The slowest task has about ten steps, and those that time out run a few hundred at a time.
             let patience = ANSWER_SLACK + step * (10 + count as u32 / 100);
-            let answers: Vec<Outcome> = self.ask(&Request::Run(batch), patience).await?;
+            let answers: Vec<ProbeResult> = self.ask(&Request::Run(batch), patience).await?;
             if answers.len() != count {
                 return Err(LinkError::NotAnAgent);
             }

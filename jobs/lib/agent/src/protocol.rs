@@ -31,7 +31,7 @@ pub struct Hello {
     pub search_domains: Vec<String>,
 }
 
-/// The answer is one `Outcome` for each task, in order.
+/// The answer is one `ProbeResult` for each task, in order.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Batch {
     /// For each step of a probe.
@@ -107,9 +107,9 @@ pub struct Https {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Outcome {
+pub struct ProbeResult {
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub failure: Option<Failure>,
+    pub failure: Option<ProbeFailure>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latency_us: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -117,7 +117,7 @@ pub struct Outcome {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Failure {
+pub struct ProbeFailure {
     pub class: ErrorClass,
     pub detail: String,
 }
@@ -147,13 +147,13 @@ pub enum Reading {
     },
 }
 
-impl Failure {
+impl ProbeFailure {
     pub fn new(class: ErrorClass, detail: impl Into<String>) -> Self {
         Self { class, detail: detail.into() }
     }
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for ProbeFailure {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::*;
         let class = match error.kind() {

@@ -28,7 +28,9 @@ const FOR_DATAGRAM: u8 = b'd';
 
 /// Not all zeros, which a compressing link would shrink to one small packet.
 static PAYLOAD: [u8; PAYLOAD_BYTES as usize] = {
-    let (mut bytes, mut state, mut index) = ([0; PAYLOAD_BYTES as usize], 1u32, 0);
+    let mut bytes = [0; PAYLOAD_BYTES as usize];
+    let mut state = 1u32;
+    let mut index = 0;
     while index < bytes.len() {
         state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
         bytes[index] = (state >> 24) as u8;
@@ -51,7 +53,8 @@ impl Greeting {
     pub const BYTES: usize = Self::FIELD_BYTES + PROOF_BYTES;
 
     pub fn encode(&self, key: &Key) -> Vec<u8> {
-        let (mark, nonce) = (self.mark.to_be_bytes(), self.nonce.to_be_bytes());
+        let mark = self.mark.to_be_bytes();
+        let nonce = self.nonce.to_be_bytes();
         let mut bytes = [
             &MAGIC[..],
             &[self.purpose],
@@ -148,7 +151,8 @@ impl Datagram {
     }
 
     pub fn encode(&self, tag: &Proof) -> Vec<u8> {
-        let (mark, sequence) = (self.mark.to_be_bytes(), self.sequence.to_be_bytes());
+        let mark = self.mark.to_be_bytes();
+        let sequence = self.sequence.to_be_bytes();
         [&MAGIC[..], &[self.is_reply.into()], &mark, &sequence, &self.time_us.to_be_bytes(), tag].concat()
     }
 

@@ -107,7 +107,9 @@ fn item_lines(text: &str, first_line: usize) -> Vec<usize> {
 
 /// YAML allows these markers at the start of a line nowhere but between documents.
 fn pieces(text: &str) -> Vec<(usize, &str)> {
-    let (mut pieces, mut start, mut offset) = (Vec::new(), (1, 0), 0);
+    let mut pieces = Vec::new();
+    let mut start = (1, 0);
+    let mut offset = 0;
     for (line, number) in text.split_inclusive('\n').zip(1..) {
         let rest = line.strip_prefix("---").or(line.strip_prefix("..."));
         if rest.is_some_and(|rest| rest.chars().next().is_none_or(char::is_whitespace)) {

@@ -35,8 +35,8 @@ impl Cluster {
     ) -> Result<(), Error> {
         let mut config = self.config.clone();
         if !trusted.is_empty() {
-            (config.root_cert, config.root_cert_file) =
-                (Some(trusted.iter().map(|ca| ca.der.clone()).collect()), None);
+            config.root_cert = Some(trusted.iter().map(|ca| ca.der.clone()).collect());
+            config.root_cert_file = None;
         }
         if let Some((certificate, key)) = client {
             config.auth_info.client_certificate_data = Some(STANDARD.encode(certificate.to_pem()));
@@ -50,7 +50,8 @@ impl Cluster {
 
     /// Of one context, with the credentials that it was made with.
     pub fn expose_kubeconfig(&self) -> Value {
-        let (name, config) = (self.context().unwrap_or("keelwatch"), &self.config);
+        let name = self.context().unwrap_or("keelwatch");
+        let config = &self.config;
         let mut cluster = json!({"server": config.cluster_url.to_string().trim_end_matches('/')});
         let optional = [
             ("tls-server-name", config.tls_server_name.clone().map(Value::from)),

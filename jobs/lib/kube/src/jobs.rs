@@ -95,7 +95,8 @@ impl Jobs {
 
     /// One that is on its way out belongs to an earlier Job of that name.
     async fn pod_of(&self, job: &str) -> Result<Option<SlimPod>, Error> {
-        let (path, selector) = (self.pods_path(), format!("job-name={job}"));
+        let path = self.pods_path();
+        let selector = format!("job-name={job}");
         let (pods, _) =
             self.cluster.list::<SlimPod>(Collection { path: &path, label_selector: Some(&selector) }).await?;
         Ok(pods.into_iter().find(|pod| !pod.is_deleted()))

@@ -69,7 +69,8 @@ impl Lease {
 
     /// Gives the rival, if there is one.
     async fn contend(&self) -> Result<Option<String>, Error> {
-        let (first, since) = (self.read().await?, Instant::now());
+        let first = self.read().await?;
+        let since = Instant::now();
         let mut seen = first.clone();
         if let Some(holder) = first.as_ref().map(holder_of).filter(|holder| !holder.is_empty()) {
             tracing::info!(

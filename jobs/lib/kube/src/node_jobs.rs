@@ -102,7 +102,8 @@ impl NodeJobs {
     }
 
     pub async fn pods(&self) -> Result<HashMap<String, NodePod>, Error> {
-        let (path, selector) = (format!("/api/v1/namespaces/{}/pods", self.namespace), self.selector());
+        let path = format!("/api/v1/namespaces/{}/pods", self.namespace);
+        let selector = self.selector();
         let by_job = |pod: SlimPod| {
             let job = pod.metadata.labels.get("job-name")?.clone();
             Some((

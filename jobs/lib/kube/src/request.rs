@@ -82,7 +82,9 @@ impl Cluster {
         collection: Collection<'_>,
         keep: impl Fn(T) -> U,
     ) -> Result<(Vec<U>, ListVersion), Error> {
-        let (mut items, mut next, mut restarts) = (Vec::new(), String::new(), 0);
+        let mut items = Vec::new();
+        let mut next = String::new();
+        let mut restarts = 0;
         for _ in 0..MAX_PAGES {
             let url = collection.url(&[("limit", PAGE_SIZE), ("continue", &next)]);
             match self.request::<Page<T>>(Method::GET, &url, None).await {
@@ -95,7 +97,9 @@ impl Cluster {
                 }
                 // The snapshot behind the pages was compacted away.
                 Err(error) if error.is_status(410) && restarts < LIST_RESTARTS => {
-                    (items, next, restarts) = (Vec::new(), String::new(), restarts + 1);
+                    items = Vec::new();
+                    next = String::new();
+                    restarts = restarts + 1;
                 }
                 Err(error) => return Err(error),
             }
@@ -129,7 +133,8 @@ impl Cluster {
     pub async fn clock_correction(&self) -> SignedDuration {
         let asked = Timestamp::now();
         let Ok(Some(date)) = self.date().await else { return SignedDuration::ZERO };
-        let (at_least, at_most) = (date.duration_since(Timestamp::now()), date.duration_since(asked));
+        let at_least = date.duration_since(Timestamp::now());
+        let at_most = date.duration_since(asked);
         if at_least > PLAINLY_APART || at_most < -PLAINLY_APART { at_least } else { SignedDuration::ZERO }
     }
 

@@ -67,7 +67,8 @@ impl Kubeconfig {
     /// The PEM of a user's certificate, then that of its key.
     pub fn expose_client(&self, user: &str, load: Load) -> Option<Result<Vec<u8>, String>> {
         let section = self.section("user", user)?;
-        let (certificate, key) = (content(section, CERTIFICATE, load)?, content(section, KEY, load)?);
+        let certificate = content(section, CERTIFICATE, load)?;
+        let key = content(section, KEY, load)?;
         Some(certificate.and_then(|certificate| Ok([certificate, key?].join(&b'\n'))))
     }
 

@@ -21,7 +21,8 @@ impl Root {
 
     /// Where the content of `path` is. It need not exist.
     pub fn resolve(&self, path: impl AsRef<Path>) -> io::Result<PathBuf> {
-        let (mut reached, mut links) = (PathBuf::new(), 0);
+        let mut reached = PathBuf::new();
+        let mut links = 0;
         let mut to_go = steps(path.as_ref());
         while let Some(step) = to_go.pop() {
             if step == ".." {

@@ -49,7 +49,8 @@ pub fn status_of(
         None => builder.with_no_client_auth(),
     };
     let (connection, socket) = connect(config, host, port)?;
-    let (mut stream, mut start) = (StreamOwned::new(connection, socket), [0; "HTTP/1.1 200".len()]);
+    let mut stream = StreamOwned::new(connection, socket);
+    let mut start = [0; "HTTP/1.1 200".len()];
     write!(stream, "GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
         .and_then(|()| stream.read_exact(&mut start))
         .map_err(|error| format!("{host}:{port}: {error}"))?;

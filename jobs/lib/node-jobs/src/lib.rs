@@ -2,7 +2,7 @@
 
 mod pod;
 mod services;
-mod visit;
+mod task;
 
 use std::{
     cell::{Cell, RefCell},
@@ -17,11 +17,11 @@ use keelwatch_kube::{Cluster, Error as ApiError, Node, NodeJobs, PodState};
 use keelwatch_results::{network::Network, text::count};
 use serde_json::Value;
 pub use services::{Backend, KubernetesService};
-use tokio::time::{Instant, sleep, timeout};
-pub use visit::{
-    HOST_MOUNT, NO_MORE_QUESTIONS, NODE_ADDRESS_VARIABLE, ORDER_VARIABLE, QUESTION, SECRET_MOUNT, Visit,
+pub use task::{
+    HOST_MOUNT, NO_MORE_QUESTIONS, NODE_ADDRESS_VARIABLE, NodeTask, ORDER_VARIABLE, QUESTION, SECRET_MOUNT,
     answer_lines,
 };
+use tokio::time::{Instant, sleep, timeout};
 
 const CUT_OFF: &str = "its agent left early, as it does when its connection through the API server is cut";
 const BASE_START_TIME: Duration = Duration::from_secs(90);
@@ -60,7 +60,7 @@ pub struct Error {
 
 /// An agent that is wanted.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct AgentPlacement<'a> {
     pub node: &'a Node,
     pub network: Network,
     /// Whether the Service of `Fleet::expose` sends to it.
@@ -112,34 +112,35 @@ impl Fleet {
     /// One agent for each place, in order. They stay for at most `working_time` after the start deadline.
     pub async fn launch(
         &self,
-        places: &[Place<'_>],
+        placements: &[AgentPlacement<'_>],
         working_time: Duration,
         progress: &dyn Fn(&str),
     ) -> Result<Vec<Agent>, Error> {
-        let start_time = self.start_time(places.len());
-        self.wait_for_the_port(places, start_time + working_time, progress).await?;
+        let start_time = self.start_time(placements.len());
+        self.wait_for_the_port(placements, start_time + working_time, progress).await?;
         let deadline = Instant::now() + start_time;
         progress(&format!(
             "Starting {} in the namespace {}",
-            count(places.len(), "agent"),
+            count(placements.len(), "agent"),
             self.options.namespace
         ));
-        let creating = places
+        let creating = placements
             .iter()
             .enumerate()
-            .map(|(index, place)| self.create(index, place, start_time + working_time));
+            .map(|(index, placement)| self.create(index, placement, start_time + working_time));
         let created: Vec<_> = stream::iter(creating).buffered(CREATES_AT_ONCE).try_collect().await?;
 
         let known: Vec<_> = created.iter().map(|job| job.as_ref().err().cloned()).collect();
         let states = self.wait_for_start(&known, deadline).await?;
-        let may_own = |(_, (state, place)): &(_, (&PodState, &Place))| {
-            matches!(state, PodState::Running { .. }) && place.network == Network::Pod
+        let may_own = |(_, (state, placement)): &(_, (&PodState, &AgentPlacement))| {
+            matches!(state, PodState::Running { .. }) && placement.network == Network::Pod
         };
-        let owners = created.into_iter().zip(states.iter().zip(places)).filter(may_own);
+        let owners = created.into_iter().zip(states.iter().zip(placements)).filter(may_own);
         self.owners.replace(owners.filter_map(|(job, _)| job.ok()).collect());
 
         progress("Attaching to the agents");
-        let reaching = states.into_iter().zip(places).map(|(state, place)| self.reach(state, place.network));
+        let reaching =
+            states.into_iter().zip(placements).map(|(state, placement)| self.reach(state, placement.network));
         Ok(stream::iter(reaching).buffered(ATTACHES_AT_ONCE).collect().await)
     }
 
@@ -167,17 +168,19 @@ impl Fleet {
     /// Another sweep is given as long as this one could take.
     async fn wait_for_the_port(
         &self,
-        places: &[Place<'_>],
+        placements: &[AgentPlacement<'_>],
         lifetime: Duration,
         progress: &dyn Fn(&str),
     ) -> Result<(), Error> {
-        let first = places.iter().position(|place| place.network == Network::Host && !place.node.is_silent());
+        let first = placements
+            .iter()
+            .position(|placement| placement.network == Network::Host && !placement.node.is_silent());
         self.port_holder.set(first);
         let Some(index) = first else { return Ok(()) };
         let give_up = Instant::now() + lifetime + TURN_MARGIN;
         let mut has_waited = false;
         loop {
-            match self.create(index, &places[index], lifetime).await {
+            match self.create(index, &placements[index], lifetime).await {
                 Err(error) if error.cause.is_status(409) && Instant::now() < give_up => {
                     if !std::mem::replace(&mut has_waited, true) {
                         progress(&format!("Waiting for another sweep to leave port {}", self.options.port));
@@ -217,17 +220,18 @@ impl Fleet {
     async fn create(
         &self,
         index: usize,
-        place: &Place<'_>,
+        placement: &AgentPlacement<'_>,
         lifetime: Duration,
     ) -> Result<Result<Value, PodState>, Error> {
-        if place.node.is_silent() {
+        if placement.node.is_silent() {
             return Ok(Err(PodState::Over(SILENT.to_owned())));
         }
-        let (name, jobs) = (self.job_name(index), self.jobs_on(place.network));
-        match jobs.create(pod::job(&name, place, &self.options, &self.secret, lifetime)).await {
+        let name = self.job_name(index);
+        let jobs = self.jobs_on(placement.network);
+        match jobs.create(pod::job(&name, placement, &self.options, &self.secret, lifetime)).await {
             Ok(owner) => Ok(Ok(owner)),
             // GKE Autopilot, and admission policies, refuse the Job itself.
-            Err(cause) if place.network == Network::Host && cause.is_admission_refusal() => {
+            Err(cause) if placement.network == Network::Host && cause.is_admission_refusal() => {
                 Ok(Err(PodState::Refused(cause.to_string())))
             }
             Err(cause) => Err(cannot("create Jobs", jobs)(cause)),

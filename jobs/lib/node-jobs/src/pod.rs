@@ -6,23 +6,23 @@ use keelwatch_kube::NodeJob;
 use keelwatch_results::network::Network;
 use serde_json::{Value, json};
 
-use crate::{AgentOptions, Place, agent_name};
+use crate::{AgentOptions, AgentPlacement, agent_name};
 
 pub const IN_SERVICE_LABEL: &str = "keelwatch/in-service";
 const USER: u32 = 65532;
 
 pub fn job<'a>(
     name: &'a str,
-    place: &Place<'a>,
+    placement: &AgentPlacement<'a>,
     options: &AgentOptions,
     secret: &str,
     lifetime: Duration,
 ) -> NodeJob<'a> {
-    let on_host = place.network == Network::Host;
+    let on_host = placement.network == Network::Host;
     let mut labels = options.labels_for("agent");
     let own = [
-        ("keelwatch/network", place.network.as_str()),
-        (IN_SERVICE_LABEL, if place.in_service { "true" } else { "false" }),
+        ("keelwatch/network", placement.network.as_str()),
+        (IN_SERVICE_LABEL, if placement.in_service { "true" } else { "false" }),
     ];
     labels.extend(own.map(|(key, value)| (key.to_owned(), value.to_owned())));
 
@@ -32,7 +32,7 @@ pub fn job<'a>(
         "imagePullPolicy": options.pull_policy,
         "args": [
             "agent", "--stdin",
-            format!("--name={}", agent_name(place.node.name(), place.network)),
+            format!("--name={}", agent_name(placement.node.name(), placement.network)),
             format!("--port={}", options.port),
             "--address=$(POD_IPS)",
             format!("--lifetime={}s", lifetime.as_secs()),
@@ -59,7 +59,7 @@ pub fn job<'a>(
         "runAsNonRoot": true, "runAsUser": USER, "runAsGroup": USER,
         "seccompProfile": {"type": "RuntimeDefault"}, "sysctls": sysctls,
     });
-    NodeJob { name, node: place.node.name(), labels, pod, lifetime }
+    NodeJob { name, node: placement.node.name(), labels, pod, lifetime }
 }
 
 impl AgentOptions {

@@ -45,10 +45,8 @@ impl KubernetesService {
 impl Fleet {
     /// Makes a Service in front of the agents, owned by their Jobs, and returns its addresses.
     pub async fn expose(&self) -> Result<Vec<SocketAddr>, Error> {
-        let (name, owners) = (
-            format!("keelwatch-agents-{}", self.run),
-            Vec::from_iter(self.owners.borrow().iter().take(OWNERS).cloned()),
-        );
+        let name = format!("keelwatch-agents-{}", self.run);
+        let owners = Vec::from_iter(self.owners.borrow().iter().take(OWNERS).cloned());
         if owners.is_empty() {
             return Ok(Vec::new());
         }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Finding, Key, Name, Run, SCHEMA_VERSION, Scope, Sighting, Status, ledger::LAPSE};
+use crate::{Finding, Key, Name, Run, SCHEMA_VERSION, Scope, Sighting, Status, finding_history::LAPSE};
 
 /// `CLUSTER/JOB/notified.json`: the failures whose start has been told, and whose end has not.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -11,11 +11,11 @@ pub struct Notified {
     schema: u32,
     /// The run that last changed this.
     as_of: Option<(Timestamp, Name)>,
-    failures: Vec<Failure>,
+    failures: Vec<NotifiedFailure>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-struct Failure {
+struct NotifiedFailure {
     #[serde(flatten)]
     key: Key,
     scope: Scope,
@@ -54,13 +54,13 @@ impl Notified {
                     news.ended.push(failure.key.clone())
                 }
                 _ if run.started.duration_since(since) >= LAPSE => {}
-                _ => failures.push(Failure { unmeasured_since: Some(since), ..failure.clone() }),
+                _ => failures.push(NotifiedFailure { unmeasured_since: Some(since), ..failure.clone() }),
             }
         }
         for finding in run.findings.iter().filter(|finding| finding.status() == Status::Fail) {
             let key = finding.key();
             news.started.extend(self.failures.iter().all(|known| known.key != key).then(|| finding.clone()));
-            failures.push(Failure { key, scope: run.scope.clone(), unmeasured_since: None });
+            failures.push(NotifiedFailure { key, scope: run.scope.clone(), unmeasured_since: None });
         }
         let changed = Self { schema: SCHEMA_VERSION, as_of: Some((run.started, run.run.clone())), failures };
         (news, if changed.failures == self.failures { self.clone() } else { changed })
@@ -74,7 +74,8 @@ mod tests {
 
     #[test]
     fn a_failure_is_told_once_when_it_starts_and_once_when_it_ends() {
-        let (fails, warns) = (["fail clock.node-skew node/w1"], ["warn clock.node-skew node/w1"]);
+        let fails = ["fail clock.node-skew node/w1"];
+        let warns = ["warn clock.node-skew node/w1"];
         let mut state = Notified::default();
         for (run, expected) in [
             (run(0, &warns), (0, 0)),

@@ -132,7 +132,8 @@ mod tests {
             ],
         );
         let name = before.cluster.clone();
-        let (before, after) = (Side::Runs(vec![before]), Side::Runs(vec![after]));
+        let before = Side::Runs(vec![before]);
+        let after = Side::Runs(vec![after]);
         for before in [Side::Accepted(before.baseline()), before] {
             let lines: Vec<_> = changes(&name, &before, &after)
                 .iter()

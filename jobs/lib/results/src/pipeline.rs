@@ -22,7 +22,8 @@ pub fn failed_step(name: &str, log: &str, severity: Severity) -> Finding {
 
 /// `obstacles` are what would have stopped the pipeline.
 pub fn overridden(reason: &str, obstacles: &[String]) -> Finding {
-    let (reason, obstacles) = (text::clipped(reason.trim(), MAX_CHARS), text::some_of(obstacles));
+    let reason = text::clipped(reason.trim(), MAX_CHARS);
+    let obstacles = text::some_of(obstacles);
     let message = format!("A gate was overridden: {reason}. It would have stopped at {obstacles}");
     Finding::new("pipeline.override", Severity::Info, "gate", message, "")
 }

@@ -35,7 +35,7 @@ pub struct RotationData {
     pub from_sha256: Option<String>,
     pub to_sha256: Option<String>,
     pub hosts: Vec<HostStatus>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<StepTiming>,
     /// The PEM that clients outside the cluster should trust now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bundle: Option<String>,
@@ -58,7 +58,7 @@ pub struct HostStatus {
 
 /// The latest try of a stage, or of one host's part in it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Step {
+pub struct StepTiming {
     pub stage: Stage,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,

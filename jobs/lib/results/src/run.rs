@@ -195,7 +195,8 @@ pub(crate) mod tests {
 
     #[test]
     fn runs_within_one_second_sort_by_time() {
-        let (early, late) = (run_at("2026-12-25T09:00:00.009Z", &[]), run_at("2026-12-25T09:00:00.9Z", &[]));
+        let early = run_at("2026-12-25T09:00:00.009Z", &[]);
+        let late = run_at("2026-12-25T09:00:00.9Z", &[]);
         assert!(early.order() < late.order());
     }
 

@@ -136,7 +136,8 @@ impl StageState {
 
 impl StepRecord {
     pub fn new(stage: &Name, item: Option<Value>) -> Self {
-        let (stage, state) = (stage.clone(), StepState::Pending);
+        let stage = stage.clone();
+        let state = StepState::Pending;
         Self {
             stage,
             item,

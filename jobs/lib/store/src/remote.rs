@@ -78,17 +78,18 @@ impl<'a> Mirror<'a> {
         let base = self.fetch_patiently()?.commit;
         let commit = Tip::at(&self.repo, base)?.commit(change)?.or(base).ok_or(Error::Missing)?;
         self.repo.reference(OUTGOING_REF, commit, true, "")?;
-        self.patiently(|| self.send(&format!("+{OUTGOING_REF}:{}", branch_ref(branch))))?;
+        self.with_retries(|| self.send(&format!("+{OUTGOING_REF}:{}", branch_ref(branch))))?;
         Ok(commit)
     }
 
     pub fn delete(&self, branch: &str) -> Result<(), Error> {
-        self.patiently(|| self.send(&format!(":{}", branch_ref(branch))))
+        self.with_retries(|| self.send(&format!(":{}", branch_ref(branch))))
     }
 
     pub fn commit(&self, plan: Plan) -> Result<(), Error> {
         let mut head = self.fetch_patiently()?;
-        let (mut attempts, mut unexplained) = (0, 0);
+        let mut attempts = 0;
+        let mut unexplained = 0;
         loop {
             let tip = Tip::at(&self.repo, head.commit)?;
             let Some(commit) = tip.commit(&plan(&tip)?)? else { return Ok(()) };
@@ -112,10 +113,10 @@ impl<'a> Mirror<'a> {
     }
 
     fn fetch_patiently(&self) -> Result<Head, Error> {
-        self.patiently(|| self.fetch())
+        self.with_retries(|| self.fetch())
     }
 
-    fn patiently<T>(&self, call: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+    fn with_retries<T>(&self, call: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
         let mut failures = 0;
         loop {
             failures += 1;
@@ -158,7 +159,8 @@ impl<'a> Mirror<'a> {
     }
 
     fn send(&self, refspec: &str) -> Result<(), Error> {
-        let (rejection, server_text) = (RefCell::new(None), RefCell::new(Vec::new()));
+        let rejection = RefCell::new(None);
+        let server_text = RefCell::new(Vec::new());
         let mut callbacks = self.callbacks();
         // A push that the server turns down still returns success: only this callback hears of it.
         callbacks.push_update_reference(|_, status| {

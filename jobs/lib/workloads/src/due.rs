@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use kube::core::SelectorExt;
 
-use crate::scene::{Labels, Pod, Scene, Workload};
+use crate::snapshot::{Labels, Pod, Workload, WorkloadSnapshot};
 
 #[derive(Debug, Clone, Default)]
 pub struct Exclusions {
@@ -63,7 +63,7 @@ impl Exclusions {
     }
 }
 
-impl Scene {
+impl WorkloadSnapshot {
     /// Those that are neither finished nor excluded, each with its workload.
     pub fn relevant_pods<'a>(
         &'a self,
@@ -101,7 +101,8 @@ impl Scene {
     }
 
     pub fn due(&self, exclusions: &Exclusions, is_due: impl Fn(&Pod) -> bool) -> Due<'_> {
-        let (mut due, mut by_workload) = (Due::default(), BTreeMap::new());
+        let mut due = Due::default();
+        let mut by_workload = BTreeMap::new();
         for (pod, workload) in self.relevant_pods(exclusions).filter(|(pod, _)| !pod.is_static && is_due(pod))
         {
             match workload {
@@ -167,13 +168,14 @@ mod tests {
     use kube::core::Selector;
 
     use super::*;
-    use crate::scene::{Budget, Published};
+    use crate::snapshot::{Budget, Published};
 
     /// One workload, with one pod from before the bundle changed.
-    fn scene(change: impl FnOnce(&mut Scene)) -> String {
-        let (namespace, second) = ("a".to_owned(), |second| jiff::Timestamp::from_second(second).unwrap());
+    fn snapshot(change: impl FnOnce(&mut WorkloadSnapshot)) -> String {
+        let namespace = "a".to_owned();
+        let second = |second| jiff::Timestamp::from_second(second).unwrap();
         let owner = Some(("statefulset".to_owned(), "db".to_owned()));
-        let mut scene = Scene {
+        let mut snapshot = WorkloadSnapshot {
             pods: vec![Pod {
                 namespace: namespace.clone(),
                 name: "db-0".to_owned(),
@@ -191,9 +193,9 @@ mod tests {
             budgets: Vec::new(),
             published: [(namespace, Published { changed: Some(second(100)), ..Published::default() })].into(),
         };
-        change(&mut scene);
+        change(&mut snapshot);
         let exclusions = Exclusions { labels: vec!["skip=yes".to_owned()], ..Exclusions::default() };
-        let due = scene.due(&exclusions, |pod| scene.predates_root_ca(pod));
+        let due = snapshot.due(&exclusions, |pod| snapshot.predates_root_ca(pod));
         due.restarts.iter().map(|restart| format!("{:?}", restart.method)).chain(due.blockers).collect()
     }
 
@@ -208,30 +210,33 @@ mod tests {
 
     #[test]
     fn a_rollout_is_used_only_where_it_replaces_every_pod_and_breaks_no_budget() {
-        assert_eq!(scene(|_| {}), "Rollout");
-        assert_eq!(scene(|it| it.workloads[0].is_rolled_by_hand = true), "Eviction");
-        assert_eq!(scene(|it| it.budgets.push(budget(false))), "Eviction");
-        assert_eq!(scene(|it| (it.budgets, it.workloads[0].takes_down) = (vec![budget(true)], 0)), "Rollout");
+        assert_eq!(snapshot(|_| {}), "Rollout");
+        assert_eq!(snapshot(|it| it.workloads[0].is_rolled_by_hand = true), "Eviction");
+        assert_eq!(snapshot(|it| it.budgets.push(budget(false))), "Eviction");
+        assert_eq!(
+            snapshot(|it| (it.budgets, it.workloads[0].takes_down) = (vec![budget(true)], 0)),
+            "Rollout"
+        );
     }
 
     #[test]
     fn what_cannot_be_restarted_blocks_with_its_reason() {
-        assert_eq!(scene(|it| it.workloads[0].is_paused = true), "statefulset/a/db (it is paused)");
+        assert_eq!(snapshot(|it| it.workloads[0].is_paused = true), "statefulset/a/db (it is paused)");
         assert_eq!(
-            scene(|it| it.budgets.push(budget(true))),
+            snapshot(|it| it.budgets.push(budget(true))),
             "statefulset/a/db (the PodDisruptionBudget pdb allows no eviction)"
         );
-        assert_eq!(scene(|it| it.pods[0].owner = None), "pod/a/db-0 (nothing owns it)");
+        assert_eq!(snapshot(|it| it.pods[0].owner = None), "pod/a/db-0 (nothing owns it)");
     }
 
     #[test]
     fn newer_static_finished_excluded_and_our_own_pods_are_left_alone() {
         let label = |key: &str, value: &str| Labels::from([(key.to_owned(), value.to_owned())]);
-        assert_eq!(scene(|it| it.pods[0].created += jiff::SignedDuration::from_secs(1)), "");
-        assert_eq!(scene(|it| it.pods[0].is_static = true), "");
-        assert_eq!(scene(|it| it.pods[0].is_finished = true), "");
-        assert_eq!(scene(|it| it.workloads[0].labels = label("skip", "yes")), "");
-        assert_eq!(scene(|it| it.workloads[0].labels = label("skip", "no")), "Rollout");
-        assert_eq!(scene(|it| it.pods[0].labels = label("app.kubernetes.io/name", "keelwatch")), "");
+        assert_eq!(snapshot(|it| it.pods[0].created += jiff::SignedDuration::from_secs(1)), "");
+        assert_eq!(snapshot(|it| it.pods[0].is_static = true), "");
+        assert_eq!(snapshot(|it| it.pods[0].is_finished = true), "");
+        assert_eq!(snapshot(|it| it.workloads[0].labels = label("skip", "yes")), "");
+        assert_eq!(snapshot(|it| it.workloads[0].labels = label("skip", "no")), "Rollout");
+        assert_eq!(snapshot(|it| it.pods[0].labels = label("app.kubernetes.io/name", "keelwatch")), "");
     }
 }

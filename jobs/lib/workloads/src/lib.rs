@@ -1,11 +1,11 @@
 //! Restarting Deployments, DaemonSets and StatefulSets without breaking their budgets.
 //!
-//! `scene` reads, `due` decides, and `restart` acts.
+//! `snapshot` reads, `due` decides, and `restart` acts.
 
 mod due;
 mod restart;
-mod scene;
+mod snapshot;
 
 pub use due::{Due, Exclusions, Method, Restart};
 pub use restart::advance;
-pub use scene::{Pod, Scene, published};
+pub use snapshot::{Pod, WorkloadSnapshot, published};

@@ -8,8 +8,8 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use crate::{
-    Exclusions, Method, Pod, Restart, Scene,
-    scene::{RESTARTED_AT, Workload},
+    Exclusions, Method, Pod, Restart, WorkloadSnapshot,
+    snapshot::{RESTARTED_AT, Workload},
 };
 
 /// Makes the next move towards replacing the pods created up to `cutoff`, and says what is still awaited.
@@ -18,16 +18,16 @@ pub async fn advance(
     cluster: &Cluster,
     subject: &str,
     exclusions: &Exclusions,
-    cutoff: impl Fn(&Scene, &str) -> Option<Timestamp>,
+    cutoff: impl Fn(&WorkloadSnapshot, &str) -> Option<Timestamp>,
 ) -> Result<Result<(), String>, Error> {
     let namespace = subject.split('/').nth(1).unwrap_or_default();
-    let scene = Scene::read(cluster, Some(namespace)).await?;
-    let Some(workload) = scene.workloads.iter().find(|workload| workload.subject() == subject) else {
+    let snapshot = WorkloadSnapshot::read(cluster, Some(namespace)).await?;
+    let Some(workload) = snapshot.workloads.iter().find(|workload| workload.subject() == subject) else {
         return Ok(Ok(()));
     };
-    let cutoff = cutoff(&scene, namespace);
-    let (due, is_settled) =
-        (scene.due(exclusions, |pod| Some(pod.created) <= cutoff), scene.is_settled(workload));
+    let cutoff = cutoff(&snapshot, namespace);
+    let due = snapshot.due(exclusions, |pod| Some(pod.created) <= cutoff);
+    let is_settled = snapshot.is_settled(workload);
     let blocker = due.blockers.iter().find(|blocker| blocker.starts_with(&format!("{subject} ")));
     let awaited = match due.restarts.iter().find(|restart| restart.workload.subject() == subject) {
         None if is_settled && blocker.is_none() => return Ok(Ok(())),

@@ -39,8 +39,8 @@ impl Bundle {
 
     /// Whether signatures lead from `leaf` to one of these. `others` may be used on the way. Dates play no part.
     pub fn verifies(&self, leaf: &Certificate, others: &[Certificate]) -> bool {
-        let (mut unused, mut reached): (Vec<_>, _) =
-            (others.iter().filter(|ca| ca.may_sign).collect(), vec![leaf]);
+        let mut unused: Vec<_> = others.iter().filter(|ca| ca.may_sign).collect();
+        let mut reached = vec![leaf];
         while let Some(next) = reached.pop() {
             if self.iter().any(|ca| ca == next || ca.may_sign && next.is_issued_by(ca)) {
                 return true;

@@ -44,7 +44,8 @@ impl Certificate {
         let (rest, parsed) = x509_parser::parse_x509_certificate(der)
             .map_err(|_| "the certificate is damaged: it is not valid X.509".to_owned())?;
         let der = &der[..der.len() - rest.len()];
-        let (subject, issuer) = (Subject::of(parsed.subject()), Subject::of(parsed.issuer()));
+        let subject = Subject::of(parsed.subject());
+        let issuer = Subject::of(parsed.issuer());
         let is_ca = parsed.is_ca() || parsed.version().0 == 0 && subject == issuer;
         let mut facts = Facts {
             der: der.to_vec(),

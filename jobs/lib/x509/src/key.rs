@@ -106,7 +106,8 @@ impl PrivateKey {
         };
         let public = public.ok_or_else(unreadable)?;
         let (_, parsed) = x509_parser::prelude::FromDer::from_der(&public).map_err(|_| unreadable())?;
-        let (key_type, id) = (KeyType::of(&parsed), KeyId::of(&parsed.subject_public_key.data));
+        let key_type = KeyType::of(&parsed);
+        let id = KeyId::of(&parsed.subject_public_key.data);
         Ok(Self { der: der.to_vec(), label, key_type, id, public })
     }
 

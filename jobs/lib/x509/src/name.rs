@@ -90,7 +90,8 @@ impl FromStr for Subject {
                 _ => return Err(format!("{word:?} is not one of C=, ST=, L=, O=, OU= and CN=")),
             }
         }
-        let (mut attributes, mut parts) = (Vec::new(), Vec::new());
+        let mut attributes = Vec::new();
+        let mut parts = Vec::new();
         for (key, arc) in KEYS {
             let Some((_, value)) = pairs.iter().rfind(|(given, _)| *given == key) else { continue };
             parts.push(der::set_of_one(&der::sequence([der::oid(&[2, 5, 4, arc]), encode(key, value)?])));

@@ -54,7 +54,8 @@ impl Material {
 
     fn add_blocks(&mut self, text: &str) {
         let mut pieces = text.split(BEGIN);
-        let (mut before, mut line) = (pieces.next().unwrap_or_default(), 1);
+        let mut before = pieces.next().unwrap_or_default();
+        let mut line = 1;
         for block in pieces {
             line += before.matches('\n').count();
             if before.ends_with(DASHES) {

@@ -45,7 +45,8 @@ impl Recipient {
 impl Address {
     pub fn seal(&self, secret: &[u8]) -> Result<Sealed, String> {
         let once = Recipient::new()?;
-        let (sender, mut ciphertext) = (once.address()?, secret.to_vec());
+        let sender = once.address()?;
+        let mut ciphertext = secret.to_vec();
         let key = once.shared_key(self, [&sender, self])?;
         key.seal_in_place_append_tag(only_nonce(), Aad::empty(), &mut ciphertext).map_err(failure)?;
         Ok(Sealed { sender, ciphertext })

@@ -15,7 +15,8 @@ fn certificate(ssl: &OpenSsl, name: &str) -> Certificate {
 }
 
 fn authority(subject: &str, key_type: KeyType) -> Authority {
-    let (now, key) = (Timestamp::now(), PrivateKey::generate(key_type).unwrap());
+    let now = Timestamp::now();
+    let key = PrivateKey::generate(key_type).unwrap();
     Authority::create(&subject.parse().unwrap(), key, now, now + SignedDuration::from_hours(24 * 9_500))
         .unwrap()
 }
@@ -80,7 +81,8 @@ fn bundles_read_the_same_however_they_are_saved() {
     let ssl = OpenSsl::new();
     ssl.ca("a", "/CN=a", 30, EC);
     ssl.ca("b", "/CN=b", 30, EC);
-    let (a, b) = (ssl.text("a.crt"), ssl.text("b.crt"));
+    let a = ssl.text("a.crt");
+    let b = ssl.text("b.crt");
     let clean = format!("{a}{b}");
     for saved in [
         format!("\u{feff}{}", clean.replace('\n', "\r\n").trim_end()).into_bytes(),
@@ -106,10 +108,11 @@ fn a_reissue_keeps_its_subject_bytes_and_extensions_and_verifies_whichever_ca_co
     let extensions = "subjectAltName=DNS:a,IP:10.0.0.1,IP:fd00::1,URI:spiffe://a/b,RID:1.2.3\nkeyUsage=critical,digitalSignature\nextendedKeyUsage=serverAuth,clientAuth";
     for subject in ["/O=one/O=two/CN=admin", "/O=one+O=two/CN=admin"] {
         ssl.leaf("leaf", "old", subject, 10, extensions);
-        let (old, now) = (certificate(&ssl, "leaf"), Timestamp::now());
+        let old = certificate(&ssl, "leaf");
+        let now = Timestamp::now();
         let request = Request::new(&old.subject, &PrivateKey::generate(old.key_type).unwrap()).unwrap();
-        let (same_key, new_key) =
-            (new.reissue(&old, now).unwrap(), new.reissue_on_request(&old, &request, now).unwrap());
+        let same_key = new.reissue(&old, now).unwrap();
+        let new_key = new.reissue_on_request(&old, &request, now).unwrap();
         assert!(same_key.key_id == old.key_id && new_key.key_id != old.key_id);
         for again in [same_key, new_key] {
             assert_eq!(again.subject.as_bytes(), old.subject.as_bytes());
@@ -122,7 +125,8 @@ fn a_reissue_keeps_its_subject_bytes_and_extensions_and_verifies_whichever_ca_co
                 ))
             };
             assert_eq!(shown("again"), shown("leaf"));
-            let (old_pem, new_pem) = (ssl.text("old.crt"), new.certificate().to_pem());
+            let old_pem = ssl.text("old.crt");
+            let new_pem = new.certificate().to_pem();
             for bundle in [format!("{old_pem}{new_pem}"), format!("{new_pem}{old_pem}")] {
                 ssl.write("bundle", bundle);
                 ssl.run("verify -x509_strict -CAfile bundle again.crt");
@@ -133,8 +137,8 @@ fn a_reissue_keeps_its_subject_bytes_and_extensions_and_verifies_whichever_ca_co
 
 #[test]
 fn a_request_for_another_name_is_not_signed() {
-    let (ca, key) =
-        (authority("CN=ca", KeyType::Ed25519), PrivateKey::generate(KeyType::Ecdsa(256)).unwrap());
+    let ca = authority("CN=ca", KeyType::Ed25519);
+    let key = PrivateKey::generate(KeyType::Ecdsa(256)).unwrap();
     let request = Request::new(&"O=system:masters CN=me".parse().unwrap(), &key).unwrap();
     let refusal = ca.reissue_on_request(ca.certificate(), &request, Timestamp::now()).unwrap_err();
     assert_eq!(refusal, "the request is for O=system:masters, CN=me, and not for CN=ca");
@@ -168,7 +172,8 @@ fn subjects_are_written_as_starlingx_takes_them() {
 
 #[test]
 fn only_the_recipient_opens_what_is_sealed() {
-    let (recipient, other) = (Recipient::new().unwrap(), Recipient::new().unwrap());
+    let recipient = Recipient::new().unwrap();
+    let other = Recipient::new().unwrap();
     let seal = || recipient.address().unwrap().seal(b"key").unwrap();
     assert_eq!(recipient.open(seal()).unwrap(), b"key");
     assert!(other.open(seal()).is_err());
@@ -177,10 +182,8 @@ fn only_the_recipient_opens_what_is_sealed() {
 #[test]
 fn a_damaged_certificate_never_panics_and_never_verifies() {
     let ca = authority("CN=ca", KeyType::Ecdsa(256));
-    let (good, config) = (
-        ca.certificate(),
-        ProptestConfig { rng_seed: RngSeed::Fixed(6), cases: 2_000, ..Default::default() },
-    );
+    let good = ca.certificate();
+    let config = ProptestConfig { rng_seed: RngSeed::Fixed(6), cases: 2_000, ..Default::default() };
     let signed_part = 8..good.der.len() - 90;
     proptest!(config, |(at in signed_part, flip in 1..=255u8)| {
         let mut der = good.der.clone();

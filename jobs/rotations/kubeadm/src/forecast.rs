@@ -8,7 +8,7 @@ use keelwatch_results::{
     rotation::{Forecast, HostForecast, HostRole, RotationData, Stage, WorkloadForecast},
 };
 
-use keelwatch_workloads::{Due, Scene};
+use keelwatch_workloads::{Due, WorkloadSnapshot};
 
 use crate::{Error, Ledger, Pace, Record, health, record::role_of, status};
 
@@ -39,32 +39,31 @@ pub async fn forecast(
     pace: &Pace,
 ) -> Result<Outcome, Error> {
     let cluster = &ledger.cluster;
-    let (nodes, scene) = tokio::try_join!(cluster.nodes(None), Scene::read(cluster, None))?;
+    let (nodes, snapshot) = tokio::try_join!(cluster.nodes(None), WorkloadSnapshot::read(cluster, None))?;
     let now = Timestamp::now() + cluster.clock_correction().await;
-    if let Some(obstacle) = health::obstacle(&nodes, &scene, now).filter(|_| record.is_none()) {
+    if let Some(obstacle) = health::obstacle(&nodes, &snapshot, now).filter(|_| record.is_none()) {
         return Err(Error::Refused(obstacle));
     }
     let stages: Vec<_> = Stage::ALL
         .into_iter()
         .filter(|stage| record.is_none_or(|record| *stage > record.done) && *stage <= until)
         .collect();
-    let due = scene.due(&pace.exclusions, |_| stages.iter().any(|stage| stage.is_of_pods()));
+    let due = snapshot.due(&pace.exclusions, |_| stages.iter().any(|stage| stage.is_of_pods()));
     let mut data = record.map_or_else(RotationData::default, status::data);
-    if let Some(current) = scene.root_cas().first().filter(|_| record.is_none()) {
-        (data.from_id, data.from_sha256) = (Some(current.id()), Some(current.sha256.clone()));
+    if let Some(current) = snapshot.root_cas().first().filter(|_| record.is_none()) {
+        data.from_id = Some(current.id());
+        data.from_sha256 = Some(current.sha256.clone());
     }
     data.advice = vec![status::BACKUP_ADVICE.to_owned()];
     data.advice.extend(status::bundle_holders(
-        &keelwatch_certs::bundles_that_hold(cluster, &scene.root_cas()).await,
+        &keelwatch_certs::bundles_that_hold(cluster, &snapshot.root_cas()).await,
     ));
 
     let mut findings = Vec::from_iter(status::blocked(&due.blockers));
-    let ailments = health::ailments(&nodes, &scene, &pace.exclusions, now);
-    if record.is_none() && !ailments.is_empty() {
-        let (message, remedy) = (
-            format!("The preflight would fail: {}", ailments.join("; ")),
-            "Mend them, exclude them, or use `--force`.",
-        );
+    let health_problems = health::health_problems(&nodes, &snapshot, &pace.exclusions, now);
+    if record.is_none() && !health_problems.is_empty() {
+        let message = format!("The preflight would fail: {}", health_problems.join("; "));
+        let remedy = "Mend them, exclude them, or use `--force`.";
         findings.push(Finding::new("rotation.preflight", Severity::Fail, status::SUBJECT, message, remedy));
     }
     let data = RotationData {

@@ -7,7 +7,7 @@ use keelwatch_node_files::{
 use keelwatch_results::rotation::Stage;
 use keelwatch_x509::{Bundle, Certificate, issue::Authority};
 
-use crate::host::{Facts, Goal, Petition, is_node_identity, leaves_due};
+use crate::host::{Facts, Goal, SigningRequest, is_node_identity, leaves_due};
 
 /// Gives what is amiss.
 type Test = fn(&Facts, &Goal) -> Option<String>;
@@ -30,10 +30,10 @@ pub fn shortfall(facts: &Facts, goal: &Goal, tried: Option<Stage>) -> Option<(St
     // One that was cut off in a later step is unsettled for that reason, and that step will settle it.
     of_files.or_else(|| {
         facts
-            .ailments
+            .health_problems
             .first()
             .filter(|_| tried <= Some(goal.stage))
-            .map(|ailment| (goal.stage, ailment.clone()))
+            .map(|health_problem| (goal.stage, health_problem.clone()))
     })
 }
 
@@ -81,13 +81,13 @@ fn trust_stores<'a>(facts: &'a Facts, goal: &'a Goal) -> impl Iterator<Item = (&
 
 /// A worker gets again what an old CA gave it as that node, and nothing else.
 pub fn grant(
-    petition: &Petition,
+    signing_request: &SigningRequest,
     node: &str,
     old: &Bundle,
     ca: &Authority,
     now: jiff::Timestamp,
 ) -> Result<Certificate, String> {
-    let Petition { current, request } = petition;
+    let SigningRequest { current, request } = signing_request;
     if current.is_ca || !is_node_identity(current, Some(node)) {
         Err(format!("{} is not the identity of the node {node}", current.subject))
     } else if !old.iter().any(|old| current.is_signed_by(old) == Some(true)) {

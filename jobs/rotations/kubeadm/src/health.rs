@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_kube::Node;
 use keelwatch_results::text::{some_of, time};
-use keelwatch_workloads::{Exclusions, Scene};
+use keelwatch_workloads::{Exclusions, WorkloadSnapshot};
 
 /// The record of more would not fit in a ConfigMap.
 const MAX_NODES: usize = 1_000;
@@ -14,17 +14,17 @@ const CRASH_MEMORY: SignedDuration = SignedDuration::from_mins(5);
 const EXPIRED_ADVICE: &str = "follow \"Expired certificates\" in docs/rotation.md";
 
 /// No flag overrides this.
-pub fn obstacle(nodes: &[Node], scene: &Scene, now: Timestamp) -> Option<String> {
+pub fn obstacle(nodes: &[Node], snapshot: &WorkloadSnapshot, now: Timestamp) -> Option<String> {
     let component =
         |name: &str| ["kube-apiserver", "kube-controller-manager", "kube-scheduler"].contains(&name);
-    let control_plane = scene
+    let control_plane = snapshot
         .pods
         .iter()
         .filter(|pod| pod.is_static && pod.labels.get("component").is_some_and(|name| component(name)));
     let versions: BTreeSet<_> =
         control_plane.filter_map(|pod| pod.image.split('@').next()?.rsplit(':').next()).collect();
     let others: Vec<_> = nodes.iter().filter(|node| !node.is_linux()).map(Node::name).collect();
-    let cas = scene.root_cas();
+    let cas = snapshot.root_cas();
     if !nodes.iter().any(Node::is_control_plane) || versions.is_empty() {
         let is_gke = nodes.iter().any(|node| node.label("cloud.google.com/gke-nodepool").is_some());
         let advice = match is_gke {
@@ -47,9 +47,14 @@ pub fn obstacle(nodes: &[Node], scene: &Scene, now: Timestamp) -> Option<String>
 }
 
 /// Each check that fails, by name.
-pub fn ailments(nodes: &[Node], scene: &Scene, exclusions: &Exclusions, now: Timestamp) -> Vec<String> {
+pub fn health_problems(
+    nodes: &[Node],
+    snapshot: &WorkloadSnapshot,
+    exclusions: &Exclusions,
+    now: Timestamp,
+) -> Vec<String> {
     let is_a_job = |owner: &(String, String)| owner.0 == "job";
-    let pods = scene
+    let pods = snapshot
         .relevant_pods(exclusions)
         .map(|(pod, _)| pod)
         .filter(|pod| !pod.is_terminating && !pod.owner.as_ref().is_some_and(is_a_job));
@@ -83,7 +88,7 @@ mod tests {
         serde_json::from_value(json!({"metadata": {"name": "n", "labels": labels}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}})).unwrap()
     }
 
-    fn with_api_servers(versions: &[&str]) -> Scene {
+    fn with_api_servers(versions: &[&str]) -> WorkloadSnapshot {
         let labels = [("component".to_owned(), "kube-apiserver".to_owned())];
         let pod = |version| Pod {
             is_static: true,
@@ -92,25 +97,31 @@ mod tests {
             image: format!("r:5000/a:{version}"),
             ..Pod::default()
         };
-        Scene { pods: versions.iter().map(pod).collect(), ..Scene::default() }
+        WorkloadSnapshot { pods: versions.iter().map(pod).collect(), ..WorkloadSnapshot::default() }
     }
 
     #[test]
     fn a_managed_or_half_upgraded_control_plane_is_refused_with_what_to_do() {
-        let (kubeadm, now) = ([node(json!({"node-role.kubernetes.io/control-plane": ""}))], Timestamp::now());
+        let kubeadm = [node(json!({"node-role.kubernetes.io/control-plane": ""}))];
+        let now = Timestamp::now();
         assert_eq!(obstacle(&kubeadm, &with_api_servers(&["v1", "v1"]), now), None);
         assert!(obstacle(&kubeadm, &with_api_servers(&["v1", "v2"]), now).unwrap().contains("runs v1, v2"));
         assert!(obstacle(&kubeadm, &with_api_servers(&[]), now).unwrap().contains("distribution's own"));
         let gke = [node(json!({"cloud.google.com/gke-nodepool": "a"}))];
-        assert!(obstacle(&gke, &Scene::default(), now).unwrap().contains("--start-credential-rotation"));
+        assert!(
+            obstacle(&gke, &WorkloadSnapshot::default(), now)
+                .unwrap()
+                .contains("--start-credential-rotation")
+        );
     }
 
     #[test]
     fn a_crash_loop_is_not_ready_even_between_crashes() {
-        let (now, mut scene) = (Timestamp::now(), Scene::default());
+        let now = Timestamp::now();
+        let mut snapshot = WorkloadSnapshot::default();
         for (name, minutes) in [("looping", 1), ("mended", 10)] {
             let last_crash = Some(now - SignedDuration::from_mins(minutes));
-            scene.pods.push(Pod {
+            snapshot.pods.push(Pod {
                 namespace: "a".to_owned(),
                 name: name.to_owned(),
                 is_ready: true,
@@ -119,7 +130,7 @@ mod tests {
             });
         }
         assert_eq!(
-            ailments(&[node(json!({}))], &scene, &Exclusions::default(), now),
+            health_problems(&[node(json!({}))], &snapshot, &Exclusions::default(), now),
             ["pods are not ready, or keep crashing: a/looping"]
         );
     }

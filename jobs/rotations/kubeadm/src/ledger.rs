@@ -25,10 +25,8 @@ pub fn key_name(ca: &Certificate) -> String {
 impl Ledger {
     /// A record in another namespace is never followed: anyone can write one, and would then be given the keys.
     pub async fn open(cluster: &Cluster, namespace: Option<&str>) -> Result<Self, Error> {
-        let (namespace, path) = (
-            namespace.unwrap_or(ROTATION_RECORD),
-            format!("/api/v1/configmaps?fieldSelector=metadata.name%3D{ROTATION_RECORD}"),
-        );
+        let namespace = namespace.unwrap_or(ROTATION_RECORD);
+        let path = format!("/api/v1/configmaps?fieldSelector=metadata.name%3D{ROTATION_RECORD}");
         let (all, _) = cluster.list::<Value>(Collection { path: &path, label_selector: None }).await?;
         let unfinished = all.iter().filter(|record| record["data"]["unfinished"] == "true");
         let homes: Vec<_> =

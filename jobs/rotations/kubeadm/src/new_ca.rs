@@ -127,7 +127,8 @@ mod tests {
     fn a_generated_ca_is_like_the_old_one_unless_told_otherwise() {
         let ssl = OpenSsl::new();
         ssl.ca("old", "/DC=a/DC=b/CN=old", 500, "-newkey ec -pkeyopt ec_paramgen_curve:P-384");
-        let (old, now) = (Bundle::read(&ssl.read("old.crt")).unwrap(), Timestamp::now());
+        let old = Bundle::read(&ssl.read("old.crt")).unwrap();
+        let now = Timestamp::now();
         let like = NewCa::Generate { expiry: None, subject: None }
             .generate(&old[0], now)
             .unwrap()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use keelwatch_kube::Node;
-use keelwatch_results::rotation::{HostRole, Stage, Step};
+use keelwatch_results::rotation::{HostRole, Stage, StepTiming};
 use keelwatch_x509::{Bundle, Certificate};
 use serde::{Deserialize, Serialize};
 
@@ -30,7 +30,7 @@ pub struct Record {
     /// Those that must be trusted until the switch.
     pub both: Bundle,
     pub hosts: BTreeMap<String, HostRecord>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<StepTiming>,
     pub failure: Option<String>,
     /// Pods that nothing can restart, each with the reason.
     pub blockers: Vec<String>,
@@ -148,7 +148,10 @@ impl Record {
             self.cas.len() <= 2 && self.hosts.values().all(|host| host.tried < Some(Stage::HostsUpdateCerts));
         self.untouched_before = self.steps.iter().map(|step| step.started).min().filter(|_| is_early);
         std::mem::swap(&mut self.from, &mut self.to);
-        (self.rollback, self.done, self.state, self.failure) = (true, Stage::NewCa, STARTED.to_owned(), None);
+        self.rollback = true;
+        self.done = Stage::NewCa;
+        self.state = STARTED.to_owned();
+        self.failure = None;
         (self.steps, self.blockers, self.notes) = Default::default();
         self.hosts.values_mut().for_each(|host| (host.done, host.tried, host.state) = Default::default());
     }
@@ -182,7 +185,7 @@ impl Record {
 
     pub fn begin(&mut self, stage: Stage, host: Option<&str>, now: Timestamp) {
         self.steps.retain(|step| (step.stage, step.host.as_deref()) != (stage, host));
-        self.steps.push(Step {
+        self.steps.push(StepTiming {
             stage,
             host: host.map(str::to_owned),
             started: now,
@@ -266,7 +269,8 @@ mod tests {
     }
 
     fn record_at(done: Stage) -> Record {
-        let (key, now) = (PrivateKey::generate(KeyType::Ecdsa(256)).unwrap(), Timestamp::now());
+        let key = PrivateKey::generate(KeyType::Ecdsa(256)).unwrap();
+        let now = Timestamp::now();
         let ca =
             Authority::create(&"CN=a".parse().unwrap(), key, now, now + Duration::from_secs(60)).unwrap();
         let mut record =
@@ -298,8 +302,10 @@ mod tests {
 
     #[test]
     fn one_rotation_at_a_time_and_never_backwards_by_accident() {
-        let (paused, complete) = (record_at(Stage::PodsTrustBothCas), record_at(Stage::Complete));
-        let (aborted, mut turned) = (Record { state: ABORTED.to_owned(), ..paused.clone() }, paused.clone());
+        let paused = record_at(Stage::PodsTrustBothCas);
+        let complete = record_at(Stage::Complete);
+        let aborted = Record { state: ABORTED.to_owned(), ..paused.clone() };
+        let mut turned = paused.clone();
         turned.turn_back();
         for (record, id, rollback, until, expected) in [
             (&paused, "r1", false, Stage::Complete, "Resume"),
@@ -350,7 +356,8 @@ mod tests {
 
     #[test]
     fn a_rollback_spares_older_pods_only_until_a_host_has_tried_new_certificates() {
-        let (mut early, started) = (record_at(Stage::NewCa), Timestamp::UNIX_EPOCH);
+        let mut early = record_at(Stage::NewCa);
+        let started = Timestamp::UNIX_EPOCH;
         early.begin(Stage::HostsTrustBothCas, Some("a"), started);
         early.begin(Stage::PodsTrustBothCas, None, Timestamp::now());
         let mut late = early.clone();

@@ -33,7 +33,8 @@ impl Window {
             None => 0,
         };
         let (from, to) = words.pop()?.split_once('-')?;
-        let (opens, closes) = (minute_of(from)?, minute_of(to)?);
+        let opens = minute_of(from)?;
+        let closes = minute_of(to)?;
         let days = match words[..] {
             [] => [true; 7],
             [list] => days_of(list)?,
@@ -52,16 +53,18 @@ impl Window {
 
 fn minute_of(text: &str) -> Option<i64> {
     let (hour, minute) = text.split_once(':')?;
-    let (hour, minute) = (i64::from(hour.parse::<u8>().ok()?), i64::from(minute.parse::<u8>().ok()?));
+    let hour = i64::from(hour.parse::<u8>().ok()?);
+    let minute = i64::from(minute.parse::<u8>().ok()?);
     Some(hour * 60 + minute).filter(|total| minute < 60 && *total <= DAY_MINUTES)
 }
 
 fn days_of(list: &str) -> Option<[bool; 7]> {
-    let (mut days, number) =
-        ([false; 7], |day: &str| DAYS.iter().position(|name| name.eq_ignore_ascii_case(day)));
+    let mut days = [false; 7];
+    let number = |day: &str| DAYS.iter().position(|name| name.eq_ignore_ascii_case(day));
     for range in list.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (first, last) = (number(first)?, number(last)?);
+        let first = number(first)?;
+        let last = number(last)?;
         (0..=(last + 7 - first) % 7).for_each(|step| days[(first + step) % 7] = true);
     }
     Some(days)

@@ -7,7 +7,7 @@ use keelwatch_results::Name;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::{Cancel, Executor, Failure, MAX_OUTPUT_BYTES, OUT_OF_TIME, TAIL_LINES, Try, Why};
+use super::{Cancel, Executor, MAX_OUTPUT_BYTES, OUT_OF_TIME, StepFailure, TAIL_LINES, Try, Why};
 use crate::{Command, journal::short_hash};
 
 /// A finished Job is the only record of its step until a runner has seen it.
@@ -50,12 +50,13 @@ impl Kubernetes {
     }
 
     fn spec(&self, command: &Command, time_left: Duration) -> Value {
-        let (mut pod, mut container) =
-            (command.placement(), command.container(self.default_image.as_deref()));
+        let mut pod = command.placement();
+        let mut container = command.container(self.default_image.as_deref());
         container["name"] = "step".into();
-        (pod["containers"], pod["restartPolicy"]) = (json!([container]), "Never".into());
-        (pod["automountServiceAccountToken"], pod["enableServiceLinks"]) =
-            (command.pod.service_account.is_some().into(), false.into());
+        pod["containers"] = json!([container]);
+        pod["restartPolicy"] = "Never".into();
+        pod["automountServiceAccountToken"] = command.pod.service_account.is_some().into();
+        pod["enableServiceLinks"] = false.into();
         pod["terminationGracePeriodSeconds"] = 5.into();
         let labels = json!({"app.kubernetes.io/name": "keelwatch", "app.kubernetes.io/component": "step", "sidecar.istio.io/inject": "false"});
         json!({
@@ -68,7 +69,8 @@ impl Kubernetes {
 
     /// Outlasts an API server that is away: the stage's deadline is what ends the wait.
     async fn watch(&self, name: &str, spec: &Value, why_waiting: &mut Option<String>) -> Result<(), String> {
-        let (mut is_created, mut pause) = (false, FIRST_POLL);
+        let mut is_created = false;
+        let mut pause = FIRST_POLL;
         loop {
             let state = match is_created {
                 true => self.jobs.state(name).await,
@@ -94,10 +96,11 @@ impl Kubernetes {
 }
 
 impl Executor<Command> for Kubernetes {
-    async fn run(&self, attempt: Try<'_, Command>, cancel: Cancel) -> Result<String, Failure> {
-        let command = attempt.action.for_step(&self.run, attempt.item.as_ref()).map_err(Failure::new)?;
-        let (name, spec, mut why_waiting) =
-            (self.job_name(&attempt), self.spec(&command, attempt.time_left), None);
+    async fn run(&self, attempt: Try<'_, Command>, cancel: Cancel) -> Result<String, StepFailure> {
+        let command = attempt.action.for_step(&self.run, attempt.item.as_ref()).map_err(StepFailure::new)?;
+        let name = self.job_name(&attempt);
+        let spec = self.spec(&command, attempt.time_left);
+        let mut why_waiting = None;
         tracing::debug!("{} is the Job {name}", attempt.label());
         let ended = tokio::select! {
             ended = self.watch(&name, &spec, &mut why_waiting) => Ok(ended),
@@ -107,9 +110,10 @@ impl Executor<Command> for Kubernetes {
             Ok(Ok(())) if !attempt.wants_output => return Ok(String::new()),
             Ok(Ok(())) => {
                 let log = self.jobs.log(&name, None, MAX_OUTPUT_BYTES).await;
-                return log.map_err(|error| Failure::new(format!("its output could not be read: {error}")));
+                return log
+                    .map_err(|error| StepFailure::new(format!("its output could not be read: {error}")));
             }
-            Err(Why::Stop) => return Err(Failure::new("its Job is left running")),
+            Err(Why::Stop) => return Err(StepFailure::new("its Job is left running")),
             Ok(Err(cause)) => cause.clone(),
             Err(Why::Deadline) => {
                 why_waiting.map_or(OUT_OF_TIME.to_owned(), |cause| format!("{OUT_OF_TIME}: {cause}"))
@@ -122,6 +126,6 @@ impl Executor<Command> for Kubernetes {
         {
             tracing::warn!("The Job {name} is left to end by itself: {error}");
         }
-        Err(Failure::with_log(problem, &log))
+        Err(StepFailure::with_log(problem, &log))
     }
 }

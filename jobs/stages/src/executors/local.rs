@@ -18,7 +18,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Cancel, Executor, Failure, MAX_OUTPUT_BYTES, OUT_OF_TIME, TAIL_LINES, Try};
+use super::{Cancel, Executor, MAX_OUTPUT_BYTES, OUT_OF_TIME, StepFailure, TAIL_LINES, Try};
 use crate::Command;
 
 const TIME_TO_END: Duration = Duration::from_secs(5);
@@ -39,8 +39,8 @@ struct Transcript {
 }
 
 impl Executor<Command> for Local {
-    async fn run(&self, attempt: Try<'_, Command>, cancel: Cancel) -> Result<String, Failure> {
-        let command = attempt.action.for_step(&self.run, attempt.item.as_ref()).map_err(Failure::new)?;
+    async fn run(&self, attempt: Try<'_, Command>, cancel: Cancel) -> Result<String, StepFailure> {
+        let command = attempt.action.for_step(&self.run, attempt.item.as_ref()).map_err(StepFailure::new)?;
         let mut child = spawn(&command)?;
         let transcript = Transcript {
             label: attempt.label(),
@@ -48,7 +48,8 @@ impl Executor<Command> for Local {
             tail: RefCell::default(),
             stdout: RefCell::default(),
         };
-        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+        let stdout = child.stdout.take();
+        let stderr = child.stderr.take();
         let mut reading = pin!(
             futures::future::join(
                 transcript.read(stdout, attempt.wants_output),
@@ -73,14 +74,14 @@ impl Executor<Command> for Local {
             },
             Err(problem) => problem,
         };
-        Err(Failure::with_log(problem, &Vec::from(transcript.tail.take()).join("\n")))
+        Err(StepFailure::with_log(problem, &Vec::from(transcript.tail.take()).join("\n")))
     }
 }
 
 /// In a process group of its own, so that ending it ends whatever it started.
-fn spawn(command: &Command) -> Result<Child, Failure> {
+fn spawn(command: &Command) -> Result<Child, StepFailure> {
     let (program, arguments) =
-        command.arguments.split_first().ok_or_else(|| Failure::new("its command is empty"))?;
+        command.arguments.split_first().ok_or_else(|| StepFailure::new("its command is empty"))?;
     let mut process = process::Command::new(program);
     process.args(arguments).envs(&command.env).process_group(0).kill_on_drop(true);
     process.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -90,7 +91,7 @@ fn spawn(command: &Command) -> Result<Child, Failure> {
         } else {
             ""
         };
-        Failure::with_log(format!("its program could not be started: {error}{hint}"), program)
+        StepFailure::with_log(format!("its program could not be started: {error}{hint}"), program)
     })
 }
 

@@ -21,7 +21,7 @@ const OUT_OF_TIME: &str = "it was ended at its deadline";
 
 pub trait Executor<A> {
     /// Gives what the try printed, if that is wanted. It must end soon after `cancel` does.
-    fn run(&self, attempt: Try<'_, A>, cancel: Cancel) -> impl Future<Output = Result<String, Failure>>;
+    fn run(&self, attempt: Try<'_, A>, cancel: Cancel) -> impl Future<Output = Result<String, StepFailure>>;
 }
 
 pub struct Try<'a, A> {
@@ -47,13 +47,13 @@ pub enum Why {
 }
 
 #[derive(Debug)]
-pub struct Failure {
+pub struct StepFailure {
     /// This goes into the journal, so it holds nothing that the step printed.
     pub summary: String,
     pub log: String,
 }
 
-impl Failure {
+impl StepFailure {
     pub fn new(summary: impl Into<String>) -> Self {
         Self::with_log(summary, "")
     }
@@ -90,10 +90,10 @@ impl Function {
 }
 
 impl Executor<Function> for InProcess {
-    async fn run(&self, attempt: Try<'_, Function>, cancel: Cancel) -> Result<String, Failure> {
+    async fn run(&self, attempt: Try<'_, Function>, cancel: Cancel) -> Result<String, StepFailure> {
         tokio::select! {
-            output = attempt.action.0(attempt.item) => output.map(|value| value.to_string()).map_err(Failure::new),
-            _ = cancel => Err(Failure::new(OUT_OF_TIME)),
+            output = attempt.action.0(attempt.item) => output.map(|value| value.to_string()).map_err(StepFailure::new),
+            _ = cancel => Err(StepFailure::new(OUT_OF_TIME)),
         }
     }
 }

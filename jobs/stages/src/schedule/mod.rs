@@ -146,15 +146,18 @@ impl<'p, A> Scheduler<'p, A> {
     pub fn finished(&mut self, id @ (at, index): StepId, tried: Tried, now: Timestamp) {
         let Some(deadline) = self.running.remove(&id) else { return };
         self.timers.remove(&(deadline, Timer::TryDeadline(id)));
-        let (stage, progress) = (&self.plan.stages[at], &mut self.stages[at]);
+        let stage = &self.plan.stages[at];
+        let progress = &mut self.stages[at];
         let step = &mut progress.steps[index];
         step.tries = step.tries.saturating_add(1);
         match tried {
             Ok(output) => {
                 self.successes += 1;
-                (step.state, step.finished, step.order) =
-                    (StepState::Succeeded, Some(now), Some(self.successes));
-                (step.output, step.error) = (output, None);
+                step.state = StepState::Succeeded;
+                step.finished = Some(now);
+                step.order = Some(self.successes);
+                step.output = output;
+                step.error = None;
                 progress.inside -= 1;
                 self.revision += 1;
             }
@@ -172,7 +175,8 @@ impl<'p, A> Scheduler<'p, A> {
                     step.state = StepState::Waiting;
                     self.timers.insert((later(now, wait), Timer::NextTry(id)));
                 } else {
-                    (step.state, step.finished) = (StepState::Failed, Some(now));
+                    step.state = StepState::Failed;
+                    step.finished = Some(now);
                     self.fail(at, summary, false);
                 }
             }
@@ -193,10 +197,12 @@ impl<'p, A> Scheduler<'p, A> {
             Timer::NextTry(id) => self.queue.push_back(id),
             Timer::TryDeadline(id) => self.orders.push(Order::Cancel(id)),
             Timer::StageDeadline(at) => {
-                let (message, running) = (self.overdue(at), self.running_in(at));
+                let message = self.overdue(at);
+                let running = self.running_in(at);
                 self.orders.extend(running.into_iter().map(Order::Cancel));
                 for step in self.stages[at].steps.iter_mut().filter(|step| step.state == StepState::Waiting) {
-                    (step.state, step.finished) = (StepState::Failed, Some(now));
+                    step.state = StepState::Failed;
+                    step.finished = Some(now);
                 }
                 self.fail(at, message, true);
             }
@@ -204,7 +210,8 @@ impl<'p, A> Scheduler<'p, A> {
     }
 
     fn open(&mut self, at: usize, now: Timestamp) {
-        let (stage, progress) = (&self.plan.stages[at], &self.stages[at]);
+        let stage = &self.plan.stages[at];
+        let progress = &self.stages[at];
         let may_run = stage.always || self.plan.needs[at].iter().all(|need| self.stages[*need].is_clean);
         // After a failure the run will not pause, and `always` stages must not be left waiting behind an approval.
         if !may_run || progress.needs_approval && self.has_failed {
@@ -248,8 +255,8 @@ impl<'p, A> Scheduler<'p, A> {
 
     /// Lets in as many steps as the stage has room for, or ends it.
     fn advance(&mut self, at: usize) {
-        let (room, progress) =
-            (self.plan.stages[at].parallelism.map_or(usize::MAX, usize::from), &mut self.stages[at]);
+        let room = self.plan.stages[at].parallelism.map_or(usize::MAX, usize::from);
+        let progress = &mut self.stages[at];
         while progress.problem.is_none()
             && progress.inside < room
             && let Some(index) = progress.outside.pop_front()
@@ -275,7 +282,8 @@ impl<'p, A> Scheduler<'p, A> {
         let own_deadline = self.plan.stages[at].try_timeout.map(|timeout| later(now, timeout));
         let step = &mut progress.steps[index];
         if step.state == StepState::Pending {
-            (step.started, step.finished) = (Some(now), None);
+            step.started = Some(now);
+            step.finished = None;
             self.revision += 1;
         }
         step.state = StepState::Running;

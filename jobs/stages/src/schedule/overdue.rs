@@ -12,7 +12,8 @@ use crate::Action;
 
 impl<A> Scheduler<'_, A> {
     pub(super) fn overdue(&self, at: usize) -> String {
-        let (stage, steps) = (&self.plan.stages[at], &self.stages[at].steps);
+        let stage = &self.plan.stages[at];
+        let steps = &self.stages[at].steps;
         let queued: HashSet<_> =
             self.queue.iter().filter(|(stage, _)| *stage == at).map(|(_, index)| *index).collect();
         let labels = |is_meant: &dyn Fn(&StepRecord, bool) -> bool| {

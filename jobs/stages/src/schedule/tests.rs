@@ -26,10 +26,8 @@ struct Simulated<'p> {
 }
 
 fn stage(name: &str, action: Action<Behaviour>, items: usize, depends: &[&str]) -> Stage<Behaviour> {
-    let (items, depends) = (
-        Items::List((0..items).map(Value::from).collect()),
-        depends.iter().map(|name| name.to_string()).collect(),
-    );
+    let items = Items::List((0..items).map(Value::from).collect());
+    let depends = depends.iter().map(|name| name.to_string()).collect();
     Stage { items, depends, ..Stage::new(Name::resembling(name), action) }
 }
 
@@ -56,7 +54,9 @@ fn simulate<'p>(
         past.scheduler.stages.iter().map(of).collect()
     });
     let mut scheduler = Scheduler::new(plan, past, &approved.iter().map(|name| name.to_string()).collect());
-    let (mut now, mut started, mut ends) = (START, Vec::new(), BTreeMap::<StepId, (Timestamp, bool)>::new());
+    let mut now = START;
+    let mut started = Vec::new();
+    let mut ends = BTreeMap::<StepId, (Timestamp, bool)>::new();
     for _ in 0..cut.min(1_000_000) {
         for order in scheduler.orders(now) {
             match order {
@@ -97,7 +97,8 @@ fn simulate<'p>(
 }
 
 fn check_start(scheduler: &Scheduler<Behaviour>, (at, index): StepId) {
-    let (plan, stages) = (scheduler.plan, &scheduler.stages);
+    let plan = scheduler.plan;
+    let stages = &scheduler.stages;
     for before in (0..stages.len()).filter(|before| plan.downstream(*before, |_| true).contains(&at)) {
         let has_ended = [StageState::Failed, StageState::Skipped].contains(&stages[before].state);
         assert!(stages[before].state == StageState::Succeeded || has_ended && plan.stages[at].always);
@@ -131,7 +132,8 @@ fn any_plan() -> impl Strategy<Value = Plan<Behaviour>> {
                     .filter(|other| edges >> other & 1 == 1)
                     .map(|other| format!("s{other}"))
                     .collect();
-                let (parallelism, timeout) = (NonZeroUsize::new(room), Duration::from_secs(timeout));
+                let parallelism = NonZeroUsize::new(room);
+                let timeout = Duration::from_secs(timeout);
                 Stage {
                     depends,
                     parallelism,

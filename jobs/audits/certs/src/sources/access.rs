@@ -3,7 +3,7 @@
 use keelwatch_kube::{Cluster, Error};
 use keelwatch_node_files::Entry;
 
-use crate::holding::{Authority, Family, Holding, Observation, Place, Rank, Role};
+use crate::observation::{Authority, CertLocation, CertSource, Family, Observation, Rank, Role};
 
 const KUBECONFIG: &str = "kubeconfig";
 pub const API_SERVER: &str = "apiserver";
@@ -17,8 +17,9 @@ pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Er
         Ok(_) | Err(Error::Forbidden(_)) => None,
         Err(error) => return Err(cannot(error)),
     };
-    let (place, cas) = (Place::new(Rank::Served, KUBECONFIG), cluster.trusted());
-    let mut served = Holding::new(Place::new(Rank::Served, API_SERVER), Role::Identity, None);
+    let place = CertLocation::new(Rank::Served, KUBECONFIG);
+    let cas = cluster.trusted();
+    let mut served = CertSource::new(CertLocation::new(Rank::Served, API_SERVER), Role::Identity, None);
     // A proxy in front of the API server has a CA of its own, so only the kubeconfig can vouch for it.
     served.given_cas = (!cas.is_empty()).then(|| (cas.clone(), true));
     match cluster.served_chain().await {
@@ -26,12 +27,12 @@ pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Er
         Err(error) => seen.unreadable(&served.place, &error.to_string()),
     }
     if cluster.context().is_some() {
-        let own = Place { rank: Rank::Copy, ..place.at("certificate-authority") };
-        let trust = Holding::new(own, Role::TrustOrSeparate, Family::live(Authority::Cluster));
+        let own = CertLocation { rank: Rank::Copy, ..place.at("certificate-authority") };
+        let trust = CertSource::new(own, Role::TrustOrSeparate, Family::live(Authority::Cluster));
         seen.add(Entry { certificates: cas.to_vec(), ..Entry::default() }, trust);
     }
     if let Some(client) = cluster.client_entry() {
-        seen.add(client, Holding::new(place.at("client-certificate"), Role::Identity, None));
+        seen.add(client, CertSource::new(place.at("client-certificate"), Role::Identity, None));
     }
     seen.measured.extend([KUBECONFIG, API_SERVER].map(str::to_owned));
     seen.notes.extend(refusal.as_ref().map(|error| format!("Nothing was read through the API: {error}")));

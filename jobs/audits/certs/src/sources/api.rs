@@ -10,7 +10,7 @@ use keelwatch_x509::{Bundle, Certificate};
 use serde_json::{Value, value::RawValue};
 
 use super::objects::{self, CLUSTER_INFO, Managed, ROOT_CA, SHARED_CLIENT_CAS};
-use crate::holding::{Observation, Place, Rank, Rotation};
+use crate::observation::{CertLocation, Observation, Rank, Rotation};
 
 const WITH_BUNDLES: [(&str, &str); 4] = [
     (
@@ -69,16 +69,16 @@ impl Reader<'_> {
         let found = self.list(path, |object| {
             let mut found = Observation::default();
             objects::add(kind, &object, &objects::Origin::Live(&self.managed), &mut found);
-            for holding in &mut found.holdings {
-                holding.certificates = holding.certificates.iter().map(shared).collect();
-                holding.given_cas.iter_mut().for_each(|(cas, _)| *cas = cas.iter().map(shared).collect());
+            for cert_source in &mut found.cert_sources {
+                cert_source.certificates = cert_source.certificates.iter().map(shared).collect();
+                cert_source.given_cas.iter_mut().for_each(|(cas, _)| *cas = cas.iter().map(shared).collect());
             }
-            (found.holdings.into_boxed_slice(), found.findings)
+            (found.cert_sources.into_boxed_slice(), found.findings)
         });
         let found = found.await;
         let Some(found) = self.noting(source, found) else { return false };
-        for (holdings, findings) in found {
-            self.seen.holdings.extend(holdings);
+        for (cert_sources, findings) in found {
+            self.seen.cert_sources.extend(cert_sources);
             self.seen.findings.extend(findings);
         }
         true
@@ -111,7 +111,7 @@ impl Reader<'_> {
     }
 
     fn noting<T>(&mut self, source: &str, result: Result<T, Error>) -> Option<T> {
-        let place = Place::new(Rank::Object, format!("source/{source}"));
+        let place = CertLocation::new(Rank::Object, format!("source/{source}"));
         self.seen.measured.push(place.subject.clone());
         result.inspect_err(|error| self.seen.unreadable(&place, &error.to_string())).ok()
     }

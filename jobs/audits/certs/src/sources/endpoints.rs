@@ -7,7 +7,7 @@ use keelwatch_input::host_and_port;
 use keelwatch_node_files::{Entry, tls};
 use tokio::{task::spawn_blocking, time::timeout};
 
-use crate::holding::{Holding, Observation, Place, Rank, Role};
+use crate::observation::{CertLocation, CertSource, Observation, Rank, Role};
 
 const AT_ONCE: usize = 16;
 /// Only a name lookup can take this long.
@@ -46,13 +46,13 @@ pub async fn read(endpoints: &[Endpoint], seen: &mut Observation) {
     let chains: Vec<_> =
         stream::iter(endpoints.iter().cloned().map(chain_of)).buffered(AT_ONCE).collect().await;
     for (endpoint, chain) in endpoints.iter().zip(chains) {
-        let place = Place::new(Rank::Served, format!("endpoint/{endpoint}"));
+        let place = CertLocation::new(Rank::Served, format!("endpoint/{endpoint}"));
         match chain {
             Ok(certificates) => {
                 seen.measured.push(place.subject.clone());
                 seen.add(
                     Entry { certificates, ..Entry::default() },
-                    Holding::new(place, Role::Identity, None),
+                    CertSource::new(place, Role::Identity, None),
                 );
             }
             Err(cause) => seen.unreadable(&place, &cause),

@@ -20,7 +20,7 @@ use super::{
     kubeadm::Layout,
     objects::{self, Origin},
 };
-use crate::holding::{Observation, Place, Rank};
+use crate::observation::{CertLocation, Observation, Rank};
 
 const MAX_FILES: usize = 100_000;
 const MATERIAL_ENDINGS: [&str; 5] = ["crt", "pem", "cer", "cert", "der"];
@@ -44,7 +44,8 @@ struct Input {
 }
 
 pub fn read(given: &[Source]) -> Result<Observation, String> {
-    let (mut seen, mut inputs) = (Observation::default(), Vec::new());
+    let mut seen = Observation::default();
+    let mut inputs = Vec::new();
     for source in given {
         match source {
             Source::File { path, bytes } => {
@@ -69,7 +70,7 @@ pub fn read(given: &[Source]) -> Result<Observation, String> {
             &mut seen,
         );
     }
-    seen.measured.extend(seen.holdings.iter().map(|holding| holding.place.subject.clone()));
+    seen.measured.extend(seen.cert_sources.iter().map(|cert_source| cert_source.place.subject.clone()));
     Ok(seen)
 }
 
@@ -155,7 +156,8 @@ fn entries_of(input: &Input, is_in_layout: bool, seen: &mut Observation) -> Vec<
     let is_data = input.is_named
         || input.is_called_kubeconfig()
         || [".yaml", ".yml", ".json"].iter().any(|end| path.ends_with(end));
-    let (mut entries, mut is_understood) = (Vec::new(), false);
+    let mut entries = Vec::new();
+    let mut is_understood = false;
     for Document { line, content, item_lines, template, .. } in manifests::documents(&text) {
         match content.map(Kubeconfig::of) {
             Ok(Ok(kubeconfig)) => entries.extend(kubeconfig_entries(&kubeconfig, path, is_in_layout, seen)),
@@ -187,7 +189,8 @@ fn kubeconfig_entries(
     is_in_layout: bool,
     seen: &mut Observation,
 ) -> Vec<Entry> {
-    let (folder, elsewhere) = (Path::new(path).parent().unwrap_or(Path::new("")), RefCell::new(Vec::new()));
+    let folder = Path::new(path).parent().unwrap_or(Path::new(""));
+    let elsewhere = RefCell::new(Vec::new());
     let is_a_copy =
         is_in_layout && fs::canonicalize(folder).is_ok_and(|folder| folder != Path::new(paths::KUBERNETES));
     let load = |named: &str| match is_a_copy && named.starts_with('/') {
@@ -222,8 +225,8 @@ fn belongs_to(path: &str, pki: &str) -> bool {
         || parent == kubelet.as_ref().map(Path::new)
 }
 
-fn place(path: &str, line: Option<usize>) -> Place {
+fn place(path: &str, line: Option<usize>) -> CertLocation {
     let location = Location { line, ..Location::of(path) };
     let subject = format!("file/{}", location.file.trim_start_matches('/'));
-    Place { location: Some(location), ..Place::new(Rank::File, subject) }
+    CertLocation { location: Some(location), ..CertLocation::new(Rank::File, subject) }
 }

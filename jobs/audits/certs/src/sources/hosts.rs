@@ -4,11 +4,11 @@ use std::{collections::BTreeMap, time::Duration};
 
 use keelwatch_kube::{Cluster, Node};
 use keelwatch_node_files::{Entry, Inventory, Served, paths};
-use keelwatch_node_jobs::{Fleet, Visit};
+use keelwatch_node_jobs::{Fleet, NodeTask};
 use keelwatch_results::text::{count, some_of};
 
 use super::kubeadm::{Layout, is_kubelets_own};
-use crate::holding::{Authority, Holding, Observation, Place, Rank, Renewal, Role};
+use crate::observation::{Authority, CertLocation, CertSource, Observation, Rank, Renewal, Role};
 
 const TASK: &str = "certs";
 const MOUNTS: [(&str, &str); 2] = [(paths::KUBERNETES, "Directory"), (paths::KUBELET_PKI, "Directory")];
@@ -30,9 +30,13 @@ pub async fn read(
         let names: Vec<_> = others.into_iter().map(Node::name).collect();
         seen.notes.push(format!("Not Linux, or being removed, and so not read: {}", some_of(&names)));
     }
-    let visit =
-        Visit { task: TASK, mounts: &MOUNTS, working_time: Duration::from_secs(60), ..Visit::default() };
-    let answers = fleet.visit(&nodes, &visit).await.map_err(|error| error.to_string())?;
+    let task = NodeTask {
+        name: TASK,
+        mounts: &MOUNTS,
+        working_time: Duration::from_secs(60),
+        ..NodeTask::default()
+    };
+    let answers = fleet.run_task(&nodes, &task).await.map_err(|error| error.to_string())?;
     let mut unread: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (node, answer) in nodes.iter().zip(answers) {
         let unknown_form = |_| "its answer cannot be read: use the image of this version".to_owned();
@@ -48,16 +52,16 @@ pub async fn read(
     seen.measured.push("source/hosts".to_owned());
     for (reason, names) in unread {
         if names.len() > NAMED_ONE_BY_ONE {
-            let place = Place::new(Rank::File, "source/hosts").at(format!(
+            let place = CertLocation::new(Rank::File, "source/hosts").at(format!(
                 "{}: {}",
                 count(names.len(), "node"),
                 some_of(&names)
             ));
             seen.unreadable(&place, &reason);
         } else {
-            names
-                .iter()
-                .for_each(|name| seen.unreadable(&Place::new(Rank::File, format!("node/{name}")), &reason));
+            names.iter().for_each(|name| {
+                seen.unreadable(&CertLocation::new(Rank::File, format!("node/{name}")), &reason)
+            });
         }
     }
     Ok(())
@@ -65,19 +69,24 @@ pub async fn read(
 
 fn add(node: &str, inventory: &Inventory, seen: &mut Observation) {
     let layout = Layout { realm: "", node: Some(node), pki: Some(paths::PKI) };
-    let place_of = |path: &str| Place::new(Rank::File, format!("node/{node}/file{path}"));
+    let place_of = |path: &str| CertLocation::new(Rank::File, format!("node/{node}/file{path}"));
     layout.add(&inventory.entries, place_of, seen);
     for Served { by, from, chain } in &inventory.served {
-        let mut holding =
-            Holding::new(Place::new(Rank::Served, format!("node/{node}/{by}")), Role::Identity, None);
-        holding.on_disk = inventory.file(from).and_then(Entry::leaf).map(|leaf| (from.clone(), leaf.clone()));
+        let mut cert_source = CertSource::new(
+            CertLocation::new(Rank::Served, format!("node/{node}/{by}")),
+            Role::Identity,
+            None,
+        );
+        cert_source.on_disk =
+            inventory.file(from).and_then(Entry::leaf).map(|leaf| (from.clone(), leaf.clone()));
         match chain {
-            Ok(chain) if is_kubelets_own(chain) => holding.renewal = Renewal::NotNeeded,
-            _ if by == "apiserver" => holding.family = layout.family(Authority::Cluster),
+            Ok(chain) if is_kubelets_own(chain) => cert_source.renewal = Renewal::NotNeeded,
+            _ if by == "apiserver" => cert_source.family = layout.family(Authority::Cluster),
             _ => {}
         }
-        let (certificates, problem) = (chain.clone().unwrap_or_default(), chain.clone().err());
-        seen.add(Entry { certificates, problem, ..Entry::default() }, holding);
+        let certificates = chain.clone().unwrap_or_default();
+        let problem = chain.clone().err();
+        seen.add(Entry { certificates, problem, ..Entry::default() }, cert_source);
     }
     seen.measured.extend([format!("node/{node}"), format!("node/{node}/*")]);
 }

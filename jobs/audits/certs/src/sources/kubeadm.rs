@@ -3,7 +3,9 @@
 use keelwatch_node_files::{Entry, Kubeconfig, Part, paths};
 use keelwatch_x509::{Bundle, Certificate};
 
-use crate::holding::{Authority, Family, Holding, Observation, Place, Rank, Renewal, Role, Rotation};
+use crate::observation::{
+    Authority, CertLocation, CertSource, Family, Observation, Rank, Renewal, Role, Rotation,
+};
 
 /// One node's files, or a copy of them.
 pub struct Layout<'a> {
@@ -14,7 +16,7 @@ pub struct Layout<'a> {
 }
 
 impl Layout<'_> {
-    pub fn add(&self, entries: &[Entry], place_of: impl Fn(&str) -> Place, seen: &mut Observation) {
+    pub fn add(&self, entries: &[Entry], place_of: impl Fn(&str) -> CertLocation, seen: &mut Observation) {
         let is_control_plane =
             entries.iter().any(|entry| self.within_pki(&entry.path) == Some("apiserver.crt"));
         let is_listed = |named: &String| {
@@ -27,15 +29,16 @@ impl Layout<'_> {
             .iter()
             .filter(|entry| self.pki.is_none() || !entry.stored_in.as_ref().is_some_and(is_listed))
         {
-            let mut holding = self.holding(entry, place_of(&entry.path));
-            if holding.role == Role::Issuer && !is_control_plane {
-                (holding.role, holding.place.rank) = (Role::Trust, Rank::Copy);
+            let mut cert_source = self.cert_source(entry, place_of(&entry.path));
+            if cert_source.role == Role::Issuer && !is_control_plane {
+                cert_source.role = Role::Trust;
+                cert_source.place.rank = Rank::Copy;
             }
             if paths::file_name(&entry.path) == paths::file_name(paths::SIGNER) && seen.rotation.is_none() {
-                let description = format!("{} shows that a root CA rotation is under way", holding.place);
+                let description = format!("{} shows that a root CA rotation is under way", cert_source.place);
                 seen.rotation = Some(Rotation { description, cas: Bundle::default() });
             }
-            seen.add(entry.clone(), holding);
+            seen.add(entry.clone(), cert_source);
         }
     }
 
@@ -47,35 +50,37 @@ impl Layout<'_> {
         })
     }
 
-    fn holding(&self, entry: &Entry, place: Place) -> Holding {
+    fn cert_source(&self, entry: &Entry, place: CertLocation) -> CertSource {
         let name = paths::file_name(&entry.path);
         let in_kubeconfig =
             self.family(Authority::Cluster).filter(|_| Kubeconfig::KUBEADM_FILES.contains(&name));
         match (&entry.part, self.within_pki(&entry.path).and_then(purpose)) {
-            (Part::Cluster(cluster), _) => Holding::new(
-                Place { rank: Rank::Copy, ..place.at(format!("cluster {cluster}")) },
+            (Part::Cluster(cluster), _) => CertSource::new(
+                CertLocation { rank: Rank::Copy, ..place.at(format!("cluster {cluster}")) },
                 Role::Trust,
                 in_kubeconfig,
             ),
             (Part::User(user), _) => {
-                Holding::new(place.at(format!("user {user}")), Role::Identity, in_kubeconfig)
+                CertSource::new(place.at(format!("user {user}")), Role::Identity, in_kubeconfig)
             }
-            (_, Some((Role::Issuer, authority))) => {
-                Holding::new(Place { rank: Rank::Origin, ..place }, Role::Issuer, self.family(authority))
-            }
-            (_, Some((role, authority))) => Holding::new(place, role, self.family(authority)),
+            (_, Some((Role::Issuer, authority))) => CertSource::new(
+                CertLocation { rank: Rank::Origin, ..place },
+                Role::Issuer,
+                self.family(authority),
+            ),
+            (_, Some((role, authority))) => CertSource::new(place, role, self.family(authority)),
             _ if [paths::KUBELET_CLIENT, paths::KUBELET_SERVER].map(paths::file_name).contains(&name) => {
-                Holding {
+                CertSource {
                     renewal: entry.leaf().map_or(Renewal::ByHand, kubelet_renewal),
-                    ..Holding::new(place, Role::Identity, self.family(Authority::Cluster))
+                    ..CertSource::new(place, Role::Identity, self.family(Authority::Cluster))
                 }
             }
             _ if name == paths::file_name(paths::KUBELET_SELF_SIGNED)
                 && is_kubelets_own(&entry.certificates) =>
             {
-                Holding { renewal: Renewal::NotNeeded, ..Holding::new(place, Role::Identity, None) }
+                CertSource { renewal: Renewal::NotNeeded, ..CertSource::new(place, Role::Identity, None) }
             }
-            _ => Holding::new(place, role_by_content(entry), None),
+            _ => CertSource::new(place, role_by_content(entry), None),
         }
     }
 

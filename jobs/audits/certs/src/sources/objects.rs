@@ -10,7 +10,7 @@ use keelwatch_x509::Certificate;
 use serde_json::Value;
 
 use super::kubeadm::role_by_content;
-use crate::holding::{Authority, Family, Holding, Observation, Place, Rank, Renewal, Role};
+use crate::observation::{Authority, CertLocation, CertSource, Family, Observation, Rank, Renewal, Role};
 
 pub const ROOT_CA: &str = "kube-root-ca.crt";
 pub const CLUSTER_INFO: (&str, &str) = ("kube-public", "cluster-info");
@@ -32,8 +32,8 @@ pub struct Managed {
 impl Managed {
     /// With the subject of its Secret.
     pub fn of(certificate: &Value) -> Option<(String, Self)> {
-        let (namespace, name) =
-            (certificate["metadata"]["namespace"].as_str()?, certificate["metadata"]["name"].as_str()?);
+        let namespace = certificate["metadata"]["namespace"].as_str()?;
+        let name = certificate["metadata"]["name"].as_str()?;
         let renewal_time = certificate["status"]["renewalTime"].as_str().and_then(|time| time.parse().ok());
         let secret = format!("secret/{namespace}/{}", certificate["spec"]["secretName"].as_str()?);
         Some((secret, Self { name: format!("{namespace}/{name}"), renewal_time }))
@@ -49,14 +49,16 @@ pub fn add(kind: &str, object: &Value, origin: &Origin, seen: &mut Observation) 
     let [namespace, name] =
         ["namespace", "name"].map(|key| object["metadata"][key].as_str().unwrap_or_default());
     let parts = [&kind.to_lowercase(), namespace, name];
-    let mut place =
-        Place::new(Rank::Object, Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("/"));
+    let mut place = CertLocation::new(
+        Rank::Object,
+        Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("/"),
+    );
     if let Origin::File(location) = origin {
         place.location = Some(location.clone());
     }
     let mut add_bundle = |field: String, holder: &Value| {
         if let Some(text) = holder["caBundle"].as_str().filter(|text| !["", PLACEHOLDER].contains(text)) {
-            seen.add(Entry::of("", from_base64(text)), Holding::new(place.at(field), Role::Trust, None));
+            seen.add(Entry::of("", from_base64(text)), CertSource::new(place.at(field), Role::Trust, None));
         }
     };
     match kind {
@@ -80,7 +82,13 @@ pub fn add(kind: &str, object: &Value, origin: &Origin, seen: &mut Observation) 
     }
 }
 
-fn add_config_map(object: &Value, name: (&str, &str), place: &Place, is_live: bool, seen: &mut Observation) {
+fn add_config_map(
+    object: &Value,
+    name: (&str, &str),
+    place: &CertLocation,
+    is_live: bool,
+    seen: &mut Observation,
+) {
     for (key, text) in object["data"].as_object().into_iter().flatten() {
         let text = text.as_str().unwrap_or_default();
         let (rank, role, authority) = match (name, key.as_str()) {
@@ -97,18 +105,21 @@ fn add_config_map(object: &Value, name: (&str, &str), place: &Place, is_live: bo
                 continue;
             }
         };
-        let holding =
-            Holding::new(Place { rank, ..place.at(key) }, role, Family::live(authority).filter(|_| is_live));
+        let cert_source = CertSource::new(
+            CertLocation { rank, ..place.at(key) },
+            role,
+            Family::live(authority).filter(|_| is_live),
+        );
         let entries = match (key.as_str(), Kubeconfig::read(text.as_bytes())) {
             ("kubeconfig", Ok(kubeconfig)) => kubeconfig.entries("", &|_| Err("it names a file".to_owned())),
             ("kubeconfig", Err(problem)) => vec![Entry::of("", Err(problem))],
             _ => vec![Entry::of("", Ok(text.into()))],
         };
-        entries.into_iter().for_each(|entry| seen.add(entry, holding.clone()));
+        entries.into_iter().for_each(|entry| seen.add(entry, cert_source.clone()));
     }
 }
 
-fn add_secret(object: &Value, place: &Place, origin: &Origin, seen: &mut Observation) {
+fn add_secret(object: &Value, place: &CertLocation, origin: &Origin, seen: &mut Observation) {
     let content = |key: &str| secret_entry(object, key);
     let Some(own) = content("tls.crt") else {
         for key in
@@ -136,29 +147,32 @@ fn add_secret(object: &Value, place: &Place, origin: &Origin, seen: &mut Observa
             "Put the server's own certificate first, and then its CAs.",
         ));
     }
-    let mut holding = Holding::new(place.at("tls.crt"), Role::Identity, None);
+    let mut cert_source = CertSource::new(place.at("tls.crt"), Role::Identity, None);
     if let (Origin::Live(managed), Some(leaf)) = (origin, entry.leaf()) {
-        holding.renewal =
+        cert_source.renewal =
             managed.get(&place.subject).map_or(Renewal::ByHand, |managed| managed.renewal_of(leaf));
     }
     if let Some(cas) = content("ca.crt").map(|content| Entry::of("", content)) {
         // Some servers keep the CA of their clients there.
-        let is_its_issuers = holding.renewal != Renewal::ByHand
+        let is_its_issuers = cert_source.renewal != Renewal::ByHand
             || cas
                 .certificates
                 .iter()
                 .any(|ca| entry.certificates.iter().any(|own| own.issuer == ca.subject));
-        holding.given_cas = (!cas.certificates.is_empty())
+        cert_source.given_cas = (!cas.certificates.is_empty())
             .then(|| (cas.certificates.iter().cloned().collect(), is_its_issuers));
-        seen.add(cas, Holding::new(Place { rank: Rank::Copy, ..place.at("ca.crt") }, Role::Trust, None));
+        seen.add(
+            cas,
+            CertSource::new(CertLocation { rank: Rank::Copy, ..place.at("ca.crt") }, Role::Trust, None),
+        );
     }
-    seen.add(entry, holding);
+    seen.add(entry, cert_source);
 }
 
-fn add_if_it_has_certificates(bytes: &[u8], place: Place, seen: &mut Observation) {
+fn add_if_it_has_certificates(bytes: &[u8], place: CertLocation, seen: &mut Observation) {
     if String::from_utf8_lossy(bytes).lines().any(|line| line.starts_with("-----BEGIN CERTIFICATE-----")) {
         let entry = Entry::of("", Ok(bytes.to_vec()));
-        let holding = Holding::new(place, role_by_content(&entry), None);
-        seen.add(entry, holding);
+        let cert_source = CertSource::new(place, role_by_content(&entry), None);
+        seen.add(entry, cert_source);
     }
 }

@@ -8,7 +8,7 @@ use keelwatch_results::{
 };
 use keelwatch_x509::{Bundle, Certificate};
 
-use crate::holding::{Authority, Holding, Rank, Role, Rotation};
+use crate::observation::{Authority, CertSource, Rank, Role, Rotation};
 
 #[derive(Default)]
 pub struct Agreement {
@@ -20,21 +20,23 @@ pub struct Agreement {
 /// The holders of one set of CAs.
 struct Camp<'a> {
     cas: Bundle,
-    members: Vec<&'a Holding>,
+    members: Vec<&'a CertSource>,
 }
 
-pub fn judge(holdings: &[Holding], rotation: Option<&Rotation>) -> Agreement {
+pub fn judge(cert_sources: &[CertSource], rotation: Option<&Rotation>) -> Agreement {
     let mut families: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (holding, family) in holdings.iter().filter_map(|holding| Some((holding, holding.family.as_ref()?))) {
-        families.entry((&family.realm, family.authority)).or_default().push(holding);
+    for (cert_source, family) in
+        cert_sources.iter().filter_map(|cert_source| Some((cert_source, cert_source.family.as_ref()?)))
+    {
+        families.entry((&family.realm, family.authority)).or_default().push(cert_source);
     }
     let mut agreement = Agreement::default();
     for ((realm, authority), mut members) in families {
-        members.sort_by_key(|holding| holding.place.order());
+        members.sort_by_key(|cert_source| cert_source.place.order());
         let (leaves, trusts): (Vec<_>, Vec<_>) =
-            members.into_iter().partition(|holding| holding.role == Role::Identity);
+            members.into_iter().partition(|cert_source| cert_source.role == Role::Identity);
         // What the auditor is served is evidence of the CA in use, though a proxy may rightly serve something else.
-        let served = holdings.iter().filter(|h| {
+        let served = cert_sources.iter().filter(|h| {
             realm.is_empty() && authority == Authority::Cluster && h.place.subject == "apiserver"
         });
         let evidence: Vec<_> = leaves.iter().copied().chain(served).collect();
@@ -62,15 +64,15 @@ pub fn judge(holdings: &[Holding], rotation: Option<&Rotation>) -> Agreement {
 
 impl Agreement {
     /// Gives the subjects of the leaves whose failure that explains.
-    fn blame_swapped_cas(&mut self, trusts: &[&Holding], leaves: &[&Holding]) -> BTreeSet<String> {
-        let (mut explained, mut by_content) =
-            (BTreeSet::new(), BTreeMap::<_, (Vec<&Holding>, Vec<_>)>::new());
+    fn blame_swapped_cas(&mut self, trusts: &[&CertSource], leaves: &[&CertSource]) -> BTreeSet<String> {
+        let mut explained = BTreeSet::new();
+        let mut by_content = BTreeMap::<_, (Vec<&CertSource>, Vec<_>)>::new();
         for issuer in trusts.iter().filter(|trust| trust.role == Role::Issuer) {
             let own: Vec<_> = leaves.iter().filter(|leaf| leaf.family == issuer.family).collect();
             let cas = issuer.bundle();
             // With one leaf and nothing else to go by, it is the leaf that is likelier to be wrong.
             let is_vouched_for =
-                |leaf: &&&Holding| trusts.iter().any(|other| leaf.is_verified_by(&other.bundle()));
+                |leaf: &&&CertSource| trusts.iter().any(|other| leaf.is_verified_by(&other.bundle()));
             let is_outvoted = own.len() > 1 || issuer.has_wrong_key() || own.iter().any(is_vouched_for);
             if !own.is_empty() && is_outvoted && !own.iter().any(|leaf| leaf.is_verified_by(&cas)) {
                 let (issuers, broken) = by_content.entry(&issuer.certificates).or_default();
@@ -96,7 +98,7 @@ impl Agreement {
     }
 }
 
-fn camps<'a>(trusts: &[&'a Holding]) -> Vec<Camp<'a>> {
+fn camps<'a>(trusts: &[&'a CertSource]) -> Vec<Camp<'a>> {
     let mut by_content: BTreeMap<BTreeSet<&Certificate>, Vec<_>> = BTreeMap::new();
     trusts
         .iter()
@@ -105,7 +107,7 @@ fn camps<'a>(trusts: &[&'a Holding]) -> Vec<Camp<'a>> {
 }
 
 /// The one that verifies the most, then the one with the most holders. A namespace's copy is not a witness of its own.
-fn usual_camp<'a>(camps: &'a [Camp<'a>], evidence: &[&Holding]) -> Option<&'a Camp<'a>> {
+fn usual_camp<'a>(camps: &'a [Camp<'a>], evidence: &[&CertSource]) -> Option<&'a Camp<'a>> {
     let weight = |camp: &&Camp| {
         let copies = camp.members.iter().filter(|member| member.place.rank == Rank::RootConfigMap).count();
         let verified = evidence.iter().filter(|leaf| leaf.is_verified_by(&camp.cas)).count();
@@ -119,7 +121,7 @@ fn usual_camp<'a>(camps: &'a [Camp<'a>], evidence: &[&Holding]) -> Option<&'a Ca
         .max_by_key(weight)
 }
 
-fn stray(leaf: &Holding, cas: &Bundle) -> Finding {
+fn stray(leaf: &CertSource, cas: &Bundle) -> Finding {
     let message =
         format!("{}, in {}, is not signed by {}", leaf.certificates[0].label(), leaf.place, cas.labels());
     let remedy = "Reissue it from the right CA: with `kubeadm certs renew` on the control plane, or by joining the node again.";
@@ -129,10 +131,11 @@ fn stray(leaf: &Holding, cas: &Bundle) -> Finding {
 fn disagreement(
     camp: &Camp,
     usual: &Camp,
-    evidence: &[&Holding],
+    evidence: &[&CertSource],
     rotation: Option<&Rotation>,
 ) -> Option<Finding> {
-    let (extra, missing) = (camp.cas.without(&usual.cas), usual.cas.without(&camp.cas));
+    let extra = camp.cas.without(&usual.cas);
+    let missing = usual.cas.without(&camp.cas);
     let is_separate = !camp.cas.overlaps(&usual.cas);
     let members: Vec<_> =
         camp.members.iter().copied().filter(|m| !is_separate || m.role != Role::TrustOrSeparate).collect();
@@ -172,6 +175,6 @@ fn disagreement(
     Some(members[0].place.finding("certs.ca-disagreement", severity, message, remedy))
 }
 
-fn places(holdings: &[&Holding]) -> String {
-    some_of(&Vec::from_iter(holdings.iter().map(|holding| holding.place.subject.as_str())))
+fn places(cert_sources: &[&CertSource]) -> String {
+    some_of(&Vec::from_iter(cert_sources.iter().map(|cert_source| cert_source.place.subject.as_str())))
 }

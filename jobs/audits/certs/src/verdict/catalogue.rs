@@ -9,7 +9,7 @@ use keelwatch_results::{
 };
 use keelwatch_x509::Certificate;
 
-use crate::holding::{Holding, Place};
+use crate::observation::{CertLocation, CertSource};
 
 const LISTED_PLACES: usize = 50;
 
@@ -18,24 +18,30 @@ pub struct Catalogue<'a>(pub Vec<Known<'a>>);
 pub struct Known<'a> {
     pub certificate: &'a Certificate,
     /// Never empty. The first is the one that a finding names.
-    pub holdings: Vec<&'a Holding>,
+    pub cert_sources: Vec<&'a CertSource>,
     /// Positions in the catalogue. A root is its own signer, and is not among those that it signs.
     pub signer: Option<usize>,
     pub signs: Vec<usize>,
 }
 
 impl<'a> Catalogue<'a> {
-    pub fn of(holdings: &'a [Holding]) -> Self {
-        let mut in_order: Vec<_> = holdings.iter().collect();
-        in_order.sort_by_key(|holding| holding.place.order());
-        let (mut all, mut positions) = (Vec::<Known>::new(), HashMap::new());
-        for holding in in_order {
-            for certificate in &holding.certificates {
+    pub fn of(cert_sources: &'a [CertSource]) -> Self {
+        let mut in_order: Vec<_> = cert_sources.iter().collect();
+        in_order.sort_by_key(|cert_source| cert_source.place.order());
+        let mut all = Vec::<Known>::new();
+        let mut positions = HashMap::new();
+        for cert_source in in_order {
+            for certificate in &cert_source.certificates {
                 let at = *positions.entry(certificate).or_insert(all.len());
                 if at == all.len() {
-                    all.push(Known { certificate, holdings: Vec::new(), signer: None, signs: Vec::new() });
+                    all.push(Known {
+                        certificate,
+                        cert_sources: Vec::new(),
+                        signer: None,
+                        signs: Vec::new(),
+                    });
                 }
-                all[at].holdings.push(holding);
+                all[at].cert_sources.push(cert_source);
             }
         }
         let mut catalogue = Self(all);
@@ -52,10 +58,13 @@ impl<'a> Catalogue<'a> {
         // A CA that was renewed with its key has two certificates, and the later one is what counts.
         by_name.values_mut().for_each(|cas| cas.sort_by_key(|ca| std::cmp::Reverse(ca.not_after)));
         for at in 0..self.0.len() {
-            let Known { certificate, holdings, .. } = &self.0[at];
+            let Known { certificate, cert_sources, .. } = &self.0[at];
             let namesakes = by_name.get(&certificate.issuer).map_or(&[][..], Vec::as_slice);
-            let near = holdings.iter().take(1).filter(|_| namesakes.len() > 8).flat_map(|holding| {
-                holding.certificates.iter().chain(holding.given_cas.iter().flat_map(|(cas, _)| cas.iter()))
+            let near = cert_sources.iter().take(1).filter(|_| namesakes.len() > 8).flat_map(|cert_source| {
+                cert_source
+                    .certificates
+                    .iter()
+                    .chain(cert_source.given_cas.iter().flat_map(|(cas, _)| cas.iter()))
             });
             let mut candidates =
                 [*certificate].into_iter().chain(near).chain(namesakes.iter().copied().take(100));
@@ -79,7 +88,8 @@ impl<'a> Catalogue<'a> {
 
     pub fn records(&self, statuses: impl Iterator<Item = Status>) -> Vec<CertificateRecord> {
         let record = |(known, status): (&Known, Status)| {
-            let (own, places) = (known.certificate, known.subjects());
+            let own = known.certificate;
+            let places = known.subjects();
             CertificateRecord {
                 subject: own.subject.to_string(),
                 issuer: own.issuer.to_string(),
@@ -101,8 +111,8 @@ impl<'a> Catalogue<'a> {
 }
 
 impl Known<'_> {
-    pub fn place(&self) -> &Place {
-        &self.holdings[0].place
+    pub fn place(&self) -> &CertLocation {
+        &self.cert_sources[0].place
     }
 
     /// "CN=a (1f2e3d4c), in X and 3 more places,".
@@ -116,9 +126,9 @@ impl Known<'_> {
 
     fn subjects(&self) -> Vec<&str> {
         let mut seen = std::collections::HashSet::new();
-        self.holdings
+        self.cert_sources
             .iter()
-            .map(|holding| holding.place.subject.as_str())
+            .map(|cert_source| cert_source.place.subject.as_str())
             .filter(|subject| seen.insert(*subject))
             .collect()
     }

@@ -8,7 +8,7 @@ use keelwatch_results::{Finding, Severity, text};
 use super::catalogue::{Catalogue, Known};
 use crate::{
     Options,
-    holding::{Holding, Rank, Renewal, Role},
+    observation::{CertSource, Rank, Renewal, Role},
 };
 
 const EXPIRED: &str = "certs.expired";
@@ -34,8 +34,9 @@ pub fn judge(
 ) -> Vec<Option<Verdict>> {
     let judge = |known: &Known| {
         let verdict = by_dates(known, options, at);
-        let renewals =
-            || known.holdings.iter().filter(|h| h.certificates[0] == *known.certificate).map(|h| &h.renewal);
+        let renewals = || {
+            known.cert_sources.iter().filter(|h| h.certificates[0] == *known.certificate).map(|h| &h.renewal)
+        };
         let automatic = renewals().find_map(|renewal| match renewal {
             Renewal::Automatic { by, due } => Some((by, *due)),
             _ => None,
@@ -43,7 +44,7 @@ pub fn judge(
         match (verdict, automatic) {
             (verdict, Some((by, due))) => with_renewal(verdict, known, by, due, now),
             (Some(verdict), _)
-                if known.holdings.iter().all(|holding| holding.renewal == Renewal::NotNeeded) =>
+                if known.cert_sources.iter().all(|cert_source| cert_source.renewal == Renewal::NotNeeded) =>
             {
                 (verdict.code == EXPIRED)
                     .then(|| verdict.excused("It is the kubelet's own, which nothing verifies"))
@@ -64,7 +65,8 @@ pub fn findings(catalogue: &Catalogue, verdicts: &[Option<Verdict>]) -> Vec<Find
     let finding = |(at, (known, verdict)): (usize, (&Known, &Option<Verdict>))| {
         let Verdict { code, severity, predicate } = verdict.as_ref()?;
         let follows_its_ca = known.signer.filter(|signer| *signer != at).is_some_and(|signer| {
-            let (own, ca) = (known.certificate, catalogue.0[signer].certificate);
+            let own = known.certificate;
+            let ca = catalogue.0[signer].certificate;
             let is_no_sooner = *code != EXPIRING || own.not_after >= ca.not_after;
             // Two CAs may have signed each other.
             let is_above = !own.is_ca || catalogue.0[signer].signer != Some(at);
@@ -82,13 +84,14 @@ pub fn findings(catalogue: &Catalogue, verdicts: &[Option<Verdict>]) -> Vec<Find
 fn by_dates(known: &Known, options: &Options, at: Timestamp) -> Option<Verdict> {
     let own = known.certificate;
     let apart = |time: Timestamp| text::duration(time.duration_since(at).as_millis() as i64);
-    let (left, end) = (Duration::try_from(own.not_after.duration_since(at)), text::time(own.not_after));
+    let left = Duration::try_from(own.not_after.duration_since(at));
+    let end = text::time(own.not_after);
     let warn_within =
         if own.is_ca { options.warn_ca_within.max(options.warn_within) } else { options.warn_within };
     // Some ingresses and webhooks sign themselves with CA:TRUE for a year. Those are replaced as easily as any leaf.
     let is_used_as_leaf = known.signs.is_empty()
         && !own.sans.is_empty()
-        && known.holdings.iter().all(|h| h.key.is_some() && h.role == Role::Identity);
+        && known.cert_sources.iter().all(|h| h.key.is_some() && h.role == Role::Identity);
     let warn_within = if is_used_as_leaf { options.warn_within } else { warn_within };
     let (code, severity, predicate) = match left {
         Err(_) => (EXPIRED, Severity::Fail, format!("expired {} ago, on {end}", apart(own.not_after))),
@@ -141,15 +144,15 @@ fn with_renewal(
 /// It is only ever trusted, beside one that is valid and lasts longer, and has signed nothing that is still valid.
 fn is_spare(known: &Known, catalogue: &Catalogue, at: Timestamp) -> bool {
     let own = known.certificate;
-    let has_better = |holding: &&Holding| {
+    let has_better = |cert_source: &&CertSource| {
         let is_better = |other: &keelwatch_x509::Certificate| {
             other.is_valid_at(at) && (!own.is_valid_at(at) || other.not_after > own.not_after)
         };
-        holding.role != Role::Identity
-            && holding.key.as_ref() != Some(&own.key_id)
-            && holding.certificates.iter().any(is_better)
+        cert_source.role != Role::Identity
+            && cert_source.key.as_ref() != Some(&own.key_id)
+            && cert_source.certificates.iter().any(is_better)
     };
-    known.holdings.iter().all(has_better)
+    known.cert_sources.iter().all(has_better)
         && !known.signs.iter().any(|leaf| catalogue.0[*leaf].certificate.is_valid_at(at))
 }
 
@@ -160,7 +163,8 @@ impl Verdict {
 }
 
 fn remedy(known: &Known, code: &str, severity: Severity) -> &'static str {
-    let in_family = |test: fn(&Holding) -> bool| known.holdings.iter().any(|h| h.family.is_some() && test(h));
+    let in_family =
+        |test: fn(&CertSource) -> bool| known.cert_sources.iter().any(|h| h.family.is_some() && test(h));
     let is_cluster_ca = in_family(|h| {
         h.place.rank == Rank::RootConfigMap
             || h.role == Role::Issuer && h.place.subject.ends_with("pki/ca.crt")
@@ -170,7 +174,7 @@ fn remedy(known: &Known, code: &str, severity: Severity) -> &'static str {
         _ if code == NOT_YET_VALID => {
             "Check this machine's clock and the issuer's, with `keelwatch audit clock`."
         }
-        _ if known.holdings.iter().any(|h| matches!(h.renewal, Renewal::Automatic { .. })) => {
+        _ if known.cert_sources.iter().any(|h| matches!(h.renewal, Renewal::Automatic { .. })) => {
             "Find out why it is not being renewed: describe its Certificate, or look for pending CertificateSigningRequests."
         }
         _ if is_cluster_ca && code == EXPIRED => {

@@ -9,13 +9,13 @@ use jiff::Timestamp;
 use keelwatch_results::{Finding, Status, certs::CertsData};
 
 use self::catalogue::Catalogue;
-use crate::{Options, holding::Observation};
+use crate::{Options, observation::Observation};
 
 pub fn decide(seen: &Observation, options: &Options, now: Timestamp) -> (Vec<Finding>, CertsData) {
     let at = options.at.unwrap_or(Timestamp::from_second(now.as_second()).unwrap_or(now));
-    let catalogue = Catalogue::of(&seen.holdings);
+    let catalogue = Catalogue::of(&seen.cert_sources);
     let dates = dates::judge(&catalogue, options, at, now);
-    let agreement = agreement::judge(&seen.holdings, seen.rotation.as_ref());
+    let agreement = agreement::judge(&seen.cert_sources, seen.rotation.as_ref());
 
     let statuses =
         dates.iter().map(|verdict| verdict.as_ref().map_or(Status::Pass, |verdict| verdict.severity.into()));
@@ -23,9 +23,9 @@ pub fn decide(seen: &Observation, options: &Options, now: Timestamp) -> (Vec<Fin
     let findings = [
         seen.findings.clone(),
         dates::findings(&catalogue, &dates),
-        pairs::wrong_keys(&seen.holdings, &agreement.swapped),
-        pairs::wrong_chains(&seen.holdings),
-        pairs::stale_servers(&seen.holdings),
+        pairs::wrong_keys(&seen.cert_sources, &agreement.swapped),
+        pairs::wrong_chains(&seen.cert_sources),
+        pairs::stale_servers(&seen.cert_sources),
         pairs::weak(&catalogue),
         agreement.findings,
     ];

@@ -4,32 +4,33 @@ use keelwatch_results::{Finding, Severity};
 use keelwatch_x509::Bundle;
 
 use super::catalogue::{Catalogue, Known};
-use crate::holding::Holding;
+use crate::observation::CertSource;
 
 /// A swapped CA no longer fits its key either, and is one finding already.
-pub fn wrong_keys(holdings: &[Holding], swapped: &[String]) -> Vec<Finding> {
-    let finding = |holding: &Holding| {
+pub fn wrong_keys(cert_sources: &[CertSource], swapped: &[String]) -> Vec<Finding> {
+    let finding = |cert_source: &CertSource| {
         let message = format!(
             "The private key kept with {} is not that of {}",
-            holding.place,
-            holding.certificates[0].label()
+            cert_source.place,
+            cert_source.certificates[0].label()
         );
         let remedy = "Restore the key or the certificate that was replaced, or issue a new pair. Whatever loads them will fail at its next start.";
-        holding.place.finding("certs.key-mismatch", Severity::Fail, message, remedy)
+        cert_source.place.finding("certs.key-mismatch", Severity::Fail, message, remedy)
     };
-    holdings
+    cert_sources
         .iter()
-        .filter(|holding| holding.has_wrong_key() && !swapped.contains(&holding.place.subject))
+        .filter(|cert_source| cert_source.has_wrong_key() && !swapped.contains(&cert_source.place.subject))
         .map(finding)
         .collect()
 }
 
 /// Against the CAs that are kept with it, or else against the chain that comes with it.
-pub fn wrong_chains(holdings: &[Holding]) -> Vec<Finding> {
-    let finding = |holding: &Holding| {
-        let (leaf, chain) = (holding.leaf()?, &holding.certificates[1..]);
-        let (severity, cas) = match &holding.given_cas {
-            Some((cas, is_its_issuers)) if !holding.is_verified_by(cas) => {
+pub fn wrong_chains(cert_sources: &[CertSource]) -> Vec<Finding> {
+    let finding = |cert_source: &CertSource| {
+        let leaf = cert_source.leaf()?;
+        let chain = &cert_source.certificates[1..];
+        let (severity, cas) = match &cert_source.given_cas {
+            Some((cas, is_its_issuers)) if !cert_source.is_verified_by(cas) => {
                 (if *is_its_issuers { Severity::Fail } else { Severity::Warn }, cas.labels())
             }
             None if !chain.is_empty()
@@ -48,26 +49,27 @@ pub fn wrong_chains(holdings: &[Holding]) -> Vec<Finding> {
         let message = format!(
             "{}, in {}, was issued by {} and does not verify against {cas}",
             leaf.label(),
-            holding.place,
+            cert_source.place,
             leaf.issuer
         );
         let remedy = "Put the CA that signed it, with any intermediates, where its clients look; or reissue it from the CA that they trust.";
-        Some(holding.place.finding("certs.chain", severity, message, remedy))
+        Some(cert_source.place.finding("certs.chain", severity, message, remedy))
     };
-    holdings.iter().filter_map(finding).collect()
+    cert_sources.iter().filter_map(finding).collect()
 }
 
-pub fn stale_servers(holdings: &[Holding]) -> Vec<Finding> {
-    let finding = |holding: &Holding| {
-        let (served, (file, on_disk)) = (holding.leaf()?, holding.on_disk.as_ref()?);
+pub fn stale_servers(cert_sources: &[CertSource]) -> Vec<Finding> {
+    let finding = |cert_source: &CertSource| {
+        let served = cert_source.leaf()?;
+        let (file, on_disk) = cert_source.on_disk.as_ref()?;
         let message =
-            format!("{} serves {}, but {file} holds {}", holding.place, served.label(), on_disk.label());
+            format!("{} serves {}, but {file} holds {}", cert_source.place, served.label(), on_disk.label());
         let remedy =
             "Check that the file and its key are right, then restart the server so that it loads them.";
         (served != on_disk)
-            .then(|| holding.place.finding("certs.served-differs", Severity::Warn, message, remedy))
+            .then(|| cert_source.place.finding("certs.served-differs", Severity::Warn, message, remedy))
     };
-    holdings.iter().filter_map(finding).collect()
+    cert_sources.iter().filter_map(finding).collect()
 }
 
 /// Nothing checks a root's signature on itself.

@@ -17,7 +17,7 @@ pub struct ApiClock {
     /// Its clock less the timeline, at the end of the audit.
     pub offset: Bounds,
     pub round_trip: Micros,
-    pub step: Option<Step>,
+    pub step: Option<ApiClockJump>,
     /// The least by which its replicas disagree, if they do.
     pub replica_gap: Option<Micros>,
     /// The `Date` header was missing or came from something else, so the stamps on Leases were used.
@@ -25,7 +25,7 @@ pub struct ApiClock {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Step {
+pub struct ApiClockJump {
     pub size: Micros,
     /// On the timeline: the step was over by then.
     pub before: Micros,
@@ -78,22 +78,24 @@ pub fn steady_offset(probes: &[DateProbe]) -> Option<Bounds> {
 }
 
 /// Narrows the interval from the newest probe backwards, as far as the probes tell of one clock.
-fn from_dates(probes: &[DateProbe]) -> Option<(Bounds, Option<Step>)> {
+fn from_dates(probes: &[DateProbe]) -> Option<(Bounds, Option<ApiClockJump>)> {
     let (offset, agreeing) = newest_agreeing(probes)?;
     let (earlier, later) = probes.split_at(probes.len() - agreeing);
     let step = newest_agreeing(earlier)
-        .map(|(old, _)| Step { size: (offset - old).middle(), before: later[0].received });
+        .map(|(old, _)| ApiClockJump { size: (offset - old).middle(), before: later[0].received });
     Some((offset, step))
 }
 
 fn newest_agreeing(probes: &[DateProbe]) -> Option<(Bounds, usize)> {
     let mut each = probes.iter().rev().map(|p| Bounds::new(p.date - p.received, p.date + SECOND - p.sent));
-    let (mut offset, mut agreeing) = (each.next()?, 1);
+    let mut offset = each.next()?;
+    let mut agreeing = 1;
     for bounds in each {
         if bounds.gap_to(offset) > SAME_CLOCK {
             break;
         }
-        (offset, agreeing) = (offset.meet(bounds), agreeing + 1);
+        offset = offset.meet(bounds);
+        agreeing = agreeing + 1;
     }
     Some((offset, agreeing))
 }

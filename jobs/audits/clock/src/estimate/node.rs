@@ -35,12 +35,12 @@ pub struct Measurement {
     pub offset: Bounds,
     pub proven_high: Micros,
     pub method: Method,
-    pub step: Option<Step>,
+    pub step: Option<ClockJump>,
 }
 
 /// Whose clock jumped between two of a node's renewals, and by how much.
 #[derive(Debug, Clone, Copy)]
-pub enum Step {
+pub enum ClockJump {
     Node(Micros),
     ApiServer(Micros),
 }
@@ -161,7 +161,7 @@ fn readings(lease: &Lease, api: &ApiClock) -> Vec<Reading> {
     readings
 }
 
-fn since_last_step<'a>(lease: &Lease, readings: &'a [Reading]) -> (&'a [Reading], Option<Step>) {
+fn since_last_step<'a>(lease: &Lease, readings: &'a [Reading]) -> (&'a [Reading], Option<ClockJump>) {
     let step_before = |index: usize| step_between(lease, &readings[index - 1], &readings[index]);
     let last =
         (1..readings.len()).rev().find_map(|index| Some((&readings[index..], Some(step_before(index)?))));
@@ -169,7 +169,7 @@ fn since_last_step<'a>(lease: &Lease, readings: &'a [Reading]) -> (&'a [Reading]
 }
 
 /// Two readings that no delay can reconcile show a step, of the node's clock or of the one that stamped them.
-fn step_between(lease: &Lease, before: &Reading, after: &Reading) -> Option<Step> {
+fn step_between(lease: &Lease, before: &Reading, after: &Reading) -> Option<ClockJump> {
     let proven = |reading: &Reading| Bounds::new(reading.by_stamp.low, reading.proven_high);
     if proven(before).gap_to(proven(after)) <= STEP_MARGIN {
         return None;
@@ -177,11 +177,11 @@ fn step_between(lease: &Lease, before: &Reading, after: &Reading) -> Option<Step
     let against_stamps = (after.by_stamp - before.by_stamp).middle();
     // The node's clock is judged by a third one: the auditor's, or else the kubelet's own timer.
     Some(match before.by_arrival.zip(after.by_arrival).map(|(before, after)| (after - before).middle()) {
-        Some(size) if size.abs() > STEP_MARGIN => Step::Node(size),
+        Some(size) if size.abs() > STEP_MARGIN => ClockJump::Node(size),
         None if (after.stamped - before.stamped - renewal_wait(lease)).abs() > STEP_MARGIN => {
-            Step::Node(against_stamps)
+            ClockJump::Node(against_stamps)
         }
-        _ => Step::ApiServer(-against_stamps),
+        _ => ClockJump::ApiServer(-against_stamps),
     })
 }
 

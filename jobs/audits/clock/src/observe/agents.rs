@@ -5,10 +5,10 @@ use std::{collections::HashMap, net::SocketAddr, time::Duration};
 use futures::future::join_all;
 use keelwatch_agent::{
     Link,
-    protocol::{Https, Outcome, Reading, Task},
+    protocol::{Https, ProbeResult, Reading, Task},
 };
 use keelwatch_kube::Node;
-use keelwatch_node_jobs::{Agent, Fleet, Place};
+use keelwatch_node_jobs::{Agent, AgentPlacement, Fleet};
 use keelwatch_results::network::Network;
 
 use crate::{
@@ -63,10 +63,11 @@ async fn start<'a>(
 ) -> Result<Vec<Member<'a>>, String> {
     let wanted = nodes.iter().filter(|node| node.is_linux() && !node.is_being_removed());
     let places: Vec<_> =
-        wanted.map(|node| Place { node, network: Network::Pod, in_service: false }).collect();
+        wanted.map(|node| AgentPlacement { node, network: Network::Pod, in_service: false }).collect();
     let agents = fleet.launch(&places, WORKING_TIME, progress).await.map_err(|error| error.to_string())?;
-    let (mut members, mut problem) = (Vec::new(), "there is no Linux node".to_owned());
-    for (Place { node, .. }, agent) in places.into_iter().zip(agents) {
+    let mut members = Vec::new();
+    let mut problem = "there is no Linux node".to_owned();
+    for (AgentPlacement { node, .. }, agent) in places.into_iter().zip(agents) {
         match agent {
             Agent::Running { addresses, link: Ok(link) } => {
                 members.extend(addresses.first().map(|address| Member { node, address: *address, link }))
@@ -85,7 +86,8 @@ async fn api_offset(link: &mut Link, api: &Https) -> Option<Bounds> {
     for _ in 0..DATE_PROBES {
         let at_us = probes.last().map_or(0, |last| next_probe_time(&probes, last.received + LEAD_TIME));
         let outcomes = link.run(vec![Task::Date { server: api.clone(), at_us }], STEP_TIMEOUT).await.ok()?;
-        if let [Outcome { reading: Some(Reading::Date { sent_us, received_us, date_us }), .. }] = outcomes[..]
+        if let [ProbeResult { reading: Some(Reading::Date { sent_us, received_us, date_us }), .. }] =
+            outcomes[..]
         {
             probes.push(DateProbe { sent: sent_us, received: received_us, date: date_us });
         }

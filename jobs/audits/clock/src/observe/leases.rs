@@ -80,7 +80,8 @@ impl<'a> LeaseLog<'a> {
         let Some(stamped) = object.stamped() else { return };
         let seen = self.timeline.at(arrived.unwrap_or_else(Instant::now));
         let renewal = Renewal { stamped, written: object.written(), seen, live: arrived.is_some() };
-        let (duration, checked) = (object.duration(), self.timeline.at(current_at));
+        let duration = object.duration();
+        let checked = self.timeline.at(current_at);
         self.deleted.remove(&object.metadata.name);
         let lease = self.leases.entry(object.metadata.name).or_insert(Lease {
             duration,

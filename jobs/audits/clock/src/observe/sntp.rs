@@ -101,11 +101,14 @@ pub fn read_answer(
     let field = |at: usize, bytes: usize| {
         packet[at..at + bytes].iter().fold(0, |value, byte| value << 8 | u64::from(*byte))
     };
-    let (leap, mode, stratum) = (packet[0] >> 6, packet[0] & 7, packet[1]);
+    let leap = packet[0] >> 6;
+    let mode = packet[0] & 7;
+    let stratum = packet[1];
     if mode != SERVER_MODE || field(24, 8) != nonce {
         return None;
     }
-    let (server_received, server_sent) = (field(32, 8), field(40, 8));
+    let server_received = field(32, 8);
+    let server_sent = field(40, 8);
     Some(if stratum == 0 && packet[12..16].iter().all(u8::is_ascii_uppercase) {
         Err(format!("it refused, with the code {}", packet[12..16].escape_ascii()))
     } else if leap == LEAP_UNSYNCHRONISED
@@ -126,7 +129,8 @@ pub fn read_answer(
 
 /// The seconds wrap in 2036. With the top bit clear they count from then, which holds until 2104.
 fn unix_time(timestamp: u64) -> Micros {
-    let (seconds, fraction) = ((timestamp >> 32) as i64, (timestamp & 0xffff_ffff) as i64);
+    let seconds = (timestamp >> 32) as i64;
+    let fraction = (timestamp & 0xffff_ffff) as i64;
     let era = if seconds < 1 << 31 { 1 << 32 } else { 0 };
     (seconds + era - SECONDS_FROM_1900_TO_1970) * SECOND + ((fraction * SECOND) >> 32)
 }

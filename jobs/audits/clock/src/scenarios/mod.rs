@@ -145,7 +145,9 @@ fn a_heartbeat_shows_only_large_errors() {
     let with_heartbeat = |age: Micros, silent: bool, world: &World| {
         let mut observation = world.observe();
         let node = &mut observation.nodes[1];
-        (node.lease, node.heartbeat, node.silent) = (None, Some(START - age), silent);
+        node.lease = None;
+        node.heartbeat = Some(START - age);
+        node.silent = silent;
         world.decide(&observation)
     };
     let healthy = with_heartbeat(420 * SECOND, false, &world);

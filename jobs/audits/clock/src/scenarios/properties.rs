@@ -29,7 +29,8 @@ proptest! {
     #[test]
     fn the_interval_holds_the_true_offset(seed: u64, node in large_error(), auditor in large_error(), delay in 0..30 * MILLISECOND) {
         let mut world = World { seed, auditor: off_by(auditor), ..World::healthy(1) };
-        (world.kubelets[1].clock, world.kubelets[1].write_delay) = (off_by(node), delay);
+        world.kubelets[1].clock = off_by(node);
+world.kubelets[1].write_delay = delay;
         for (world, widest_ms) in both_modes(world).into_iter().zip([40, 530]) {
             let data = world.audit().data;
             for (measured, truth) in [(data.nodes[1].offset, node), (data.auditor.unwrap(), auditor)] {

@@ -92,7 +92,8 @@ impl World {
 
     /// The API server runs on cp1, so they share a clock.
     pub fn set_control_plane_clock(&mut self, clock: Clock) {
-        (self.api, self.kubelets[0].clock) = (clock, clock);
+        self.api = clock;
+        self.kubelets[0].clock = clock;
     }
 
     pub fn observe(&self) -> Observation {
@@ -121,7 +122,8 @@ impl World {
     }
 
     fn probes(&self, watched_for: Micros) -> Vec<DateProbe> {
-        let (mut probes, mut time) = (Vec::new(), START);
+        let mut probes = Vec::new();
+        let mut time = START;
         while probes.len() < 3 || time < START + watched_for {
             let date = self.proxy.unwrap_or(self.api).whole_seconds(time + self.round_trip / 2);
             let sent = self.auditor.read(time);

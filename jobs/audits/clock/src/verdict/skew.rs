@@ -16,8 +16,10 @@ impl Skews {
         let shares_api_error = |offset: Bounds| {
             !limits.agree(offset, truth.offset()) && limits.agree(offset, Truth::ApiServer.offset())
         };
-        let (mut findings, mut node_statuses) = (Vec::new(), Vec::new());
-        let (mut with_apiserver, mut inconclusive) = (Vec::new(), Vec::new());
+        let mut findings = Vec::new();
+        let mut node_statuses = Vec::new();
+        let mut with_apiserver = Vec::new();
+        let mut inconclusive = Vec::new();
 
         for (node, measurement) in &clocks.nodes {
             let status = judge_node(measurement, truth, limits);

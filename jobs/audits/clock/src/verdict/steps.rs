@@ -5,7 +5,7 @@ use keelwatch_results::Finding;
 use super::{Clocks, wording};
 use crate::{
     bounds::{Micros, SECOND},
-    estimate::{apiserver::Step, median, node},
+    estimate::{apiserver::ApiClockJump, median, node},
     observation::Node,
 };
 
@@ -22,7 +22,7 @@ pub fn findings(clocks: &Clocks, wall_clock_step: Micros) -> Vec<Finding> {
     let mut findings = Vec::from_iter(api_step.map(wording::apiserver_step));
     let mut host_stepped = false;
     for (node, measurement) in &clocks.nodes {
-        if let Some(node::Step::Node(size)) = measurement.step {
+        if let Some(node::ClockJump::Node(size)) = measurement.step {
             findings.push(wording::node_step(&node.name, size));
             host_stepped |= clocks.auditor_host == Some(&node.name);
         }
@@ -33,7 +33,7 @@ pub fn findings(clocks: &Clocks, wall_clock_step: Micros) -> Vec<Finding> {
 }
 
 /// A sleeping laptop's monotonic clock stands still, which looks like a step of every other clock.
-fn was_the_auditors(step: Step, clocks: &Clocks, wall_clock_step: Micros) -> bool {
+fn was_the_auditors(step: ApiClockJump, clocks: &Clocks, wall_clock_step: Micros) -> bool {
     let wall_clock_kept_up =
         wall_clock_step.abs() > SECOND && (wall_clock_step - step.size).abs() <= SAME_STEP;
     let workers = clocks.nodes.iter().filter(|(node, _)| !node.control_plane);
@@ -43,7 +43,7 @@ fn was_the_auditors(step: Step, clocks: &Clocks, wall_clock_step: Micros) -> boo
 }
 
 /// How far a node moved against the API server's stamps, if it renewed after the step.
-fn change_across(step: Step, node: &Node) -> Option<Micros> {
+fn change_across(step: ApiClockJump, node: &Node) -> Option<Micros> {
     let [first, .., last] = node.lease.as_ref()?.renewals[..] else { return None };
     let change = (last.stamped - last.written?) - (first.stamped - first.written?);
     (last.live && last.seen > step.before).then_some(change.abs())
@@ -52,7 +52,7 @@ fn change_across(step: Step, node: &Node) -> Option<Micros> {
 /// The API server may have stepped just before the audit began, after the listed Leases were written.
 fn seen_in_stamps(clocks: &Clocks) -> Option<Micros> {
     median(clocks.nodes.iter().filter_map(|(_, measurement)| match measurement.step {
-        Some(node::Step::ApiServer(size)) => Some(size),
+        Some(node::ClockJump::ApiServer(size)) => Some(size),
         _ => None,
     }))
 }

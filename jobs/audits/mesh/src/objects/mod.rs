@@ -18,13 +18,13 @@ pub type Map = BTreeMap<String, String>;
 
 #[derive(Default)]
 pub struct Objects {
-    pub namespaces: BTreeMap<String, (Meta, Place)>,
+    pub namespaces: BTreeMap<String, (Meta, ObjectLocation)>,
     /// By subject. A later one replaces an earlier one, as `kubectl apply` would have it.
     pub workloads: BTreeMap<String, Workload>,
     pub pods: Vec<RunningPod>,
     pub services: Vec<Service>,
     /// Those of Linkerd's own and of cert-manager, whole, by subject.
-    pub control: BTreeMap<String, (Value, Place)>,
+    pub control: BTreeMap<String, (Value, ObjectLocation)>,
     pub is_live: bool,
     pub number_read: usize,
     pub findings: Vec<Finding>,
@@ -33,7 +33,7 @@ pub struct Objects {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Place {
+pub struct ObjectLocation {
     pub subject: String,
     pub location: Option<Location>,
 }
@@ -49,7 +49,7 @@ pub struct Meta {
 
 #[derive(Debug, Clone, Default)]
 pub struct Workload {
-    pub place: Place,
+    pub place: ObjectLocation,
     pub namespace: String,
     /// Of the object itself, where that is not the pod's.
     pub outer: Meta,
@@ -89,7 +89,7 @@ pub struct RunningPod {
 }
 
 pub struct Service {
-    pub place: Place,
+    pub place: ObjectLocation,
     pub namespace: String,
     pub meta: Meta,
     pub selector: Map,
@@ -107,7 +107,7 @@ pub struct ServicePort {
     pub app_protocol: Option<String>,
 }
 
-impl Place {
+impl ObjectLocation {
     pub fn finding(
         &self,
         code: &str,

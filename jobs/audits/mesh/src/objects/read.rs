@@ -4,8 +4,8 @@ use keelwatch_results::Location;
 use serde_json::Value;
 
 use super::{
-    CONFIG, Container, ISSUER, Meta, Objects, PROXY, Place, PodSpec, RunningPod, Service, ServicePort,
-    TRUST_ROOTS, Workload, items, text,
+    CONFIG, Container, ISSUER, Meta, ObjectLocation, Objects, PROXY, PodSpec, RunningPod, Service,
+    ServicePort, TRUST_ROOTS, Workload, items, text,
 };
 
 const ANCHORS_VARIABLE: &str = "LINKERD2_PROXY_IDENTITY_TRUST_ANCHORS";
@@ -30,7 +30,7 @@ impl Objects {
         } else {
             format!("{namespace}/")
         };
-        let place = Place { subject: format!("{}/{scope}{name}", kind.to_lowercase()), location };
+        let place = ObjectLocation { subject: format!("{}/{scope}{name}", kind.to_lowercase()), location };
         let api = object["apiVersion"].as_str().unwrap_or_default();
         self.number_read += 1;
         match (kind, pod_template(kind, object)) {
@@ -62,7 +62,7 @@ impl Objects {
         Ok(())
     }
 
-    fn keep_whole(&mut self, object: &Value, place: Place) {
+    fn keep_whole(&mut self, object: &Value, place: ObjectLocation) {
         self.control.insert(place.subject.clone(), (object.clone(), place));
     }
 
@@ -77,7 +77,8 @@ impl Objects {
     }
 
     fn add_pod(&mut self, pod: &Value, mut workload: Workload) {
-        let (metadata, phase) = (&pod["metadata"], pod["status"]["phase"].as_str());
+        let metadata = &pod["metadata"];
+        let phase = pod["status"]["phase"].as_str();
         let is_static = controller(pod).is_some_and(|(kind, _)| kind == "Node");
         if is_static
             || matches!(phase, Some("Succeeded" | "Failed"))
@@ -195,7 +196,7 @@ impl Workload {
         object: &Value,
         (pod_path, pod): (&'static str, &Value),
         namespace: String,
-        place: Place,
+        place: ObjectLocation,
     ) -> Self {
         let mut outer = if kind == "Pod" { Meta::default() } else { Meta::of(&object["metadata"]) };
         let of_its_jobs = Meta::of(&object["spec"]["jobTemplate"]["metadata"]);
@@ -247,7 +248,7 @@ impl Container {
 }
 
 impl Service {
-    fn of(object: &Value, namespace: String, place: Place) -> Self {
+    fn of(object: &Value, namespace: String, place: ObjectLocation) -> Self {
         let spec = &object["spec"];
         let port = |port: &Value| {
             Some(ServicePort {

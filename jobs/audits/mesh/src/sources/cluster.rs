@@ -8,7 +8,7 @@ use serde_json::{Value, value::RawValue};
 
 use crate::{
     Options,
-    objects::{CONFIG, ISSUER, Objects, Place, TRUST_ROOTS, UNREADABLE},
+    objects::{CONFIG, ISSUER, ObjectLocation, Objects, TRUST_ROOTS, UNREADABLE},
 };
 
 /// Pods come last: one is judged by itself only if its controller is none of these.
@@ -99,8 +99,8 @@ impl Reader<'_> {
     }
 
     fn note(&self, subject: &str, error: Option<Error>) {
-        let (mut objects, place) =
-            (self.objects.borrow_mut(), Place { subject: subject.to_owned(), location: None });
+        let mut objects = self.objects.borrow_mut();
+        let place = ObjectLocation { subject: subject.to_owned(), location: None };
         match error {
             Some(error) => objects.findings.push(place.finding(
                 UNREADABLE,

@@ -13,7 +13,7 @@ use walkdir::WalkDir;
 
 use crate::{
     Options,
-    objects::{Objects, Place, UNREADABLE},
+    objects::{ObjectLocation, Objects, UNREADABLE},
 };
 
 pub fn read(sources: &[Source], options: &Options) -> Objects {
@@ -46,7 +46,8 @@ impl Reader<'_> {
                     continue;
                 }
             };
-            let (path, name) = (entry.path().display().to_string(), entry.file_name().to_string_lossy());
+            let path = entry.path().display().to_string();
+            let name = entry.file_name().to_string_lossy();
             if entry.file_type().is_dir() {
                 if name == "templates" && entry.path().with_file_name("Chart.yaml").exists() {
                     self.objects
@@ -75,8 +76,8 @@ impl Reader<'_> {
         for Document { line, content, item_lines, template, namespace } in manifests::documents(&text) {
             let at = |line| Location { line: Some(line), template: template.clone(), ..Location::of(path) };
             let Ok(content) = content.inspect_err(|problem| self.broken(at(line), problem)) else { continue };
-            let (objects, namespace) =
-                (manifests::objects(&content, line, &item_lines), namespace.as_deref());
+            let objects = manifests::objects(&content, line, &item_lines);
+            let namespace = namespace.as_deref();
             for (kind, object, line) in objects.into_iter().filter(|(kind, ..)| !kind.is_empty()) {
                 let added =
                     self.objects.add(kind, object, namespace.unwrap_or(self.namespace), Some(at(line)));
@@ -86,11 +87,9 @@ impl Reader<'_> {
     }
 
     fn broken(&mut self, location: Location, problem: &str) {
-        let (message, subject) = (
-            format!("{}: {problem}", location.file),
-            format!("file/{}", location.file.trim_start_matches('/')),
-        );
-        let place = Place { subject, location: Some(location) };
+        let message = format!("{}: {problem}", location.file);
+        let subject = format!("file/{}", location.file.trim_start_matches('/'));
+        let place = ObjectLocation { subject, location: Some(location) };
         self.objects.findings.push(place.finding(
             UNREADABLE,
             Severity::Unknown,

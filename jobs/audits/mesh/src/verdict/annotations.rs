@@ -7,7 +7,7 @@ use super::{
     injection::{INJECT, Injection, VALUES, WEBHOOKS},
 };
 use crate::{
-    objects::{Meta, Place, Service},
+    objects::{Meta, ObjectLocation, Service},
     ports::Ports,
 };
 
@@ -30,7 +30,7 @@ pub fn boolean(text: &str) -> Option<bool> {
         .or(is_one_of(["0", "f", "F", "false", "False", "FALSE"]).then_some(false))
 }
 
-pub fn of_namespace(meta: &Meta, place: &Place) -> Vec<Finding> {
+pub fn of_namespace(meta: &Meta, place: &ObjectLocation) -> Vec<Finding> {
     // A name here is looked up in each pod, so any name may be right.
     let mut findings =
         bad_values(meta, place, "metadata", &|name| name.contains(char::is_alphabetic).then_some(0));
@@ -118,7 +118,12 @@ fn is_setting(key: &str) -> bool {
     key == INJECT || key != WEBHOOKS && key.starts_with("config.") && key.contains("linkerd.io/")
 }
 
-fn bad_values(meta: &Meta, place: &Place, path: &str, resolve: &dyn Fn(&str) -> Option<u16>) -> Vec<Finding> {
+fn bad_values(
+    meta: &Meta,
+    place: &ObjectLocation,
+    path: &str,
+    resolve: &dyn Fn(&str) -> Option<u16>,
+) -> Vec<Finding> {
     let judge = |(key, value): (&String, &String)| {
         let guess = |known: &[&'static str]| {
             let is_off = boolean(value) == Some(false)

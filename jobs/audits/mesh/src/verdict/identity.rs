@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::{
     Options,
     config::Config,
-    objects::{ISSUER, Objects, Place, TRUST_ROOTS, items, text},
+    objects::{ISSUER, ObjectLocation, Objects, TRUST_ROOTS, items, text},
 };
 
 const CODE: &str = "mesh.identity";
@@ -46,15 +46,16 @@ pub fn judge(
     now: Timestamp,
     findings: &mut Vec<Finding>,
 ) -> Identity {
-    let (home, at, mut identity) =
-        (&options.linkerd_namespace, options.at.unwrap_or(now), Identity::default());
-    let mut tell = |place: &Place, faults: Vec<Fault>, remedy: &str| {
+    let home = &options.linkerd_namespace;
+    let at = options.at.unwrap_or(now);
+    let mut identity = Identity::default();
+    let mut tell = |place: &ObjectLocation, faults: Vec<Fault>, remedy: &str| {
         findings.extend(
             faults.into_iter().map(|(severity, message)| place.finding(CODE, severity, message, remedy)),
         );
     };
     let absent = |subject: String| {
-        (objects.is_live && objects.measured.contains(&subject), Place { subject, location: None })
+        (objects.is_live && objects.measured.contains(&subject), ObjectLocation { subject, location: None })
     };
 
     let (is_missing, place) = absent(format!("configmap/{home}/{TRUST_ROOTS}"));
@@ -81,7 +82,7 @@ pub fn judge(
         None => {}
     }
 
-    let is_the_issuers = |(subject, (object, _)): &(&String, &(Value, Place))| {
+    let is_the_issuers = |(subject, (object, _)): &(&String, &(Value, ObjectLocation))| {
         subject.starts_with(&format!("certificate/{home}/")) && object["spec"]["secretName"] == ISSUER
     };
     let managed = objects.control.iter().find(is_the_issuers).map(|(_, found)| found);
@@ -207,7 +208,8 @@ fn issuer_faults(identity: &Identity, renewal: Option<&Value>, [at, now]: [Times
 }
 
 fn cert_manager_faults(certificate: &Value, objects: &Objects, home: &str) -> Vec<Fault> {
-    let (spec, reference) = (&certificate["spec"], &certificate["spec"]["issuerRef"]);
+    let spec = &certificate["spec"];
+    let reference = &certificate["spec"]["issuerRef"];
     let kind = reference["kind"].as_str().unwrap_or("Issuer").to_lowercase();
     let signer = format!(
         "{kind}/{}{}",

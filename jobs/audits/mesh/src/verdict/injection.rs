@@ -10,12 +10,12 @@ pub const WEBHOOKS: &str = "config.linkerd.io/admission-webhooks";
 pub const VALUES: [&str; 3] = ["enabled", "disabled", "ingress"];
 
 pub struct Injection {
-    pub outcome: Outcome,
+    pub decision: InjectionDecision,
     pub reason: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
+pub enum InjectionDecision {
     Injected,
     /// The webhook does nothing, and need not.
     HasOwnProxy,
@@ -31,7 +31,8 @@ pub fn inject_of(meta: &Meta) -> Option<&str> {
 
 impl Injection {
     pub fn of(subject: &Subject) -> Self {
-        let (own, inherited) = (inject_of(&subject.workload.pod), subject.namespace.and_then(inject_of));
+        let own = inject_of(&subject.workload.pod);
+        let inherited = subject.namespace.and_then(inject_of);
         let invalid = [("namespace", inherited), ("pod", own)]
             .into_iter()
             .find(|(_, value)| value.is_some_and(|value| !VALUES.contains(&value)));
@@ -45,47 +46,48 @@ impl Injection {
                 "the pod has no {INJECT}, and its namespace, which is not in the input, is assumed to have none"
             )),
         };
-        let (outcome, reason) = match (asked, invalid, obstacle(subject)) {
+        let (decision, reason) = match (asked, invalid, obstacle(subject)) {
             _ if subject.workload.spec.containers.iter().any(is_linkerds_proxy) => (
-                Outcome::HasOwnProxy,
+                InjectionDecision::HasOwnProxy,
                 "its template already has the proxy, so the webhook adds none".to_owned(),
             ),
             (_, Some((place, _)), _) => {
-                (Outcome::NotAsked, format!("the {place} has an invalid value for {INJECT}"))
+                (InjectionDecision::NotAsked, format!("the {place} has an invalid value for {INJECT}"))
             }
-            (Err(reason), ..) => (Outcome::NotAsked, reason),
+            (Err(reason), ..) => (InjectionDecision::NotAsked, reason),
             (Ok(("disabled", place)), ..) => {
-                (Outcome::NotAsked, format!("the {place} has {INJECT}: disabled"))
+                (InjectionDecision::NotAsked, format!("the {place} has {INJECT}: disabled"))
             }
             (Ok((value, place)), _, Some(obstacle)) => {
-                (Outcome::Blocked, format!("the {place} has {INJECT}: {value}, but {obstacle}"))
+                (InjectionDecision::Blocked, format!("the {place} has {INJECT}: {value}, but {obstacle}"))
             }
-            (Ok((value, place)), ..) => (Outcome::Injected, format!("the {place} has {INJECT}: {value}")),
+            (Ok((value, place)), ..) => {
+                (InjectionDecision::Injected, format!("the {place} has {INJECT}: {value}"))
+            }
         };
-        Self { outcome, reason }
+        Self { decision, reason }
     }
 
     pub fn is_meshed(&self) -> bool {
-        matches!(self.outcome, Outcome::Injected | Outcome::HasOwnProxy)
+        matches!(self.decision, InjectionDecision::Injected | InjectionDecision::HasOwnProxy)
     }
 
     pub fn finding(&self, subject: &Subject) -> Option<Finding> {
-        let (workload, opt_out) = (subject.workload, subject.annotate(INJECT, "disabled"));
+        let workload = subject.workload;
+        let opt_out = subject.annotate(INJECT, "disabled");
         let is_its_own_wish = inject_of(&workload.pod).is_some();
-        match (self.outcome, workload.namespace == "kube-system") {
-            (Outcome::HasOwnProxy, true) => Some(super::policy::in_kube_system(
+        match (self.decision, workload.namespace == "kube-system") {
+            (InjectionDecision::HasOwnProxy, true) => Some(super::policy::in_kube_system(
                 &workload.place,
                 "Remove the proxy with `linkerd uninject`.",
             )),
             // What its namespace asks for is that namespace's one finding.
-            (Outcome::Blocked, true) => {
+            (InjectionDecision::Blocked, true) => {
                 is_its_own_wish.then(|| super::policy::in_kube_system(&workload.place, &opt_out))
             }
-            (Outcome::Blocked, false) => {
-                let (message, remedy) = (
-                    format!("It gets no proxy: {}", self.reason),
-                    format!("Remove that obstacle, or say that this is meant. {opt_out}"),
-                );
+            (InjectionDecision::Blocked, false) => {
+                let message = format!("It gets no proxy: {}", self.reason);
+                let remedy = format!("Remove that obstacle, or say that this is meant. {opt_out}");
                 Some(workload.place.finding("mesh.not-injected", Severity::Warn, message, remedy))
             }
             _ => None,

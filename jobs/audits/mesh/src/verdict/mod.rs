@@ -36,7 +36,8 @@ struct Subject<'a> {
 }
 
 pub fn decide(objects: &Objects, options: &Options, now: Timestamp) -> (Vec<Finding>, MeshData) {
-    let (mut findings, mut notes) = (objects.findings.clone(), objects.notes.clone());
+    let mut findings = objects.findings.clone();
+    let mut notes = objects.notes.clone();
     let config = Config::of(&values(objects, options, &mut findings), options.version.as_ref());
     let identity = identity::judge(objects, &config, options, now, &mut findings);
     findings
@@ -46,7 +47,8 @@ pub fn decide(objects: &Objects, options: &Options, now: Timestamp) -> (Vec<Find
     );
     findings.extend(objects.services.iter().flat_map(annotations::of_service));
 
-    let (services, mut pods) = (Services::of(objects), HashMap::<_, Vec<_>>::new());
+    let services = Services::of(objects);
+    let mut pods = HashMap::<_, Vec<_>>::new();
     objects.pods.iter().for_each(|pod| pods.entry(pod.owner.as_str()).or_default().push(pod));
     let mut workloads = Vec::new();
     for (name, workload) in &objects.workloads {

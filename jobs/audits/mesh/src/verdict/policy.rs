@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Options,
-    objects::{Meta, Place},
+    objects::{Meta, ObjectLocation},
     ports::image_name,
 };
 
@@ -31,12 +31,12 @@ const MONITORING_IMAGES: [&str; 14] = [
     "opentelemetry-collector",
 ];
 
-pub fn of_kube_system(meta: &Meta, place: &Place) -> Option<Finding> {
+pub fn of_kube_system(meta: &Meta, place: &ObjectLocation) -> Option<Finding> {
     let remedy = format!("Set `{INJECT}: \"disabled\"` in `metadata.annotations`.");
     matches!(inject_of(meta), Some("enabled" | "ingress")).then(|| in_kube_system(place, &remedy))
 }
 
-pub fn in_kube_system(place: &Place, remedy: &str) -> Finding {
+pub fn in_kube_system(place: &ObjectLocation, remedy: &str) -> Finding {
     place.finding(
         CODE,
         Severity::Warn,

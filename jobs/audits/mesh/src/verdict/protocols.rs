@@ -20,8 +20,8 @@ type Route<'a> = (&'a Service, &'a ServicePort, u16);
 
 pub fn judge(subject: &Subject, services: &[&Service]) -> Vec<Finding> {
     let Subject { workload, config, .. } = subject;
-    let (opaque, skipped) =
-        (subject.ports(OPAQUE, &config.opaque), subject.ports(SKIP_INBOUND, &config.skip_inbound));
+    let opaque = subject.ports(OPAQUE, &config.opaque);
+    let skipped = subject.ports(SKIP_INBOUND, &config.skip_inbound);
     let target = |port: &ServicePort| port.target.parse().ok().or(workload.port_named(&port.target));
     let routes: Vec<Route> = services
         .iter()

@@ -82,7 +82,8 @@ pub fn find(sweep: &Sweep, symptom: Symptom) -> Vec<Cause> {
 }
 
 fn as_set_cover(evidence: &Evidence, patterns: &Patterns) -> (Vec<Culprit>, Problem) {
-    let (mut culprits, mut positions) = (Vec::new(), HashMap::new());
+    let mut culprits = Vec::new();
+    let mut positions = HashMap::new();
     let mut problem = Problem { sets: Vec::new(), holders: Vec::new() };
     for (failure, index) in evidence.failures.iter().zip(0..) {
         let mut holders = Vec::new();

@@ -37,7 +37,7 @@ pub struct Path {
 }
 
 #[derive(Debug, Clone)]
-pub struct Failure {
+pub struct FailedPath {
     pub path: Path,
     /// False for a failure that was never tried again. It counts only as part of a pattern.
     pub confirmed: bool,
@@ -48,7 +48,7 @@ pub struct Failure {
 #[derive(Debug, Default)]
 pub struct Evidence {
     pub layers: Vec<Layer>,
-    pub failures: Vec<Failure>,
+    pub failures: Vec<FailedPath>,
     pub working: Vec<Path>,
 }
 
@@ -147,7 +147,7 @@ impl Evidence {
                     }
                 };
                 let position = *positions.entry(path).or_insert_with(|| {
-                    evidence.failures.push(Failure { path, confirmed: false, probes: [None; 2] });
+                    evidence.failures.push(FailedPath { path, confirmed: false, probes: [None; 2] });
                     evidence.failures.len() - 1
                 });
                 let failure = &mut evidence.failures[position];

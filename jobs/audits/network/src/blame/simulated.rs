@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelwatch_agent::protocol::Failure;
+use keelwatch_agent::protocol::ProbeFailure;
 use keelwatch_results::network::{Check, ErrorClass, Network};
 
 use super::Explained;
@@ -67,7 +67,8 @@ pub fn sweep(hosts: u32, zones: u32, faults: &[Fault], seed: u64) -> Sweep {
         ..Default::default()
     };
     let hosts: Vec<_> = (0..hosts).map(host).collect();
-    let (peers, mut random) = (choose_peers(&hosts, None, seed), fastrand::Rng::with_seed(seed));
+    let peers = choose_peers(&hosts, None, seed);
+    let mut random = fastrand::Rng::with_seed(seed);
     let families = [Family::V4].into_iter().chain(faults.contains(&Fault::Ipv6).then_some(Family::V6));
     let mut jobs = Vec::new();
     for family in families {
@@ -85,7 +86,7 @@ pub fn sweep(hosts: u32, zones: u32, faults: &[Fault], seed: u64) -> Sweep {
                 let mut tries: Vec<Try> = Vec::new();
                 while tries.len() < 3 && tries.last().is_none_or(Result::is_err) {
                     let class = fault.or((random.u32(..1000) == 0).then_some(ErrorClass::Timeout));
-                    tries.push(class.map_or(Ok(Some(300)), |class| Err(Failure::new(class, ""))));
+                    tries.push(class.map_or(Ok(Some(300)), |class| Err(ProbeFailure::new(class, ""))));
                 }
                 let mut tally = Tally::default();
                 tally.add_round(&tries, 3, 0);

@@ -68,8 +68,8 @@ impl Patterns {
             if src == dest {
                 continue;
             }
-            let (counts, zones) =
-                (&mut layers[usize::from(layer)], (zone_of[src as usize], zone_of[dest as usize]));
+            let counts = &mut layers[usize::from(layer)];
+            let zones = (zone_of[src as usize], zone_of[dest as usize]);
             let between =
                 (zones.0.max(zones.1) != NO_GROUP).then(|| counts.between_zones.entry(zones).or_default());
             for count in [&mut counts.all, &mut counts.out_of[src as usize], &mut counts.into[dest as usize]]
@@ -94,7 +94,8 @@ impl Patterns {
     /// Each suspect that fits, with how many failing paths its pattern has in this layer.
     pub fn suspects(&self, path @ Path { layer, src, dest }: Path) -> impl Iterator<Item = (Culprit, u32)> {
         let counts = &self.layers[usize::from(layer)];
-        let (from, to) = (self.zone_of[src as usize], self.zone_of[dest as usize]);
+        let from = self.zone_of[src as usize];
+        let to = self.zone_of[dest as usize];
         let fitting = [
             (Culprit::Node(src), Some(counts.out_of[src as usize])),
             (Culprit::Node(dest), Some(counts.into[dest as usize])),
@@ -141,7 +142,8 @@ impl Patterns {
 
     fn crosses_sides(&self, Path { layer, src, dest }: Path) -> bool {
         let sides = &self.layers[usize::from(layer)].sides;
-        let (from, to) = (sides[src as usize], sides[dest as usize]);
+        let from = sides[src as usize];
+        let to = sides[dest as usize];
         from != to && from.max(to) != NO_GROUP
     }
 }
@@ -179,7 +181,8 @@ impl Groups {
     }
 
     fn join(&mut self, a: u32, b: u32) {
-        let (a, b) = (self.root(a), self.root(b));
+        let a = self.root(a);
+        let b = self.root(b);
         self.0[a.max(b) as usize] = a.min(b);
     }
 

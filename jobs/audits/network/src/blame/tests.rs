@@ -3,7 +3,7 @@ use std::{
     time::Duration,
 };
 
-use keelwatch_agent::protocol::Failure;
+use keelwatch_agent::protocol::ProbeFailure;
 use keelwatch_results::network::{
     Check, ErrorClass,
     Network::{self, Host, Pod},
@@ -23,7 +23,7 @@ const UNSURE: &str = "cannot tell";
 
 fn failing(class: ErrorClass) -> Tally {
     let mut tally = Tally::default();
-    tally.add_round(&vec![Err(Failure::new(class, "")); 3], 3, 0);
+    tally.add_round(&vec![Err(ProbeFailure::new(class, "")); 3], 3, 0);
     tally
 }
 
@@ -164,7 +164,8 @@ fn slow_paths_warn_and_ping_that_is_filtered_throughout_is_only_a_note() {
 /// Every size up to 500, with most cases on the small clusters where causes overlap.
 fn planted() -> impl Strategy<Value = (u32, Vec<Fault>, u64)> {
     prop_oneof![30 => 3..12u32, 8 => 12..60u32, 1 => 60..130u32, 1 => 301..=500u32].prop_flat_map(|hosts| {
-        let (host, network) = (0..hosts, prop::sample::select(vec![Network::Host, Network::Pod]));
+        let host = 0..hosts;
+        let network = prop::sample::select(vec![Network::Host, Network::Pod]);
         let link = move |(a, step): (u32, u32)| Fault::Link(a, (a + step) % hosts);
         let mut kinds = vec![
             (host.clone(), network.clone()).prop_map(|(host, network)| Fault::NodeIn(host, network)).boxed(),

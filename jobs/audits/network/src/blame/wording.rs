@@ -20,7 +20,7 @@ fn header_bytes(family: Family) -> u32 {
 }
 
 pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
-    let place = Place::of(sweep, cause);
+    let place = FaultLocation::of(sweep, cause);
     let (code, severity, what, remedy) = match cause.symptom {
         Symptom::Cut => (place.code, Severity::Fail, "Traffic does not get through", place.remedy.clone()),
         Symptom::Mtu => (
@@ -67,7 +67,7 @@ pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
     explained
 }
 
-struct Place {
+struct FaultLocation {
     subject: String,
     /// Such as "from w1 to w2".
     text: String,
@@ -76,7 +76,7 @@ struct Place {
     remedy: String,
 }
 
-impl Place {
+impl FaultLocation {
     fn new(code: &'static str, subject: impl Into<String>, text: String, remedy: impl Into<String>) -> Self {
         Self { subject: subject.into(), text, code, remedy: remedy.into() }
     }
@@ -162,7 +162,8 @@ impl Place {
         let (senders, receivers): (Vec<_>, Vec<_>) = others.partition(|(_, _, dest)| *dest == host);
         let peers: BTreeSet<_> =
             senders.iter().map(|(_, src, _)| src).chain(receivers.iter().map(|(_, _, dest)| dest)).collect();
-        let (peers, on_pods) = (count(peers.len(), "other node"), cause.networks_of(host) == [Network::Pod]);
+        let peers = count(peers.len(), "other node");
+        let on_pods = cause.networks_of(host) == [Network::Pod];
         let whom = if on_pods { format!("the pods on {name}") } else { name.to_owned() };
         let (code, text) = match (senders.is_empty(), receivers.is_empty()) {
             (true, _) => ("network.node-egress", format!("from {whom} to {peers}")),

@@ -125,7 +125,8 @@ pub fn read_config(
     };
     let agent_port =
         config.host_network.as_ref().and_then(|host| host.http_port).unwrap_or(DEFAULT_HOST_PORT);
-    let (mut specs, mut ids) = (Vec::new(), HashSet::new());
+    let mut specs = Vec::new();
+    let mut ids = HashSet::new();
     for (from, section) in [(Network::Host, config.host_network), (Network::Pod, config.pod_network)] {
         let NetworkConfig { jobs, default_period, .. } = section.unwrap_or_default();
         let written = default_period

@@ -9,7 +9,7 @@ use std::{
 
 use foldhash::{HashMap, HashMapExt};
 use jiff::Timestamp;
-use keelwatch_agent::protocol::Failure;
+use keelwatch_agent::protocol::ProbeFailure;
 use keelwatch_results::{
     Outcome, Scope,
     network::{Check, ErrorClass, Network},
@@ -127,7 +127,8 @@ impl Hour {
 
     fn add(&mut self, job: TextId, ends: (TextId, TextId), from_pod: bool, seen: Observation) {
         let [first, last] = self.span_ms.get_or_insert([seen.time_ms; 2]);
-        (*first, *last) = (seen.time_ms.min(*first), seen.time_ms.max(*last));
+        *first = seen.time_ms.min(*first);
+        *last = seen.time_ms.max(*last);
         let job = self.jobs.entry(job).or_default();
         job.from_pod = from_pod;
         let (tally, streak) = job.edges.entry(ends).or_default();
@@ -140,8 +141,9 @@ impl Hour {
             *streak = 0;
         } else {
             // NWPD stores no cause.
-            tally.note(&Failure::new(ErrorClass::Other, ""), seen.time_ms / 1_000);
-            (tally.failed, *streak) = (tally.failed + 1, streak.saturating_add(1));
+            tally.note(&ProbeFailure::new(ErrorClass::Other, ""), seen.time_ms / 1_000);
+            tally.failed = tally.failed + 1;
+            *streak = streak.saturating_add(1);
         }
         if let Some(problem) = &mut tally.problem {
             problem.ongoing = !seen.ok;
@@ -289,7 +291,8 @@ mod tests {
 
     /// Five nodes probe each other's pods `rounds` times. `fails` is given the source, destination and round.
     fn findings(rounds: u64, fails: impl Fn(usize, usize, u64) -> bool) -> Vec<String> {
-        let (folder, names) = (tempfile::tempdir().unwrap(), ["a", "b", "c", "d", "e"]);
+        let folder = tempfile::tempdir().unwrap();
+        let names = ["a", "b", "c", "d", "e"];
         for (src, name) in names.into_iter().enumerate() {
             let each = (0..rounds).flat_map(|round| (0..5).map(move |dest| (round, dest)));
             let seen: Vec<_> = each

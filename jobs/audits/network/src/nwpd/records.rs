@@ -52,7 +52,8 @@ pub fn read<'a>(
 
 fn record(marker: u8, mut message: &[u8]) -> Option<Record<'_>> {
     // Protobuf leaves out a field that is zero.
-    let (mut numbers, mut text) = ([0; 8], &[][..]);
+    let mut numbers = [0; 8];
+    let mut text = &[][..];
     while !message.is_empty() {
         let key = varint(&mut message)?;
         let value = varint(&mut message)?;
@@ -115,7 +116,8 @@ pub mod tests {
 
     /// A file of (job, source, destination, time in ms, ok).
     pub fn file(observations: &[(&str, &str, &str, u64, bool)]) -> Vec<u8> {
-        let (mut bytes, mut texts) = (framed(FILE_OPENED, b"00:00:00"), Vec::new());
+        let mut bytes = framed(FILE_OPENED, b"00:00:00");
+        let mut texts = Vec::new();
         for (job, src, dest, time_ms, ok) in observations {
             let [job, src, dest] = [job, src, dest].map(|text| {
                 if !texts.contains(&text) {
@@ -144,8 +146,8 @@ pub mod tests {
 
     #[test]
     fn a_file_that_is_cut_anywhere_loses_only_its_tail() {
-        let (one, two) =
-            (file(&[("j", "a", "b", 1, true)]), file(&[("j", "a", "b", 1, true), ("j", "a", "b", 2, false)]));
+        let one = file(&[("j", "a", "b", 1, true)]);
+        let two = file(&[("j", "a", "b", 1, true), ("j", "a", "b", 2, false)]);
         assert_eq!(observations(&two), (2, true));
         assert!((one.len() + 1..two.len()).all(|length| observations(&two[..length]) == (1, false)));
     }

@@ -8,7 +8,7 @@ use std::{
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use keelwatch_kube::{Cluster, Node};
-use keelwatch_node_jobs::{Agent, Backend, Fleet, Place, agent_name};
+use keelwatch_node_jobs::{Agent, AgentPlacement, Backend, Fleet, agent_name};
 use keelwatch_results::{
     network::{Check, Network},
     text::some_of,
@@ -48,7 +48,7 @@ pub async fn start(
     let ends = ends(swept.len(), options);
     let place = |(id, network): &End| {
         let in_service = *network == Network::Pod && site.hosts[*id as usize].pool.is_none();
-        Place { node: swept[*id as usize], network: *network, in_service }
+        AgentPlacement { node: swept[*id as usize], network: *network, in_service }
     };
     let working_time = options.warm_up
         + options.duration
@@ -107,7 +107,8 @@ fn apply_churn(site: &mut Site, before: &[Node], after: &[Node]) {
         member.gone = Some((GapKind::Churn, LEFT.to_owned()));
     }
     for gap in site.gaps.iter_mut().filter(|gap| !staying.contains(&*gap.host)) {
-        (gap.kind, gap.reason) = (GapKind::Churn, LEFT.to_owned());
+        gap.kind = GapKind::Churn;
+        gap.reason = LEFT.to_owned();
     }
     let known: HashSet<_> = before.iter().map(Node::name).collect();
     let joined = swept(after).into_iter().filter(|node| !known.contains(node.name()));

@@ -90,13 +90,15 @@ impl Site {
             }
         }
         for job in &mut sweep.jobs {
-            let (from, mesh) = (job.from, job.mesh());
+            let from = job.from;
+            let mesh = job.mesh();
             let is_gone = |end: End| gone.binary_search(&end).is_ok();
             job.edges.retain(|edge| {
                 !is_gone((edge.src, from)) && !mesh.is_some_and(|mesh| is_gone((edge.dest, mesh.network)))
             });
         }
-        (sweep.gaps, sweep.host_network_refused) = (self.gaps, self.host_network_refused);
+        sweep.gaps = self.gaps;
+        sweep.host_network_refused = self.host_network_refused;
         sweep.notes.extend(self.notes);
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use futures::{StreamExt, stream};
-use keelwatch_agent::protocol::{Outcome, Task};
+use keelwatch_agent::protocol::{ProbeResult, Task};
 
 use crate::{model::End, site::Site};
 
@@ -16,7 +16,7 @@ pub async fn run(
     agents: &[End],
     task: impl Fn(usize) -> Task,
     timeout: Duration,
-) -> Vec<Option<Outcome>> {
+) -> Vec<Option<ProbeResult>> {
     let mut shares: BTreeMap<End, Vec<usize>> = BTreeMap::new();
     for (index, agent) in agents.iter().enumerate() {
         shares.entry(*agent).or_default().push(index);
@@ -26,7 +26,8 @@ pub async fn run(
         let share = shares.remove(end)?;
         Some(async move { (*end, link.run(share.iter().copied().map(task).collect(), timeout).await, share) })
     });
-    let (mut outcomes, mut lost) = (vec![None; agents.len()], Vec::new());
+    let mut outcomes = vec![None; agents.len()];
+    let mut lost = Vec::new();
     let mut answers = stream::iter(running).buffer_unordered(AGENTS_AT_ONCE);
     while let Some((end, answer, share)) = answers.next().await {
         match answer {

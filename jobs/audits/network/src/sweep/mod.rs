@@ -9,7 +9,7 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_agent::protocol::{Outcome, Reading, Task};
+use keelwatch_agent::protocol::{ProbeResult, Reading, Task};
 use keelwatch_results::{
     network::{Check, ErrorClass},
     text::count,
@@ -125,8 +125,8 @@ impl Runner<'_> {
             sleep(WARM_UP_PAUSE).await;
             let mut broken: Vec<_> = trials.iter_mut().filter(|trial| trial.is_broken()).collect();
             broken.iter_mut().for_each(|trial| trial.tries.clear());
-            let (edges, elapsed): (HashSet<_>, _) =
-                (broken.iter().map(|trial| trial.edge).collect(), started.elapsed());
+            let edges: HashSet<_> = broken.iter().map(|trial| trial.edge).collect();
+            let elapsed = started.elapsed();
             self.try_each(broken).await;
             for trial in trials
                 .iter()
@@ -184,7 +184,8 @@ impl Runner<'_> {
         .await;
         for ((_, _, (job, edge)), outcome) in questions.into_iter().zip(heard) {
             if let Some(problem) = &mut self.sweep.jobs[job].edges[edge].tally.problem {
-                let arrived = matches!(outcome, Some(Outcome { reading: Some(Reading::Datagrams(1..)), .. }));
+                let arrived =
+                    matches!(outcome, Some(ProbeResult { reading: Some(Reading::Datagrams(1..)), .. }));
                 problem.answer_lost = arrived && problem.failure.class == ErrorClass::Timeout;
             }
         }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-use keelwatch_agent::protocol::{Failure, Mark, Outcome, Reading, Task};
+use keelwatch_agent::protocol::{Mark, ProbeFailure, ProbeResult, Reading, Task};
 use keelwatch_results::{
     network::{Check, ErrorClass},
     text,
@@ -60,39 +60,40 @@ impl Probes<'_> {
         })
     }
 
-    pub fn judge(&self, at: EdgeRef, outcome: Outcome, is_retry: bool) -> Try {
+    pub fn judge(&self, at: EdgeRef, outcome: ProbeResult, is_retry: bool) -> Try {
         let (job, edge) = self.sweep.edge(at);
-        let (sent, limit_us) = (u32::from(self.datagrams(is_retry)), self.options.max_latency.as_micros());
+        let sent = u32::from(self.datagrams(is_retry));
+        let limit_us = self.options.max_latency.as_micros();
         match outcome {
-            Outcome { failure: Some(Failure { class: ErrorClass::NoSuchName, detail }), .. }
+            ProbeResult { failure: Some(ProbeFailure { class: ErrorClass::NoSuchName, detail }), .. }
                 if job.target(edge).is_some_and(|target| target.discovered) =>
             {
-                Err(Failure::new(
+                Err(ProbeFailure::new(
                     ErrorClass::CouldNotRun,
                     format!("{detail} here; give the API server's address with --api-server"),
                 ))
             }
-            Outcome { failure: Some(failure), .. } => Err(Failure::new(
+            ProbeResult { failure: Some(failure), .. } => Err(ProbeFailure::new(
                 failure.class,
                 text::printable(&failure.detail).chars().take(200).collect::<String>(),
             )),
-            Outcome { reading: Some(Reading::Datagrams(echoed)), .. }
+            ProbeResult { reading: Some(Reading::Datagrams(echoed)), .. }
                 if sent.saturating_sub(echoed.into()) * 100 > sent * MAX_LOSS_PERCENT =>
             {
-                Err(Failure::new(
+                Err(ProbeFailure::new(
                     ErrorClass::Loss,
                     format!("{} of {sent} datagrams were lost", sent - u32::from(echoed)),
                 ))
             }
-            Outcome { reading: Some(Reading::Attempts(attempts @ 2..)), .. } => {
-                Err(Failure::new(ErrorClass::Retried, format!("a query needed {attempts} attempts")))
+            ProbeResult { reading: Some(Reading::Attempts(attempts @ 2..)), .. } => {
+                Err(ProbeFailure::new(ErrorClass::Retried, format!("a query needed {attempts} attempts")))
             }
-            Outcome { latency_us: Some(us), .. }
+            ProbeResult { latency_us: Some(us), .. }
                 if job.check == Check::Tcp && job.mesh().is_some() && u128::from(us) > limit_us =>
             {
-                Err(Failure::new(ErrorClass::Slow, format!("connecting took {}", text::latency(us))))
+                Err(ProbeFailure::new(ErrorClass::Slow, format!("connecting took {}", text::latency(us))))
             }
-            Outcome { latency_us, .. } => Ok(latency_us),
+            ProbeResult { latency_us, .. } => Ok(latency_us),
         }
     }
 

@@ -63,8 +63,8 @@ pub async fn run(settings: &Settings, storage: &Storage) -> Result<Gate> {
         settings.output.unwrap_or_default(),
     )?;
 
-    let (peers, options): (Vec<_>, _) =
-        (hosts.iter().map(|(peer, _, _)| peer.clone()).collect(), settings.network_options()?);
+    let peers: Vec<_> = hosts.iter().map(|(peer, _, _)| peer.clone()).collect();
+    let options = settings.network_options()?;
     let outcome = shutdown
         .interrupt(async { Ok(keelwatch_network::audit_peers(&peers, &key, &options, &progress).await) })
         .await?;
@@ -91,7 +91,7 @@ fn start_host(number: u32, key: &Key) -> Result<(Peer, Agent, Relay)> {
     let mut agent = Agent::new(AgentConfig {
         name: name.clone(),
         key: key.clone(),
-        obey_over_network: true,
+        take_orders_over_network: true,
         etc: "/etc".into(),
     });
     let address = agent.listen(([127, 0, 0, 1], 0).into())?;

@@ -49,7 +49,8 @@ pub async fn run(args: &InitArgs, settings: &Settings) -> Result<Gate> {
         .as_ref()
         .map_or(settings.mesh_options().linkerd_namespace, ObjectName::to_string);
     let secrets_home = args.anchor_namespace.as_ref().map_or(linkerd.clone(), ObjectName::to_string);
-    let (cluster, homes) = (settings.connect().await?, Homes { linkerd: &linkerd, anchor: &secrets_home });
+    let cluster = settings.connect().await?;
+    let homes = Homes { linkerd: &linkerd, anchor: &secrets_home };
 
     let present = Present::read(&cluster, &homes).await.map_err(Error::msg)?;
     let anchor = restored

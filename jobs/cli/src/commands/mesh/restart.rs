@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use keelwatch_input::{ObjectName, Span};
 use keelwatch_kube::Cluster;
 use keelwatch_results::{mesh::MeshData, text::printable, to_reviewable_json};
-use keelwatch_workloads::{Exclusions, Scene, advance};
+use keelwatch_workloads::{Exclusions, WorkloadSnapshot, advance};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
@@ -63,7 +63,8 @@ pub async fn run(args: &RestartArgs, settings: &Settings) -> Result<Gate> {
         logging::progress(&format!("Restarting {}", row.subject));
         if let Err(cause) = restart(&cluster, &row.subject, cutoff, args.workload_timeout.0).await {
             // Whatever broke this one is likely to break the next.
-            (row.state, row.detail) = ("failed", cause.to_string());
+            row.state = "failed";
+            row.detail = cause.to_string();
             break;
         }
         row.state = "restarted";
@@ -99,10 +100,12 @@ async fn choose(cluster: &Cluster, namespaces: &[String], audit: Option<&Setting
             workloads.filter(|workload| workload.stale).map(|workload| workload.subject),
         ));
     }
-    let scene =
-        Scene::read(cluster, Some(namespaces).filter(|only| only.len() == 1).map(|only| only[0].as_str()))
-            .await?;
-    let due = scene.due(&Exclusions::default(), |pod| {
+    let snapshot = WorkloadSnapshot::read(
+        cluster,
+        Some(namespaces).filter(|only| only.len() == 1).map(|only| only[0].as_str()),
+    )
+    .await?;
+    let due = snapshot.due(&Exclusions::default(), |pod| {
         let (kind, name) = pod.owner.clone().unwrap_or(("pod".to_owned(), pod.name.clone()));
         let is_chosen = stale
             .as_ref()

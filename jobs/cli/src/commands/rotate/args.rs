@@ -38,7 +38,7 @@ pub enum RotateCommand {
         force: bool,
 
         #[command(flatten)]
-        going: Box<GoingArgs>,
+        run_args: Box<RunArgs>,
 
         #[command(flatten, next_help_heading = "The new CA")]
         new_ca: Box<NewCaArgs>,
@@ -56,7 +56,7 @@ pub enum RotateCommand {
         until: Stage,
 
         #[command(flatten)]
-        going: Box<GoingArgs>,
+        run_args: Box<RunArgs>,
     },
     /// Stop after the step that is at work, with the cluster working and both keys kept
     Abort {
@@ -73,7 +73,7 @@ pub enum RotateCommand {
 }
 
 #[derive(Args)]
-pub struct GoingArgs {
+pub struct RunArgs {
     /// Do not show the plan and ask
     #[arg(short, long)]
     pub yes: bool,
@@ -143,7 +143,7 @@ fn stages() -> impl TypedValueParser<Value = Stage> {
     PossibleValuesParser::new(Stage::ALL.map(Stage::as_str)).try_map(|name| name.parse::<Stage>())
 }
 
-impl GoingArgs {
+impl RunArgs {
     pub fn request(&self, id: Option<&Name>, until: Stage, new_ca: &NewCaArgs) -> Result<Request> {
         let new_ca = match (&new_ca.ca_file, &new_ca.ca_secret) {
             (Some(file), _) => NewCa::File(file.display().to_string(), read_document(file)?),

@@ -16,7 +16,7 @@ use keelwatch_kube::{Cluster, ConnectOptions, Error as ApiError};
 use keelwatch_kubeadm::{Decision, Error, Ledger, Observer, Request, Tools};
 use keelwatch_results::{Outcome, rotation::Stage};
 
-use self::{args::GoingArgs, history::History};
+use self::{args::RunArgs, history::History};
 use crate::{
     gate::Gate,
     logging, output, reading,
@@ -36,9 +36,9 @@ struct Session<'a> {
 }
 
 impl RotateCommand {
-    pub fn going(&self) -> Option<&GoingArgs> {
+    pub fn run_args(&self) -> Option<&RunArgs> {
         match self {
-            Self::Run { going, .. } | Self::Rollback { going, .. } => Some(going),
+            Self::Run { run_args, .. } | Self::Rollback { run_args, .. } => Some(run_args),
             _ => None,
         }
     }
@@ -50,18 +50,18 @@ pub fn restore() -> Result<String> {
 
 pub async fn run(command: &RotateCommand, settings: &Settings, storage: &Storage) -> Result<Gate> {
     let mut shutdown = Shutdown::listen()?;
-    let spare = command.going().and_then(|going| going.kubeconfig_out.as_deref());
+    let spare = command.run_args().and_then(|run_args| run_args.kubeconfig_out.as_deref());
     let session = shutdown.interrupt(Session::open(settings, storage, spare)).await?;
     let gate = match command {
         RotateCommand::Plan { until, pace } => shutdown.interrupt(session.plan(*until, &pace.pace())).await,
-        RotateCommand::Run { id, until, force, going, new_ca } => {
-            let request = Request { force: *force, ..going.request(Some(id), *until, new_ca)? };
-            session.go(&request, going.yes, &mut shutdown).await
+        RotateCommand::Run { id, until, force, run_args, new_ca } => {
+            let request = Request { force: *force, ..run_args.request(Some(id), *until, new_ca)? };
+            session.go(&request, run_args.yes, &mut shutdown).await
         }
-        RotateCommand::Rollback { id, until, going } => {
+        RotateCommand::Rollback { id, until, run_args } => {
             let request =
-                Request { rollback: true, ..going.request(id.as_ref(), *until, &Default::default())? };
-            session.go(&request, going.yes, &mut shutdown).await
+                Request { rollback: true, ..run_args.request(id.as_ref(), *until, &Default::default())? };
+            session.go(&request, run_args.yes, &mut shutdown).await
         }
         RotateCommand::Abort { id, .. } => {
             shutdown.interrupt(session.abort(id.as_ref().map(|id| id.as_str()))).await
@@ -132,7 +132,8 @@ impl<'a> Session<'a> {
         if !is_confirmed {
             shutdown.interrupt(self.confirm(request)).await?;
         }
-        let (holder, stop) = (holder(), async { shutdown.next().await.to_owned() });
+        let holder = holder();
+        let stop = async { shutdown.next().await.to_owned() };
         let ended = tokio::select! {
             ended = Box::pin(keelwatch_kubeadm::run(&self.ledger, request, &tools, &self.history, &holder, stop)) => ended?,
             never = self.history.keep_saving() => never,
@@ -175,9 +176,9 @@ impl<'a> Session<'a> {
 
     fn print(&self, outcome: Outcome, fail_on: FailOn) -> Result<Gate> {
         let runs = [self.history.as_run(outcome)];
-        let standings = reading::standings_of(&runs, Default::default(), self.settings);
-        output::print_runs(&runs, &standings, self.settings)?;
-        Ok(Gate::after(&standings, self.settings.fail_on.unwrap_or(fail_on)))
+        let statuses = reading::statuses_of(&runs, Default::default(), self.settings);
+        output::print_runs(&runs, &statuses, self.settings)?;
+        Ok(Gate::after(&statuses, self.settings.fail_on.unwrap_or(fail_on)))
     }
 
     async fn now(&self) -> Timestamp {

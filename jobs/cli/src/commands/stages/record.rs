@@ -32,8 +32,10 @@ pub async fn find(
     plan: &Name,
     run: Option<&Name>,
 ) -> Result<Option<(Run, StagesData)>> {
-    let (folder, file) = (format!("{cluster}/{JOB}/"), run.map(|run| format!("/{run}.json")));
-    let (plan_name, prefix) = (plan.clone(), format!("/{plan}-"));
+    let folder = format!("{cluster}/{JOB}/");
+    let file = run.map(|run| format!("/{run}.json"));
+    let plan_name = plan.clone();
+    let prefix = format!("/{plan}-");
     let reading = storage.call(move |store| {
         let snapshot = match store.snapshot() {
             Err(Error::Missing | Error::NoBranch(_)) => return Ok((None, Vec::new())),

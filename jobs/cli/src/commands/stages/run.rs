@@ -218,7 +218,7 @@ impl<'a> Invocation<'a> {
         let runs = [recorder.as_run(&journal)];
         let printed = output::print_runs(
             &runs,
-            &reading::standings_of(&runs, Default::default(), self.settings),
+            &reading::statuses_of(&runs, Default::default(), self.settings),
             self.settings,
         );
         recorder.save(runs[0].clone()).await?;

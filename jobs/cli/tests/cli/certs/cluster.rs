@@ -59,7 +59,8 @@ fn one_certificate_in_600_namespaces_is_one_finding() {
 fn objects_that_keep_an_old_ca_are_reported_unless_a_rotation_explains_them() {
     let ssl = OpenSsl::new();
     ssl.ca("old", "/CN=old", 4000, EC);
-    let (old, mut scenario) = (ssl.text("old.crt"), cluster_with(""));
+    let old = ssl.text("old.crt");
+    let mut scenario = cluster_with("");
     let both = old.clone() + &scenario.tls.ca_pem;
     let shared = |cas: &str| {
         vec![config_map("kube-system", "extension-apiserver-authentication", json!({"client-ca-file": cas}))]
@@ -129,8 +130,11 @@ fn a_kind_that_is_forbidden_is_unknown_and_the_rest_is_judged() {
 
 #[test]
 fn a_short_life_is_fine_while_cert_manager_renews_on_time() {
-    let (ssl, mut scenario) = (OpenSsl::new(), cluster_with(""));
-    let (mut keys, mut secrets, mut certificates) = (Vec::new(), Vec::new(), Vec::new());
+    let ssl = OpenSsl::new();
+    let mut scenario = cluster_with("");
+    let mut keys = Vec::new();
+    let mut secrets = Vec::new();
+    let mut certificates = Vec::new();
     for (name, renewal_hours) in [("on-time", Some(4)), ("overdue", Some(-4)), ("by-hand", None)] {
         let Identity { ca_pem, certificate_pem, key_pem } = Identity::valid_between(-12, 12);
         secrets.push(

@@ -107,7 +107,8 @@ fn weak_keys_and_signatures_are_warnings_and_no_fault_of_the_chain() {
 
 #[test]
 fn manifests_give_findings_with_their_line_and_no_key_leaks() {
-    let (ssl, user) = (OpenSsl::new(), User::new());
+    let ssl = OpenSsl::new();
+    let user = User::new();
     ssl.ca("ca", "/CN=ca", 4000, EC);
     ssl.ca("twin", "/CN=ca", 4000, EC);
     ssl.leaf("leaf", "ca", "/CN=leaf", 100, "");
@@ -229,13 +230,14 @@ fn every_public_sample_reads_as_openssl_reads_it() {
     if !samples.exists() {
         return eprintln!("skipped: the shared samples are absent");
     }
-    let (ssl, mut compared) = (OpenSsl::new(), 0);
+    let ssl = OpenSsl::new();
+    let mut compared = 0;
     let folders = ["certs/enix", "certs/starlingx", "linkerd/identity"]
         .map(|folder| fs::read_dir(samples.join(folder)).unwrap());
     for file in folders.into_iter().flatten().map(|entry| entry.unwrap().path()) {
         let result = audit(&ssl, &format!("-f {}", file.display())).result();
-        let (listed, text) =
-            (result["data"]["certificates"].as_array().unwrap(), fs::read_to_string(&file).unwrap());
+        let listed = result["data"]["certificates"].as_array().unwrap();
+        let text = fs::read_to_string(&file).unwrap();
         let blocks: Vec<_> = text
             .split_inclusive("-----END CERTIFICATE-----")
             .filter(|block| block.contains("BEGIN"))

@@ -39,10 +39,11 @@ impl Drop for SmallDisk {
 #[ignore = "needs root"]
 fn as_root_a_full_or_read_only_disk_is_named_and_spoils_nothing() {
     each_of(&[&STORING, &[PRUNE, "report --out disk/site"]], |trial| {
-        let (user, disk) = (&trial.user, SmallDisk::mount(&trial.user, "disk"));
+        let user = &trial.user;
+        let disk = SmallDisk::mount(&trial.user, "disk");
         user.git(".", &format!("clone {REPO} disk/repo"));
-        let (run, before) =
-            (|| trial.command("--results disk/repo").ran(), user.git("disk/repo", "show-ref"));
+        let run = || trial.command("--results disk/repo").ran();
+        let before = user.git("disk/repo", "show-ref");
 
         disk.fill();
         trial.assert_failed(run(), "No space left on device");

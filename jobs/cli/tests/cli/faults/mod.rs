@@ -52,7 +52,8 @@ fn each_of(jobs: &[&[&'static str]], trial: impl Fn(Trial) + Sync) {
 impl Trial {
     fn of(job: &'static str) -> Self {
         let cluster = Scenario { lease_seconds: 40, ..Scenario::with_offsets(&[0]) }.start();
-        let (user, hosts) = (User::of(&cluster), Hosts::start(2));
+        let user = User::of(&cluster);
+        let hosts = Hosts::start(2);
         user.write("peers", hosts.peers());
         user.write("ca.pem", Identity::valid_between(-1, 1).ca_pem);
         user.write(
@@ -77,7 +78,8 @@ impl Trial {
     /// It ended well, what it printed is in the repo once, and Git finds the repo sound.
     #[track_caller]
     fn assert_landed(&self, ran: Ran, repo: impl AsRef<Path>) {
-        let (ran, stored) = (ran.exits(0), self.user.stored_runs(&repo, "main"));
+        let ran = ran.exits(0);
+        let stored = self.user.stored_runs(&repo, "main");
         match self.job {
             PRUNE => assert!((1..9).contains(&stored.iter().filter(|path| path.contains("/clock/")).count())),
             REVIEW => drop(self.user.git(&repo, "cat-file -e keelwatch-review/prod:prod/baseline.json")),

@@ -33,7 +33,8 @@ impl Drop for Replaced {
 #[test]
 #[ignore = "needs the lab"]
 fn hosts_hold_what_kubeadm_lists_and_each_fault_gives_its_finding() {
-    let (user, ssl) = (admin(), OpenSsl::new());
+    let user = admin();
+    let ssl = OpenSsl::new();
     let audit = || user.run(&format!("audit certs --hosts --image {IMAGE} -o json --log-level debug"));
     let clean = audit().exits(0);
     assert_eq!(clean.findings(), NONE);
@@ -106,7 +107,8 @@ fn hosts_hold_what_kubeadm_lists_and_each_fault_gives_its_finding() {
 #[test]
 #[ignore = "needs the lab"]
 fn the_cronjob_reads_secrets_and_hosts_only_once_it_is_told_to() {
-    let (mut install, ssl) = (Install::sync(), OpenSsl::new());
+    let mut install = Install::sync();
+    let ssl = OpenSsl::new();
     ssl.ca("web", "/CN=web", 3, EC);
     let files = [("tls.crt", &*ssl.text("web.crt")), ("tls.key", &ssl.text("web.key"))]
         .map(|(key, text)| (key, text.to_owned()));

@@ -30,7 +30,8 @@ fn our_objects() -> Vec<String> {
 }
 
 fn as_job(job: &str, arguments: &str) -> Ran {
-    let (user, account) = (admin(), format!("--as=system:serviceaccount:keelwatch:keelwatch-{job}"));
+    let user = admin();
+    let account = format!("--as=system:serviceaccount:keelwatch:keelwatch-{job}");
     user.command("kubectl").arg(account).args(arguments.split(' ')).ran()
 }
 
@@ -118,10 +119,11 @@ fn no_audit_reads_a_secret_or_starts_a_pod_but_its_own() {
 #[test]
 #[ignore = "needs the lab"]
 fn a_fast_clock_stops_the_mesh_stack_and_its_anchor_is_made_once() {
-    let (user, mut values) = (admin(), least_values());
+    let user = admin();
+    let mut values = least_values();
     values["keelwatch"]["image"] = json!({"repository": "lab.invalid/keelwatch", "tag": "dev"});
-    (values["mesh"]["enabled"], values["mesh"]["clockArgs"]) =
-        (json!(true), json!(["--quick", "--warn-skew=5s"]));
+    values["mesh"]["enabled"] = json!(true);
+    values["mesh"]["clockArgs"] = json!(["--quick", "--warn-skew=5s"]);
     user.fork(&values);
     let helmfile = |command: &str| {
         user.helmfile(&format!("-l name=mesh-clock-check -l name=mesh-trust-anchor --skip-deps {command}"))

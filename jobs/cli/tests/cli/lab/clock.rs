@@ -8,7 +8,8 @@ const KUBELETS: [&str; 3] = ["cp1", "w1", "w2"];
 #[test]
 #[ignore = "needs the lab"]
 fn the_cronjob_finds_a_fast_node_and_the_report_names_it_alone() {
-    let (install, _fast) = (Install::sync(), SimulatedNode::join("fast", 45_000));
+    let install = Install::sync();
+    let _fast = SimulatedNode::join("fast", 45_000);
     let job = install.run_job("clock");
     assert!(job.succeeded && job.pods == 1, "a finding must not fail or retry the Job:\n{}", job.log);
 

@@ -41,8 +41,9 @@ impl Project {
 
     /// On a shallow clone of `branch`, as a trigger makes.
     pub fn build(&self, file: &str, repo: &str, branch: &str, given: &[(&str, &str)]) -> Build {
-        let (user, build, workspace) =
-            (&self.user, read_yaml(file), format!("workspace-{:x}", fastrand::u32(..)));
+        let user = &self.user;
+        let build = read_yaml(file);
+        let workspace = format!("workspace-{:x}", fastrand::u32(..));
         user.git(".", &format!("clone --depth 1 --branch {branch} {repo} {workspace}"));
         let mut anonymous: url::Url = repo.parse().unwrap();
         anonymous.set_password(None).and(anonymous.set_username("")).unwrap();

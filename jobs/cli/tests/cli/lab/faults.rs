@@ -44,7 +44,8 @@ struct FaultyApi {
 impl FaultyApi {
     /// It serves the API server's own certificate, so that nothing but the fault is amiss.
     fn start() -> Self {
-        let (admin, port) = (admin(), free_port());
+        let admin = admin();
+        let port = free_port();
         let mut plain = admin.command("kubectl");
         plain.args(["proxy", "--reject-paths=^$", "--accept-hosts=.*", &format!("--port={port}")]);
         let _kubectl = Background::start(plain.stdout(Stdio::null()).stderr(Stdio::null()));

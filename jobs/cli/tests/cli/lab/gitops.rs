@@ -31,7 +31,8 @@ struct Team {
 #[ignore = "needs the lab"]
 fn a_bad_pull_request_fails_its_fix_deploys_and_a_fault_opens_a_review() {
     let team = Team::with_a_fork();
-    let (user, gitea) = (&team.install.user, &team.install.gitea);
+    let user = &team.install.user;
+    let gitea = &team.install.gitea;
 
     println!("\n1. The first merge builds the image and installs keelwatch.");
     team.merge("").ends(true, "The network audit is left out");
@@ -128,12 +129,15 @@ fn slow_an_older_commit_or_a_failed_gate_deploys_only_with_a_reason() {
 
 impl Team {
     fn with_a_fork() -> Self {
-        let (install, mut project) = (Install::prepare(), Project::new());
-        let (user, gitea) = (&install.user, &install.gitea);
+        let install = Install::prepare();
+        let mut project = Project::new();
+        let user = &install.user;
+        let gitea = &install.gitea;
         let repo = gitea.with_login(&gitea.create_repo("config"));
         let by_hand = |config: Value| json!({"suspend": true, "config": config});
         let mut review = by_hand(json!({}));
-        (review["enabled"], review["forge"]) = (true.into(), json!({"kind": "gitea"}));
+        review["enabled"] = true.into();
+        review["forge"] = json!({"kind": "gitea"});
         user.fork(&json!({"keelwatch": {
             "cluster": "lab",
             "image": {"repository": format!("{GATEWAY}:5000/keelwatch")},

@@ -38,8 +38,8 @@ impl Install {
     /// Jobs reach Gitea through a Service, and so need the cluster's DNS to push.
     pub fn with_git_by_name(values: Value) -> Self {
         Self::start(|url| {
-            let (user, port) =
-                (User::new(), url.split([':', '/']).find_map(|part| part.parse::<u16>().ok()).unwrap());
+            let user = User::new();
+            let port = url.split([':', '/']).find_map(|part| part.parse::<u16>().ok()).unwrap();
             let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "gitea"}, "spec": {"clusterIP": "None", "ports": [{"port": port}]}});
             let endpoints = json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": {"name": "gitea"}, "subsets": [{"addresses": [{"ip": GATEWAY}], "ports": [{"port": port}]}]});
             user.write("gitea.json", format!("{service}\n{endpoints}"));
@@ -62,7 +62,8 @@ impl Install {
 
     /// What a user does before the first sync: a results repo, the namespace and the Secret.
     pub fn prepare() -> Self {
-        let (user, gitea) = (admin(), Gitea::start(GATEWAY, None));
+        let user = admin();
+        let gitea = Gitea::start(GATEWAY, None);
         let url = gitea.create_repo("results");
         let install =
             Self { values: vec![json!({"results": {"url": url}})], rotation: json!({}), url, gitea, user };

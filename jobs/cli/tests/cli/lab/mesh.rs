@@ -34,7 +34,9 @@ fn deployment(name: &str, annotations: Value, anchors: Option<&str>, port: u16) 
 #[test]
 #[ignore = "needs the lab"]
 fn an_anchor_is_made_once_live_objects_are_judged_as_their_files_and_only_the_stale_restart() {
-    let (user, ssl, _namespaces) = (admin(), OpenSsl::new(), Namespaces);
+    let user = admin();
+    let ssl = OpenSsl::new();
+    let _namespaces = Namespaces;
     load_shell_image();
     let made = user.run("mesh init --backup anchor.pem --log-level debug").exits(0).never_shows("PRIVATE");
     assert!(made.stdout.contains("secret/linkerd/linkerd-trust-anchor and configmap/"));

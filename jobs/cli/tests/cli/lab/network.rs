@@ -148,7 +148,8 @@ fn a_node_whose_kubelet_is_out_of_reach_is_judged_by_its_peers_and_gets_the_cond
 #[test]
 #[ignore = "needs the lab"]
 fn under_restricted_pod_security_the_pod_network_is_swept_and_a_pod_that_never_starts_is_not_covered() {
-    let (user, _no_kubelet) = (admin(), SimulatedNode::join("phantom", 0));
+    let user = admin();
+    let _no_kubelet = SimulatedNode::join("phantom", 0);
     let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
     user.write(
         "namespace.json",

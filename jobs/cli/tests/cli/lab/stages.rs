@@ -31,7 +31,8 @@ impl Witness {
 /// `SAY` in the stages is a command that calls the witness with the argument after it.
 fn with_plan(stages: &str) -> (User, Witness) {
     stdout_of(Command::new(source_root().join("ci/lab")).args(["image", SHELL_IMAGE, "/bin/bash"]));
-    let (user, listener) = (admin(), TcpListener::bind((GATEWAY, 0)).unwrap());
+    let user = admin();
+    let listener = TcpListener::bind((GATEWAY, 0)).unwrap();
     listener.set_nonblocking(true).unwrap();
     let port = listener.local_addr().unwrap().port();
     let say = format!("bash, -c, 'exec 3<>/dev/tcp/{GATEWAY}/{port} && echo \"$0\" >&3 && cat <&3'");
@@ -80,7 +81,8 @@ fn a_killed_runner_is_followed_by_one_that_adopts_its_jobs_and_each_step_runs_on
 
     let lease_holder =
         || kubectl("get leases -l app.kubernetes.io/name=keelwatch -o jsonpath={..holderIdentity}");
-    let (killed, second) = (lease_holder(), start(""));
+    let killed = lease_holder();
+    let second = start("");
     wait_for("the Lease to be taken over", 90, || (lease_holder() != killed).then_some(()));
     drop(call);
     assert_eq!(second.ran().exits(0).findings(), ["info stages.approval stage/lab/go-ahead"]);
@@ -127,7 +129,8 @@ fn a_job_that_fails_or_cannot_start_says_why_and_a_lost_lease_stops_the_runner()
 #[test]
 #[ignore = "needs the lab"]
 fn exported_workflows_pass_strict_validation_against_argos_crd() {
-    let (user, crd) = (admin(), source_root().join("../shared/samples/schemas/argo-workflow-crd.yaml.gz"));
+    let user = admin();
+    let crd = source_root().join("../shared/samples/schemas/argo-workflow-crd.yaml.gz");
     if !crd.exists() {
         return eprintln!("skipped: Argo's CRD is in the shared samples, which are absent");
     }

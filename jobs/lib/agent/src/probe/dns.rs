@@ -20,7 +20,7 @@ use tokio::{
 use super::Prober;
 use crate::{
     any_address_like,
-    protocol::{Failure, Outcome, Reading},
+    protocol::{ProbeFailure, ProbeResult, Reading},
 };
 
 const ATTEMPTS: u16 = 3;
@@ -40,16 +40,20 @@ pub struct Resolved {
 }
 
 impl Prober<'_> {
-    pub(super) async fn lookup(&self, name: &str, expect: Option<IpAddr>) -> Result<Outcome, Failure> {
+    pub(super) async fn lookup(
+        &self,
+        name: &str,
+        expect: Option<IpAddr>,
+    ) -> Result<ProbeResult, ProbeFailure> {
         let started = Instant::now();
         let Resolved { addresses, attempts } = self.resolver.resolve(name, self.timeout).await?;
         match expect.filter(|expected| !addresses.contains(expected)) {
             Some(expected) => {
-                Err(Failure::new(ErrorClass::WrongAnswer, format!("got {addresses:?}, not {expected}")))
+                Err(ProbeFailure::new(ErrorClass::WrongAnswer, format!("got {addresses:?}, not {expected}")))
             }
-            None => Ok(Outcome {
+            None => Ok(ProbeResult {
                 reading: Some(Reading::Attempts(attempts)),
-                ..Outcome::after(started.elapsed())
+                ..ProbeResult::after(started.elapsed())
             }),
         }
     }
@@ -80,7 +84,7 @@ impl Resolver {
     }
 
     /// A name with a final dot skips the search path. `patience` is spread over the attempts of one query.
-    pub async fn resolve(&self, name: &str, patience: Duration) -> Result<Resolved, Failure> {
+    pub async fn resolve(&self, name: &str, patience: Duration) -> Result<Resolved, ProbeFailure> {
         let mut resolved = Resolved { addresses: self.in_hosts_file(name), attempts: 1 };
         for candidate in self.candidates(name) {
             if !resolved.addresses.is_empty() {
@@ -104,7 +108,7 @@ impl Resolver {
             }
         }
         match resolved.addresses[..] {
-            [] => Err(Failure::new(ErrorClass::NoSuchName, format!("{name} has no address"))),
+            [] => Err(ProbeFailure::new(ErrorClass::NoSuchName, format!("{name} has no address"))),
             _ => Ok(resolved),
         }
     }
@@ -128,7 +132,7 @@ impl Resolver {
         candidates
     }
 
-    async fn ask(&self, name: &Name, kind: RecordType, patience: Duration) -> Result<Resolved, Failure> {
+    async fn ask(&self, name: &Name, kind: RecordType, patience: Duration) -> Result<Resolved, ProbeFailure> {
         let mut problem = String::new();
         for (attempts, server) in (1..=ATTEMPTS).zip(self.servers.iter().cycle()) {
             let cause = match timeout(patience / 2, exchange(*server, name, kind)).await {
@@ -148,12 +152,13 @@ impl Resolver {
             };
             problem = format!("{cause} from {}, in {attempts} attempts", server.ip());
         }
-        Err(Failure::new(ErrorClass::Dns, problem))
+        Err(ProbeFailure::new(ErrorClass::Dns, problem))
     }
 }
 
 async fn exchange(server: SocketAddr, name: &Name, kind: RecordType) -> std::io::Result<Message> {
-    let (mut query, mut edns) = (Message::query(), Edns::new());
+    let mut query = Message::query();
+    let mut edns = Edns::new();
     edns.set_max_payload(MAX_ANSWER_BYTES);
     query.add_query(Query::query(name.clone(), kind)).set_edns(edns).metadata.recursion_desired = true;
     let socket = UdpSocket::bind(any_address_like(server.ip())).await?;
@@ -197,7 +202,8 @@ mod tests {
         let asked = Arc::new(Mutex::new(Vec::new()));
         let log = asked.clone();
         tokio::spawn(async move {
-            let (mut buffer, mut seen) = ([0; 512], HashSet::new());
+            let mut buffer = [0; 512];
+            let mut seen = HashSet::new();
             while let Ok((length, peer)) = socket.recv_from(&mut buffer).await {
                 let mut message = Message::from_vec(&buffer[..length]).unwrap().into_response();
                 let query = message.queries[0].clone();

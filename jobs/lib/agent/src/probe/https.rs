@@ -24,7 +24,7 @@ use tokio::{
 use super::Prober;
 use crate::{
     now_us,
-    protocol::{Failure, Https, Outcome, Reading},
+    protocol::{Https, ProbeFailure, ProbeResult, Reading},
 };
 
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -50,19 +50,19 @@ struct Connection {
 }
 
 impl Prober<'_> {
-    pub(super) async fn https(&self, server: &Https) -> Result<Outcome, Failure> {
+    pub(super) async fn https(&self, server: &Https) -> Result<ProbeResult, ProbeFailure> {
         let started = Instant::now();
         let (status, _) = self.get(&mut self.open(server).await?, server).await?;
         if !server.statuses.is_empty() && !server.statuses.contains(&status.as_u16()) {
-            return Err(Failure::new(
+            return Err(ProbeFailure::new(
                 ErrorClass::Status,
                 format!("it answered {status}, not one of {:?}", server.statuses),
             ));
         }
-        Ok(Outcome::after(started.elapsed()))
+        Ok(ProbeResult::after(started.elapsed()))
     }
 
-    pub(super) async fn date(&self, server: &Https, at_us: i64) -> Result<Outcome, Failure> {
+    pub(super) async fn date(&self, server: &Https, at_us: i64) -> Result<ProbeResult, ProbeFailure> {
         let mut connection = self.open(server).await?;
         // The first request on a connection is slower, and slower one way than the other.
         self.get(&mut connection, server).await?;
@@ -77,12 +77,18 @@ impl Prober<'_> {
         let received_us = now_us();
         let date =
             headers.get(header::DATE).and_then(|date| jiff::fmt::rfc2822::parse(date.to_str().ok()?).ok());
-        let date = date.ok_or_else(|| Failure::new(ErrorClass::Other, "the answer has no Date header"))?;
-        Ok(Outcome::of(Reading::Date { sent_us, received_us, date_us: date.timestamp().as_microsecond() }))
+        let date =
+            date.ok_or_else(|| ProbeFailure::new(ErrorClass::Other, "the answer has no Date header"))?;
+        Ok(ProbeResult::of(Reading::Date {
+            sent_us,
+            received_us,
+            date_us: date.timestamp().as_microsecond(),
+        }))
     }
 
-    async fn open(&self, server: &Https) -> Result<Connection, Failure> {
-        let tls_failure = |error: &dyn std::fmt::Display| Failure::new(ErrorClass::Tls, error.to_string());
+    async fn open(&self, server: &Https) -> Result<Connection, ProbeFailure> {
+        let tls_failure =
+            |error: &dyn std::fmt::Display| ProbeFailure::new(ErrorClass::Tls, error.to_string());
         let name = server.server_name.as_ref().unwrap_or(&server.host).trim_end_matches('.').to_owned();
         let name = ServerName::try_from(name).map_err(|error| tls_failure(&error))?;
         let connector = tokio_rustls::TlsConnector::from(Arc::new(
@@ -107,7 +113,7 @@ impl Prober<'_> {
         &self,
         connection: &mut Connection,
         server: &Https,
-    ) -> Result<(StatusCode, HeaderMap), Failure> {
+    ) -> Result<(StatusCode, HeaderMap), ProbeFailure> {
         let name = server.server_name.as_ref().unwrap_or(&server.host);
         let host = if name.contains(':') { format!("[{name}]") } else { name.clone() };
         let request = Request::get(&server.path)
@@ -127,8 +133,8 @@ impl Prober<'_> {
     }
 }
 
-fn http_failure(error: impl std::error::Error) -> Failure {
-    Failure::new(ErrorClass::Other, error.to_string())
+fn http_failure(error: impl std::error::Error) -> ProbeFailure {
+    ProbeFailure::new(ErrorClass::Other, error.to_string())
 }
 
 fn tls_config(server: &Https) -> Result<ClientConfig, rustls::Error> {

@@ -19,7 +19,7 @@ use tokio::{
 
 use crate::{
     Shared,
-    protocol::{Failure, Outcome, Reading, Task},
+    protocol::{ProbeFailure, ProbeResult, Reading, Task},
 };
 
 pub struct Prober<'a> {
@@ -30,26 +30,26 @@ pub struct Prober<'a> {
 }
 
 impl Prober<'_> {
-    pub async fn run(&self, task: &Task) -> Outcome {
+    pub async fn run(&self, task: &Task) -> ProbeResult {
         let outcome = match task {
             Task::Peer { to, name, mark } => self.peer(*to, name.as_deref(), *mark).await,
             Task::Bracket { to, mark, upload } => Ok(self.bracket(*to, *mark, *upload).await),
             Task::Udp { to, mark, count } => self.udp(*to, *mark, *count).await,
-            Task::Heard { mark } => Ok(Outcome::of(Reading::Datagrams(self.shared.heard.count(*mark)))),
+            Task::Heard { mark } => Ok(ProbeResult::of(Reading::Datagrams(self.shared.heard.count(*mark)))),
             Task::Time { to } => self.time(*to).await,
             Task::Ping { to } => self.ping(*to).await,
             Task::Connect { host, port } => {
-                self.connect_to_host(host, *port).await.map(|(_, took)| Outcome::after(took))
+                self.connect_to_host(host, *port).await.map(|(_, took)| ProbeResult::after(took))
             }
             Task::Lookup { name, expect } => self.lookup(name, *expect).await,
             // Boxed, since TLS state would make every other probe as large.
             Task::Https(server) => Box::pin(self.https(server)).await,
             Task::Date { server, at_us } => Box::pin(self.date(server, *at_us)).await,
         };
-        outcome.unwrap_or_else(|failure| Outcome { failure: Some(failure), ..Default::default() })
+        outcome.unwrap_or_else(|failure| ProbeResult { failure: Some(failure), ..Default::default() })
     }
 
-    async fn connect(&self, to: SocketAddr) -> Result<(TcpStream, Duration), Failure> {
+    async fn connect(&self, to: SocketAddr) -> Result<(TcpStream, Duration), ProbeFailure> {
         let started = Instant::now();
         let stream =
             self.step(ErrorClass::Timeout, "no answer to the connection", TcpStream::connect(to)).await?;
@@ -59,7 +59,7 @@ impl Prober<'_> {
     }
 
     /// As a client would: one address that works is enough.
-    async fn connect_to_host(&self, host: &str, port: u16) -> Result<(TcpStream, Duration), Failure> {
+    async fn connect_to_host(&self, host: &str, port: u16) -> Result<(TcpStream, Duration), ProbeFailure> {
         const MAX_ADDRESSES: usize = 3;
         let addresses = match host.parse() {
             Ok(address) => vec![address],
@@ -72,21 +72,22 @@ impl Prober<'_> {
                 Err(failure) => first_failure = first_failure.or(Some(failure)),
             }
         }
-        Err(first_failure.unwrap_or_else(|| Failure::new(ErrorClass::NoSuchName, "the name has no address")))
+        Err(first_failure
+            .unwrap_or_else(|| ProbeFailure::new(ErrorClass::NoSuchName, "the name has no address")))
     }
 
     /// If the step times out, it fails as `class`, with `what` as the detail.
-    async fn step<T, E: Into<Failure>>(
+    async fn step<T, E: Into<ProbeFailure>>(
         &self,
         class: ErrorClass,
         what: &str,
         step: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, Failure> {
-        timeout(self.timeout, step).await.map_err(|_| Failure::new(class, what))?.map_err(Into::into)
+    ) -> Result<T, ProbeFailure> {
+        timeout(self.timeout, step).await.map_err(|_| ProbeFailure::new(class, what))?.map_err(Into::into)
     }
 }
 
-impl Outcome {
+impl ProbeResult {
     fn after(latency: Duration) -> Self {
         Self { latency_us: Some(latency.as_micros().try_into().unwrap_or(u32::MAX)), ..Default::default() }
     }

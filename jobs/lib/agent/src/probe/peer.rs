@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::Prober;
 use crate::{
-    protocol::{Failure, Mark, Outcome, Reading},
+    protocol::{Mark, ProbeFailure, ProbeResult, Reading},
     wire::{self, ACK, FOR_PROBE, Greeting, Identity, PAYLOAD_BYTES},
 };
 
@@ -24,12 +24,13 @@ impl Prober<'_> {
         to: SocketAddr,
         name: Option<&str>,
         mark: Mark,
-    ) -> Result<Outcome, Failure> {
-        self.exchange(to, name, mark, [PAYLOAD_BYTES; 2]).await.map(Outcome::after)
+    ) -> Result<ProbeResult, ProbeFailure> {
+        self.exchange(to, name, mark, [PAYLOAD_BYTES; 2]).await.map(ProbeResult::after)
     }
 
-    pub(super) async fn bracket(&self, to: SocketAddr, mark: Mark, upload: bool) -> Outcome {
-        let (mut passes, mut stalls) = (KNOWN_TO_PASS, PAYLOAD_BYTES);
+    pub(super) async fn bracket(&self, to: SocketAddr, mark: Mark, upload: bool) -> ProbeResult {
+        let mut passes = KNOWN_TO_PASS;
+        let mut stalls = PAYLOAD_BYTES;
         for _ in 0..BRACKET_ROUNDS {
             let stride = (stalls - passes).div_ceil(SIZES_PER_ROUND + 1);
             let sizes: Vec<u32> = (passes + stride..stalls).step_by(stride as usize).collect();
@@ -42,7 +43,7 @@ impl Prober<'_> {
             passes = largest.unwrap_or(passes);
             stalls = sizes.into_iter().find(|size| *size > passes).unwrap_or(stalls);
         }
-        Outcome::of(Reading::Bracket { passes, stalls })
+        ProbeResult::of(Reading::Bracket { passes, stalls })
     }
 
     /// Returns the time to connect.
@@ -52,7 +53,7 @@ impl Prober<'_> {
         name: Option<&str>,
         mark: Mark,
         [upload, download]: [u32; 2],
-    ) -> Result<Duration, Failure> {
+    ) -> Result<Duration, ProbeFailure> {
         let key = &self.shared.config.key;
         let (stream, took) = self.connect(to).await?;
         let mut stream = BufReader::with_capacity(512, stream);
@@ -70,7 +71,7 @@ impl Prober<'_> {
                 Identity::NotAnAgent => Some("something that is not an agent answered".to_owned()),
             };
         if let Some(who) = impostor {
-            return Err(Failure::new(ErrorClass::WrongPeer, format!("{who} at {to}")));
+            return Err(ProbeFailure::new(ErrorClass::WrongPeer, format!("{who} at {to}")));
         }
 
         let send = async {

@@ -10,13 +10,13 @@ use socket2::{Domain, Protocol, Socket, Type};
 use tokio::{net::UdpSocket, time::Instant};
 
 use super::Prober;
-use crate::protocol::{Failure, Outcome};
+use crate::protocol::{ProbeFailure, ProbeResult};
 
 const NOT_PERMITTED: &str =
     "ICMP sockets are not permitted: the sysctl net.ipv4.ping_group_range must include the agent's group";
 
 impl Prober<'_> {
-    pub(super) async fn ping(&self, to: IpAddr) -> Result<Outcome, Failure> {
+    pub(super) async fn ping(&self, to: IpAddr) -> Result<ProbeResult, ProbeFailure> {
         let socket = open(to).map_err(cannot_open)?;
         socket.connect(SocketAddr::new(to, 0)).await?;
         let (request_type, reply_type) = if to.is_ipv4() { (8, 0) } else { (128, 129) };
@@ -32,7 +32,7 @@ impl Prober<'_> {
                     .last_chunk::<16>()
                     .is_some_and(|icmp| icmp[0] == reply_type && icmp[8..] == nonce)
                 {
-                    return io::Result::Ok(Outcome::after(started.elapsed()));
+                    return io::Result::Ok(ProbeResult::after(started.elapsed()));
                 }
             }
         };
@@ -51,9 +51,12 @@ fn open(to: IpAddr) -> io::Result<UdpSocket> {
 }
 
 /// Whatever the cause, nothing was sent, so nothing is known about the network.
-fn cannot_open(error: io::Error) -> Failure {
+fn cannot_open(error: io::Error) -> ProbeFailure {
     let denied = error.kind() == io::ErrorKind::PermissionDenied;
-    Failure::new(ErrorClass::CouldNotRun, if denied { NOT_PERMITTED.to_owned() } else { error.to_string() })
+    ProbeFailure::new(
+        ErrorClass::CouldNotRun,
+        if denied { NOT_PERMITTED.to_owned() } else { error.to_string() },
+    )
 }
 
 fn echo_request(kind: u8, nonce: [u8; 8]) -> [u8; 16] {

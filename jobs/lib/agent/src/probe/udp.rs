@@ -13,7 +13,7 @@ use crate::{
     any_address_like,
     key::Proof,
     now_us,
-    protocol::{Failure, Mark, Outcome, Reading},
+    protocol::{Mark, ProbeFailure, ProbeResult, Reading},
     wire::Datagram,
 };
 
@@ -31,10 +31,16 @@ struct Echo {
 }
 
 impl Prober<'_> {
-    pub(super) async fn udp(&self, to: SocketAddr, mark: Mark, count: u16) -> Result<Outcome, Failure> {
+    pub(super) async fn udp(
+        &self,
+        to: SocketAddr,
+        mark: Mark,
+        count: u16,
+    ) -> Result<ProbeResult, ProbeFailure> {
         let echo = self.echo(to, mark).await?;
         let mut unanswered: Vec<Option<Instant>> = Vec::new();
-        let (mut echoed, mut quickest) = (0u16, None::<Duration>);
+        let mut echoed = 0u16;
+        let mut quickest = None::<Duration>;
         for burst in Vec::from_iter(0..count).chunks(BURST) {
             for sequence in burst {
                 unanswered.push(Some(Instant::now()));
@@ -50,31 +56,32 @@ impl Prober<'_> {
                 }
             }
         }
-        Ok(Outcome {
+        Ok(ProbeResult {
             reading: Some(Reading::Datagrams(echoed)),
-            ..quickest.map(Outcome::after).unwrap_or_default()
+            ..quickest.map(ProbeResult::after).unwrap_or_default()
         })
     }
 
     /// The peer read its clock between our sending and receiving. Each exchange narrows that further.
-    pub(super) async fn time(&self, to: SocketAddr) -> Result<Outcome, Failure> {
+    pub(super) async fn time(&self, to: SocketAddr) -> Result<ProbeResult, ProbeFailure> {
         let echo = self.echo(to, fastrand::u64(..)).await?;
         let mut bounds: Option<(i64, i64)> = None;
         for sequence in 0..TIME_EXCHANGES {
-            let (sent, until) = (now_us(), Instant::now() + self.timeout / 4);
+            let sent = now_us();
+            let until = Instant::now() + self.timeout / 4;
             echo.send(sequence).await?;
             while let Some(reply) = echo.receive(until).await? {
                 if reply.sequence == sequence {
-                    let (low, high) =
-                        (reply.time_us.saturating_sub(now_us()), reply.time_us.saturating_sub(sent));
+                    let low = reply.time_us.saturating_sub(now_us());
+                    let high = reply.time_us.saturating_sub(sent);
                     bounds = Some(bounds.map_or((low, high), |(l, h)| (l.max(low), h.min(high))));
                     break;
                 }
             }
         }
         let (low_us, high_us) =
-            bounds.ok_or_else(|| Failure::new(ErrorClass::Timeout, "no timestamp came back"))?;
-        Ok(Outcome::of(Reading::Offset { low_us, high_us }))
+            bounds.ok_or_else(|| ProbeFailure::new(ErrorClass::Timeout, "no timestamp came back"))?;
+        Ok(ProbeResult::of(Reading::Offset { low_us, high_us }))
     }
 
     async fn echo(&self, to: SocketAddr, mark: Mark) -> io::Result<Echo> {

@@ -18,7 +18,8 @@ pub struct Cell {
 
 /// `cells` are in order of column. Those left out were not probed.
 pub fn encode(cells: impl IntoIterator<Item = (usize, Cell)>) -> String {
-    let (mut runs, mut next): (Vec<(char, usize)>, _) = (Vec::new(), 0);
+    let mut runs: Vec<(char, usize)> = Vec::new();
+    let mut next = 0;
     for (column, cell) in cells {
         runs.extend((column > next).then(|| (NOT_PROBED, column - next)));
         match (runs.last_mut(), symbol(cell)) {
@@ -36,7 +37,9 @@ pub fn encode(cells: impl IntoIterator<Item = (usize, Cell)>) -> String {
 
 /// The probed cells among the first `columns`. A symbol that is not known is taken as not probed.
 pub fn decode(row: &str, columns: usize) -> Vec<(usize, Cell)> {
-    let (mut cells, mut next, mut count) = (Vec::new(), 0usize, 0usize);
+    let mut cells = Vec::new();
+    let mut next = 0usize;
+    let mut count = 0usize;
     for symbol in row.chars() {
         if let Some(digit) = symbol.to_digit(10) {
             count = count.saturating_mul(10).saturating_add(digit as usize);
@@ -44,7 +47,8 @@ pub fn decode(row: &str, columns: usize) -> Vec<(usize, Cell)> {
         }
         let end = next.saturating_add(count.max(1)).min(columns);
         cells.extend(cell(symbol).into_iter().flat_map(|cell| (next..end).map(move |column| (column, cell))));
-        (next, count) = (end, 0);
+        next = end;
+        count = 0;
     }
     cells
 }

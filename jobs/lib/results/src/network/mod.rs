@@ -240,7 +240,8 @@ impl NetworkData {
 
 fn fill_in<'a>(edge: &'a mut Edge, job: &JobData, dest: &str, cell: Cell) -> &'a Edge {
     dest.clone_into(&mut edge.dest);
-    (edge.status, edge.latency_us) = (cell.status, cell.latency_us);
+    edge.status = cell.status;
+    edge.latency_us = cell.latency_us;
     edge.observations = if cell.status == EdgeStatus::NotRun { 0 } else { job.observations_per_edge.max(1) };
     edge.failed = if cell.status == EdgeStatus::Failed { edge.observations } else { 0 };
     edge

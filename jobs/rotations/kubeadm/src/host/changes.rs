@@ -11,7 +11,7 @@ use keelwatch_results::rotation::Stage;
 use keelwatch_x509::{Bundle, Certificate, Material, PrivateKey, Request, issue::Authority};
 
 use super::{
-    Ask, Goal, Petition,
+    Ask, Goal, SigningRequest,
     disk::{self, Content, Ownership, Write},
 };
 
@@ -159,8 +159,8 @@ pub fn leftovers(root: &Root) -> Result<Vec<Write>, String> {
 pub fn authority_on_disk(root: &Root) -> Result<Authority, String> {
     let key =
         Material::read_whole(&read(root, CA_KEY)?).map_err(|cause| format!("{CA_KEY}: {cause}"))?.keys.pop();
-    let (key, cas) =
-        (key.ok_or(format!("{CA_KEY} holds no key"))?, Bundle::read(&read(root, CA_CERTIFICATE)?)?);
+    let key = key.ok_or(format!("{CA_KEY} holds no key"))?;
+    let cas = Bundle::read(&read(root, CA_CERTIFICATE)?)?;
     let own = cas
         .iter()
         .find(|ca| ca.key_id == key.id)
@@ -209,7 +209,7 @@ impl Signer<'_> {
         let request = Request::new(&old.subject, key)?;
         let new = match self {
             Self::Here(authority) => Some(authority.reissue_on_request(old, &request, now)?),
-            Self::Runner(ask) => ask(Some(&Petition { current: old.clone(), request }))?,
+            Self::Runner(ask) => ask(Some(&SigningRequest { current: old.clone(), request }))?,
         };
         let is_right = |new: &Certificate| {
             new.is_issued_by(&goal.target)

@@ -32,7 +32,8 @@ pub struct Facts {
     /// How it differs from what a rotation can handle.
     pub layout: Vec<String>,
     /// What does not work, or has not restarted since its files changed.
-    pub ailments: Vec<String>,
+    #[serde(rename = "ailments")]
+    pub health_problems: Vec<String>,
     pub key: Option<Sealed>,
 }
 
@@ -40,7 +41,7 @@ impl Facts {
     pub(super) fn gather(host: &Host, key_for: Option<&Address>) -> Result<Self, String> {
         let mut facts = Self::of_files(&host.root)?;
         facts.inventory = Inventory::take(&host.root, &host.address);
-        facts.ailments = health::ailments(host);
+        facts.health_problems = health::health_problems(host);
         if let Some(recipient) = key_for.filter(|_| facts.signs_with.is_some()) {
             // After an aborted rotation there may be no ca.key for the moment, and the signer is what is at hand.
             let signer = || {

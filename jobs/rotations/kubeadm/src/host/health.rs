@@ -20,14 +20,15 @@ const SETTLE_TIME: Duration = Duration::from_secs(90);
 
 impl Machine for Host<'_> {
     fn settle(&self) -> Result<(), String> {
-        let (mut processes, give_up) = (Processes::of(&self.root), Instant::now() + SETTLE_TIME);
+        let mut processes = Processes::of(&self.root);
+        let give_up = Instant::now() + SETTLE_TIME;
         loop {
             processes.restart_stale(false)?;
-            let ailments = ailments(self);
-            if ailments.is_empty() {
+            let health_problems = health_problems(self);
+            if health_problems.is_empty() {
                 return Ok(());
             } else if Instant::now() > give_up {
-                return Err(format!("after {} s, {}", SETTLE_TIME.as_secs(), ailments.join("; ")));
+                return Err(format!("after {} s, {}", SETTLE_TIME.as_secs(), health_problems.join("; ")));
             }
             sleep(Duration::from_millis(300));
         }
@@ -35,15 +36,15 @@ impl Machine for Host<'_> {
 }
 
 /// Each group is tried only if those before it are well, so that the first cause is what is told.
-pub fn ailments(host: &Host) -> Vec<String> {
+pub fn health_problems(host: &Host) -> Vec<String> {
     let checks: [fn(&Host) -> Vec<String>; 4] =
-        [|host| Processes::of(&host.root).ailments(), servers, kubeconfigs, api_server];
+        [|host| Processes::of(&host.root).health_problems(), servers, kubeconfigs, api_server];
     checks.iter().map(|check| check(host)).find(|found| !found.is_empty()).unwrap_or_default()
 }
 
 fn servers(host: &Host) -> Vec<String> {
     let inventory = Inventory::take(&host.root, &host.address);
-    let ailment =
+    let health_problem =
         |Served { by, from, chain }: &Served| match (chain, inventory.file(from).and_then(Entry::leaf)) {
             (Err(cause), _) => Some(format!("the {by} does not answer: {cause}")),
             (Ok(chain), Some(on_disk)) if by == "apiserver" && chain.first() != Some(on_disk) => {
@@ -59,7 +60,7 @@ fn servers(host: &Host) -> Vec<String> {
                 .map(|cause| format!("{component} does not answer: {cause}"))
         },
     );
-    inventory.served.iter().filter_map(ailment).chain(silent).collect()
+    inventory.served.iter().filter_map(health_problem).chain(silent).collect()
 }
 
 fn kubeconfigs(host: &Host) -> Vec<String> {
@@ -83,7 +84,7 @@ fn api_server(host: &Host) -> Vec<String> {
         .and_then(|pem| Bundle::read(&pem).ok())
         .unwrap_or_default();
     let status = |path: &str, client: &[u8]| tls::status_of((&address, port), path, &trusted, Some(client));
-    let mut ailments = Vec::new();
+    let mut health_problems = Vec::new();
     // A handshake does not tell which CAs a server takes clients from. A client from each of them does.
     for file in host.keys.list("").unwrap_or_default() {
         let Some(ca) = host.keys.read(&file).ok().and_then(|pem| Authority::read(&pem).ok()) else {
@@ -95,7 +96,7 @@ fn api_server(host: &Host) -> Vec<String> {
             && ca.certificate().is_valid_at(Timestamp::now())
         {
             let verb = if is_trusted { "does not take" } else { "still takes" };
-            ailments
+            health_problems
                 .push(format!("the API server {verb} clients of {} ({answer:?})", ca.certificate().label()));
         }
     }
@@ -104,19 +105,20 @@ fn api_server(host: &Host) -> Vec<String> {
         Access::read(host, &format!("{}/admin.conf", paths::KUBERNETES)).ok().and_then(|admin| admin.client);
     if let Some((admin, node)) = admin.zip(node_name(host)) {
         for path in ["/readyz".to_owned(), format!("/api/v1/nodes/{node}/proxy/healthz")] {
-            ailments.extend(
+            health_problems.extend(
                 expect(200, status(&path, &admin))
                     .err()
                     .map(|cause| format!("the API server's {path}: {cause}")),
             );
         }
     }
-    ailments
+    health_problems
 }
 
 /// In no group, and gone in a minute.
 fn probe_client(ca: &Authority) -> Result<String, String> {
-    let (key, now) = (PrivateKey::generate(KeyType::Ecdsa(256))?, Timestamp::now());
+    let key = PrivateKey::generate(KeyType::Ecdsa(256))?;
+    let now = Timestamp::now();
     let certificate = ca.issue(
         &"CN=keelwatch-probe".parse()?,
         Usage::Client,

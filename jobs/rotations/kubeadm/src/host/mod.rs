@@ -52,13 +52,13 @@ pub struct Goal {
 
 /// A worker's request. The certificate that it has shows which names it was granted.
 #[derive(Serialize, Deserialize)]
-pub struct Petition {
+pub struct SigningRequest {
     pub current: Certificate,
     pub request: Request,
 }
 
 /// Puts a petition to the runner; or with `None`, says that there are no more.
-pub type Ask<'a> = &'a dyn Fn(Option<&Petition>) -> Result<Option<Certificate>, String>;
+pub type Ask<'a> = &'a dyn Fn(Option<&SigningRequest>) -> Result<Option<Certificate>, String>;
 
 pub struct Host<'a> {
     pub root: Root,
@@ -74,7 +74,7 @@ trait Machine {
     fn settle(&self) -> Result<(), String>;
 }
 
-pub fn obey(order: &Order, host: &Host) -> Result<Facts, String> {
+pub fn execute(order: &Order, host: &Host) -> Result<Facts, String> {
     let disk = RealDisk(&host.root);
     match order {
         Order::Survey { key_for } => return Facts::gather(host, key_for.as_ref()),

@@ -38,14 +38,14 @@ impl<'a> Processes<'a> {
         Self { root, has_restarted_kubelet: false }
     }
 
-    pub fn ailments(&self) -> Vec<String> {
-        let ailment = |(name, kubeconfig)| match find(name, kubeconfig) {
+    pub fn health_problems(&self) -> Vec<String> {
+        let health_problem = |(name, kubeconfig)| match find(name, kubeconfig) {
             None => Some(format!("{name} is not running")),
             Some(process) => self
                 .staleness(name, kubeconfig, &process)
                 .map(|file| format!("{name} has not restarted since {file} changed")),
         };
-        self.components().filter_map(ailment).collect()
+        self.components().filter_map(health_problem).collect()
     }
 
     /// SIGTERM, after which systemd starts the kubelet again, and the kubelet the others. Gives their names.
@@ -100,8 +100,8 @@ impl<'a> Processes<'a> {
 
 /// The host's own: one of that name in a pod's network belongs to some other cluster.
 fn find(name: &str, kubeconfig: &str) -> Option<Process> {
-    let (own_network, kubeconfig) =
-        (fs::read_link("/proc/self/ns/net").ok()?, format!("{}/{kubeconfig}", paths::KUBERNETES));
+    let own_network = fs::read_link("/proc/self/ns/net").ok()?;
+    let kubeconfig = format!("{}/{kubeconfig}", paths::KUBERNETES);
     let candidate = |pid: i32| {
         let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
         let arguments: Vec<_> =

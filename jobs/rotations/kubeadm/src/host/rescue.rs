@@ -11,7 +11,8 @@ use super::{
 
 pub fn leave_program(root: &Root) -> Result<(), String> {
     let script = format!("{STATE_FOLDER}/keelwatch");
-    let (disk, runnable) = (RealDisk(root), Ownership { mode: 0o700, ..Ownership::private() });
+    let disk = RealDisk(root);
+    let runnable = Ownership { mode: 0o700, ..Ownership::private() };
     let maps = fs::read_to_string("/proc/self/maps")
         .map_err(|error| format!("cannot find this program's libraries: {error}"))?;
     let libraries: BTreeSet<_> = maps

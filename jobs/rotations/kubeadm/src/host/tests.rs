@@ -99,9 +99,10 @@ impl Lab {
         writes_left: usize,
         failures: usize,
     ) -> Result<(), String> {
-        let (root, goal) = (Root::new(host), self.goal(stage, target));
-        let ask = |petition: Option<&Petition>| {
-            petition.map(|it| gates::grant(it, "n1", &goal.old, target, Timestamp::now())).transpose()
+        let root = Root::new(host);
+        let goal = self.goal(stage, target);
+        let ask = |signing_request: Option<&SigningRequest>| {
+            signing_request.map(|it| gates::grant(it, "n1", &goal.old, target, Timestamp::now())).transpose()
         };
         let signer = if root.has(paths::API_SERVER_CERTIFICATE) {
             Signer::Here(target.clone())
@@ -161,7 +162,8 @@ fn snapshot(host: &Path) -> BTreeMap<String, (u32, u32, Vec<u8>)> {
         "d",
     ]));
     let describe = |path: &str| {
-        let (file, own) = (host.join(path), host.join(path).symlink_metadata().unwrap());
+        let file = host.join(path);
+        let own = host.join(path).symlink_metadata().unwrap();
         let content = fs::read_link(&file)
             .map_or_else(|_| fs::read(&file).unwrap(), |target| target.into_os_string().into_encoded_bytes());
         (path.to_owned(), (own.mode(), own.uid(), content))
@@ -172,7 +174,8 @@ fn snapshot(host: &Path) -> BTreeMap<String, (u32, u32, Vec<u8>)> {
 #[test]
 #[ignore = "needs kubeadm"]
 fn a_cut_after_any_write_leaves_a_host_that_works_and_can_go_on_or_back() {
-    let (lab, mut cuts) = (Lab::new("ECDSA-P256"), 0);
+    let lab = Lab::new("ECDSA-P256");
+    let mut cuts = 0;
     for host in ["cp", "worker"].map(|name| lab.host(name)) {
         for stage in STAGES {
             let before = snapshot(&host);
@@ -205,10 +208,12 @@ fn a_cut_after_any_write_leaves_a_host_that_works_and_can_go_on_or_back() {
 #[ignore = "needs kubeadm"]
 fn after_a_whole_rotation_only_the_signer_has_changed_and_kubeadm_can_renew() {
     let lab = Lab::new("RSA-2048");
-    let (host, pki) = (lab.host("cp"), lab.host("cp/etc/kubernetes/pki"));
+    let host = lab.host("cp");
+    let pki = lab.host("cp/etc/kubernetes/pki");
     fs::set_permissions(pki.join("apiserver.crt"), fs::Permissions::from_mode(0o640)).unwrap();
     fs::write(pki.join("ca.crt"), lab.old.certificate().to_pem().replace('\n', "\r\n").trim_end()).unwrap();
-    let (before, root) = (snapshot(&host), Root::new(&host));
+    let before = snapshot(&host);
+    let root = Root::new(&host);
     let identities = |inventory: Inventory| {
         Vec::from_iter(inventory.entries.iter().filter(|entry| !entry.leaf().unwrap().is_ca).map(|entry| {
             (entry.leaf().unwrap().subject.as_bytes().to_vec(), entry.leaf().unwrap().sans.clone())
@@ -262,7 +267,8 @@ fn after_a_whole_rotation_only_the_signer_has_changed_and_kubeadm_can_renew() {
 fn a_step_that_leaves_its_host_unwell_takes_itself_back() {
     let lab = Lab::new("ECDSA-P256");
     for stage in STAGES {
-        let (host, before) = (lab.host("cp"), snapshot(&lab.host("cp")));
+        let host = lab.host("cp");
+        let before = snapshot(&lab.host("cp"));
         let failure = lab.step(&host, stage, &lab.new, usize::MAX, 1).unwrap_err();
         assert_eq!(failure, "the kubelet is down; the step was taken back, and the host works");
         assert!(snapshot(&host) == before);
@@ -279,7 +285,8 @@ fn a_step_that_leaves_its_host_unwell_takes_itself_back() {
 #[ignore = "needs kubeadm"]
 fn a_stage_out_of_turn_or_without_its_key_writes_nothing() {
     let lab = Lab::new("ECDSA-P256");
-    let (host, root) = (lab.host("cp"), Root::new(lab.host("cp")));
+    let host = lab.host("cp");
+    let root = Root::new(lab.host("cp"));
     assert!(lab.step(&host, Stage::HostsUpdateCerts, &lab.new, 0, 0).unwrap_err().contains("does not hold"));
     lab.reach(&host, Stage::HostsTrustBothCas, &lab.new);
     assert!(
@@ -296,7 +303,8 @@ fn a_stage_out_of_turn_or_without_its_key_writes_nothing() {
 #[ignore = "needs kubeadm"]
 fn the_gates_name_a_file_that_has_slipped_back() {
     let lab = Lab::new("ECDSA-P256");
-    let (host, admin) = (lab.host("cp"), lab.host("cp/etc/kubernetes/admin.conf"));
+    let host = lab.host("cp");
+    let admin = lab.host("cp/etc/kubernetes/admin.conf");
     let first = fs::read(&admin).unwrap();
     lab.reach(&host, Stage::HostsTrustBothCas, &lab.new);
     let second = fs::read(&admin).unwrap();
@@ -323,7 +331,7 @@ fn a_worker_is_granted_only_its_own_identity() {
         let request =
             Request::new(&current.subject, &PrivateKey::generate(current.key_type).unwrap()).unwrap();
         gates::grant(
-            &Petition { current, request },
+            &SigningRequest { current, request },
             node,
             &old.certificate().into(),
             &lab.new,
@@ -342,8 +350,8 @@ fn a_worker_is_granted_only_its_own_identity() {
 #[ignore = "needs kubeadm"]
 fn a_root_ca_that_etcd_or_the_api_server_could_not_do_without_is_refused() {
     let lab = Lab::new("ECDSA-P256");
-    let (kubernetes, layout) =
-        (lab.host("cp/etc/kubernetes"), || Facts::of_files(&Root::new(lab.host("cp"))).unwrap().layout);
+    let kubernetes = lab.host("cp/etc/kubernetes");
+    let layout = || Facts::of_files(&Root::new(lab.host("cp"))).unwrap().layout;
     fs::copy(kubernetes.join("pki/ca.crt"), kubernetes.join("pki/etcd/ca.crt")).unwrap();
     assert!(layout()[0].starts_with("etcd/ca.crt is the root CA too"));
     let manifest = kubernetes.join("manifests/kube-apiserver.yaml");

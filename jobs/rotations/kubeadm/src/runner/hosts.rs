@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, rc::Rc, time::Duration};
 use k8s_openapi::api::{batch::v1::Job, coordination::v1::Lease};
 use keelwatch_kube::{Collection, Node, ROTATION_RECORD};
 use keelwatch_node_files::paths;
-use keelwatch_node_jobs::{AgentOptions, Fleet, Visit};
+use keelwatch_node_jobs::{AgentOptions, Fleet, NodeTask};
 use keelwatch_results::{
     rotation::{HostRole, Stage},
     text::some_of,
@@ -80,22 +80,29 @@ impl Rotation<'_> {
         tracing::info!("{stage}: {name}");
 
         let record = self.record()?;
-        let (ca, old) = (self.ledger.key_of(&record.to).await?, record.old());
+        let ca = self.ledger.key_of(&record.to).await?;
+        let old = record.old();
         let sign = |question: &str| {
-            let petition =
+            let signing_request =
                 serde_json::from_str(question).map_err(|_| "the request cannot be read".to_owned());
-            json!(petition.and_then(|petition| gates::grant(&petition, name, &old, &ca, self.now())))
-                .to_string()
+            json!(signing_request.and_then(|signing_request| gates::grant(
+                &signing_request,
+                name,
+                &old,
+                &ca,
+                self.now()
+            )))
+            .to_string()
         };
         let order = Order::Reach(record.goal(stage));
-        let mut visit = visit_for(&order, !is_worker);
+        let mut task = task_for(&order, !is_worker);
         if is_worker && stage == Stage::HostsUpdateCerts {
-            visit.reply = Some(&sign);
+            task.reply = Some(&sign);
         }
-        let mut answer = self.send(&[&node], &visit).await?;
+        let mut answer = self.send(&[&node], &task).await?;
         let facts = answer.remove(name).unwrap_or(Err("it gave no answer".to_owned()))?;
         if let Some((_, reason)) = gates::shortfall(
-            &Facts { ailments: Vec::new(), ..facts },
+            &Facts { health_problems: Vec::new(), ..facts },
             &record.goal(stage),
             record.hosts[name].tried,
         ) {
@@ -112,8 +119,9 @@ impl Rotation<'_> {
 
     /// Removes the backups and the signer, which hold keys.
     pub(super) async fn clean_up(&self) -> Result<(), Error> {
-        let (nodes, old) = (self.require_same_nodes().await?, self.record()?.old());
-        all_answered(self.send(&Vec::from_iter(&nodes), &visit_for(&Order::CleanUp, false)).await?)?;
+        let nodes = self.require_same_nodes().await?;
+        let old = self.record()?.old();
+        all_answered(self.send(&Vec::from_iter(&nodes), &task_for(&Order::CleanUp, false)).await?)?;
         self.change_access(async |access| access.distrust(&old).await).await
     }
 
@@ -157,9 +165,9 @@ impl Rotation<'_> {
         let (control_plane, workers): (Vec<_>, Vec<_>) =
             nodes.iter().partition(|node| node.is_control_plane());
         let orders = [Order::Survey { key_for }, Order::Survey { key_for: None }];
-        let visits = [visit_for(&orders[0], with_keys), visit_for(&orders[1], false)];
+        let tasks = [task_for(&orders[0], with_keys), task_for(&orders[1], false)];
         let (mut answers, more) =
-            tokio::try_join!(self.send(&control_plane, &visits[0]), self.send(&workers, &visits[1]))?;
+            tokio::try_join!(self.send(&control_plane, &tasks[0]), self.send(&workers, &tasks[1]))?;
         answers.extend(more);
         let hosts = all_answered(answers)?;
         // A worker's word that it is of the control plane counts for nothing.
@@ -192,7 +200,8 @@ impl Rotation<'_> {
     }
 
     async fn shortfalls(&self, stage: Stage) -> Result<Vec<(String, Stage, String)>, Error> {
-        let (hosts, record) = (self.look_at_hosts().await?, self.record()?);
+        let hosts = self.look_at_hosts().await?;
+        let record = self.record()?;
         let goal = record.goal(stage);
         let judge = |(name, facts): (&String, &Facts)| {
             let (stage, reason) = gates::shortfall(facts, &goal, record.hosts.get(name)?.tried)?;
@@ -241,10 +250,10 @@ impl Rotation<'_> {
     async fn send(
         &self,
         nodes: &[&Node],
-        visit: &Visit<'_>,
+        task: &NodeTask<'_>,
     ) -> Result<BTreeMap<String, Result<Facts, String>>, Error> {
         let fleet = Fleet::new(self.cluster(), self.agent_options());
-        let answers = fleet.visit(nodes, visit).await.map_err(|error| Error::Refused(error.to_string()))?;
+        let answers = fleet.run_task(nodes, task).await.map_err(|error| Error::Refused(error.to_string()))?;
         if let Err(error) = fleet.remove().await {
             tracing::warn!("The Jobs are left to remove themselves: {error}");
         }
@@ -269,10 +278,10 @@ pub(super) fn cas_of_the_control_plane(hosts: &Survey) -> Bundle {
         .collect()
 }
 
-fn visit_for<'a>(order: &Order, with_keys: bool) -> Visit<'a> {
+fn task_for<'a>(order: &Order, with_keys: bool) -> NodeTask<'a> {
     let may_write = !matches!(order, Order::Survey { .. });
-    Visit {
-        task: if may_write { STEP_TASK } else { SURVEY_TASK },
+    NodeTask {
+        name: if may_write { STEP_TASK } else { SURVEY_TASK },
         order: json!(order).to_string(),
         mounts: &MOUNTS[..if may_write { 3 } else { 2 }],
         may_write,

@@ -223,11 +223,13 @@ impl<'a> Rotation<'a> {
                     self.change_access(async |access| access.trust(&record.cas).await).await?;
                 }
                 let plan = plan::of(record.map(|record| record.done), self.request)?;
-                let (journal, options) = (journal::blank(&plan, "rotation"), Default::default());
+                let journal = journal::blank(&plan, "rotation");
+                let options = Default::default();
                 keelwatch_stages::run(&plan, journal, &options, self, self, self.until_paused()).await;
             }
         }
-        let (record, error) = (self.record.borrow(), self.error.take());
+        let record = self.record.borrow();
+        let error = self.error.take();
         let refusal = error
             .as_ref()
             .filter(|error| record.is_none() && matches!(error, Error::Failed(_)))
@@ -275,7 +277,8 @@ impl<'a> Rotation<'a> {
     /// Changes the record, saves it, and tells of it.
     async fn note<T>(&self, change: impl FnOnce(&mut Record, Timestamp) -> T) -> Result<T, Error> {
         let _in_order = self.saving.lock().await;
-        let (mut record, now) = (self.record()?, self.now());
+        let mut record = self.record()?;
+        let now = self.now();
         let before = status::outcome(Some(&record), None, now);
         let result = change(&mut record, Timestamp::from_second(now.as_second()).unwrap_or(now));
         self.record.replace(Some(record.clone()));
@@ -302,7 +305,8 @@ async fn wait_for<T>(
     limit: Duration,
     attempt: impl AsyncFn() -> Result<Result<T, String>, Error>,
 ) -> Result<T, Error> {
-    let (started, mut pause) = (Instant::now(), Duration::from_millis(250));
+    let started = Instant::now();
+    let mut pause = Duration::from_millis(250);
     loop {
         match attempt().await? {
             Ok(value) => return Ok(value),

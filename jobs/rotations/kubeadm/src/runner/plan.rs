@@ -9,7 +9,7 @@ use keelwatch_results::{
 };
 use keelwatch_stages::{
     Action, Host, Items, Plan, RecordError,
-    executors::{Cancel, Executor, Failure, Try},
+    executors::{Cancel, Executor, StepFailure, Try},
 };
 
 use super::Rotation;
@@ -174,9 +174,9 @@ impl Drop for Counted<'_> {
 }
 
 impl Executor<Step> for Rotation<'_> {
-    async fn run(&self, attempt: Try<'_, Step>, cancel: Cancel) -> Result<String, Failure> {
-        let (step, item) =
-            (*attempt.action, attempt.item.as_ref().and_then(|item| item.as_str()).unwrap_or_default());
+    async fn run(&self, attempt: Try<'_, Step>, cancel: Cancel) -> Result<String, StepFailure> {
+        let step = *attempt.action;
+        let item = attempt.item.as_ref().and_then(|item| item.as_str()).unwrap_or_default();
         let work = async {
             if self.must_pause(step).await {
                 return std::future::pending().await;
@@ -189,13 +189,13 @@ impl Executor<Step> for Rotation<'_> {
                 Ok(workloads) => Ok(serde_json::json!(workloads).to_string()),
                 Err(error) => {
                     self.fail(step, item, &error).await;
-                    Err(Failure::new(error.to_string()))
+                    Err(StepFailure::new(error.to_string()))
                 }
             }
         };
         tokio::select! {
             done = work => done,
-            _ = cancel => Err(Failure::new("it was stopped")),
+            _ = cancel => Err(StepFailure::new("it was stopped")),
         }
     }
 }

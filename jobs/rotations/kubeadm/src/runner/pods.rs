@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 use keelwatch_results::{rotation::Stage, text::some_of};
-use keelwatch_workloads::{Due, Scene, advance, published};
+use keelwatch_workloads::{Due, WorkloadSnapshot, advance, published};
 
 use super::{Rotation, wait_for};
 use crate::{Error, status};
@@ -15,8 +15,8 @@ const PUBLISH_TIME: Duration = Duration::from_secs(600);
 impl Rotation<'_> {
     pub(super) async fn stale_workloads(&self, stage: Stage) -> Result<Vec<String>, Error> {
         wait_for(PUBLISH_TIME, async || self.bundle_is_out(stage).await).await?;
-        let scene = Scene::read(self.cluster(), None).await?;
-        Ok(self.due_in(&scene).restarts.iter().map(|restart| restart.workload.subject()).collect())
+        let snapshot = WorkloadSnapshot::read(self.cluster(), None).await?;
+        Ok(self.due_in(&snapshot).restarts.iter().map(|restart| restart.workload.subject()).collect())
     }
 
     /// It can be cut off and run again: what has been restarted is no longer stale.
@@ -24,7 +24,7 @@ impl Rotation<'_> {
         tracing::info!("Restarting {subject}");
         let pace = &self.request.pace;
         wait_for(pace.workload_timeout, async || {
-            Ok(advance(self.cluster(), subject, &pace.exclusions, Scene::root_ca_changed).await?)
+            Ok(advance(self.cluster(), subject, &pace.exclusions, WorkloadSnapshot::root_ca_changed).await?)
         })
         .await
     }
@@ -53,8 +53,8 @@ impl Rotation<'_> {
 
     async fn blockers_at(&self, stage: Stage) -> Result<Vec<String>, Error> {
         let published = self.bundle_is_out(stage).await?;
-        let scene = Scene::read(self.cluster(), None).await?;
-        let Due { restarts, blockers } = self.due_in(&scene);
+        let snapshot = WorkloadSnapshot::read(self.cluster(), None).await?;
+        let Due { restarts, blockers } = self.due_in(&snapshot);
         let stale: Vec<_> = restarts.iter().map(|restart| restart.workload.subject()).collect();
         let Some(reason) = published.err().or((!stale.is_empty())
             .then(|| format!("these have pods from before the bundle changed: {}", some_of(&stale))))
@@ -66,7 +66,8 @@ impl Rotation<'_> {
     }
 
     async fn bundle_is_out(&self, stage: Stage) -> Result<Result<(), String>, Error> {
-        let (record, all) = (self.record()?, published(self.cluster(), "").await?);
+        let record = self.record()?;
+        let all = published(self.cluster(), "").await?;
         let is_right = |cas: &keelwatch_x509::Bundle| {
             cas.contains(&record.to) && (stage == Stage::PodsTrustBothCas || !cas.overlaps(&record.old()))
         };
@@ -89,10 +90,10 @@ impl Rotation<'_> {
         })
     }
 
-    fn due_in<'s>(&self, scene: &'s Scene) -> Due<'s> {
+    fn due_in<'s>(&self, snapshot: &'s WorkloadSnapshot) -> Due<'s> {
         let untouched_before = self.record.borrow().as_ref().and_then(|record| record.untouched_before);
-        scene.due(&self.request.pace.exclusions, |pod| {
-            scene.predates_root_ca(pod) && Some(pod.created) >= untouched_before
+        snapshot.due(&self.request.pace.exclusions, |pod| {
+            snapshot.predates_root_ca(pod) && Some(pod.created) >= untouched_before
         })
     }
 }

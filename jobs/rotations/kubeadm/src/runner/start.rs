@@ -5,7 +5,7 @@ use std::{cell::RefCell, time::Duration};
 use keelwatch_kube::Node;
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{Finding, rotation::Stage, text::some_of};
-use keelwatch_workloads::Scene;
+use keelwatch_workloads::WorkloadSnapshot;
 use keelwatch_x509::{Bundle, issue::Authority, seal::Recipient};
 
 use super::{Rotation, Survey, hosts::cas_of_the_control_plane, wait_for};
@@ -16,9 +16,10 @@ const SETTLE_TIME: Duration = Duration::from_secs(20);
 
 impl Rotation<'_> {
     pub(super) async fn start(&self) -> Result<(), Error> {
-        let (started, nodes) = (self.now(), self.fit_nodes().await?);
+        let started = self.now();
+        let nodes = self.fit_nodes().await?;
         // Before the first Job, which a node that is down would keep waiting.
-        self.insist_on(self.ailments().await?)?;
+        self.insist_on(self.health_problems().await?)?;
         self.wait_for_earlier_jobs().await?;
         let recipient = Recipient::new()?;
         let (mut hosts, audits) =
@@ -57,8 +58,9 @@ impl Rotation<'_> {
 
     /// The nodes, unless the cluster is of a kind or in a state that cannot be rotated.
     pub(super) async fn fit_nodes(&self) -> Result<Vec<Node>, Error> {
-        let (nodes, scene) = tokio::try_join!(self.cluster().nodes(None), Scene::read(self.cluster(), None))?;
-        health::obstacle(&nodes, &scene, self.now())
+        let (nodes, snapshot) =
+            tokio::try_join!(self.cluster().nodes(None), WorkloadSnapshot::read(self.cluster(), None))?;
+        health::obstacle(&nodes, &snapshot, self.now())
             .map_or(Ok(nodes), |obstacle| Err(Error::Refused(obstacle)))
     }
 
@@ -76,18 +78,26 @@ impl Rotation<'_> {
         self.change_access(async |access| access.trust(&cas).await).await?;
         self.note(|record, now| {
             record.begin(Stage::NewCa, None, now);
-            (record.to, record.cas, record.state) =
-                (ca.certificate().clone(), cas.clone(), format!("update-new-rootca-cert-{how}"));
+            record.to = ca.certificate().clone();
+            record.cas = cas.clone();
+            record.state = format!("update-new-rootca-cert-{how}");
             record.finish(Stage::NewCa, None, now);
         })
         .await
     }
 
-    async fn ailments(&self) -> Result<Vec<String>, Error> {
-        let (cluster, last) = (self.cluster(), RefCell::new(Vec::new()));
+    async fn health_problems(&self) -> Result<Vec<String>, Error> {
+        let cluster = self.cluster();
+        let last = RefCell::new(Vec::new());
         let look = async || {
-            let (nodes, scene) = tokio::try_join!(cluster.nodes(None), Scene::read(cluster, None))?;
-            last.replace(health::ailments(&nodes, &scene, &self.request.pace.exclusions, self.now()));
+            let (nodes, snapshot) =
+                tokio::try_join!(cluster.nodes(None), WorkloadSnapshot::read(cluster, None))?;
+            last.replace(health::health_problems(
+                &nodes,
+                &snapshot,
+                &self.request.pace.exclusions,
+                self.now(),
+            ));
             Ok(last.borrow().first().cloned().map_or(Ok(()), Err))
         };
         match wait_for(SETTLE_TIME, look).await {
@@ -98,7 +108,8 @@ impl Rotation<'_> {
 
     /// An expiry that is near is the very reason for a rotation.
     async fn audit(&self) -> Result<Vec<String>, Error> {
-        let (cluster, fleet) = (self.cluster(), Fleet::new(self.cluster(), self.agent_options()));
+        let cluster = self.cluster();
+        let fleet = Fleet::new(self.cluster(), self.agent_options());
         let clock = keelwatch_clock::audit(cluster, None, &self.tools.clock, &|_| {}).await;
         let certs = keelwatch_certs::audit_cluster(cluster, Some(&fleet), &self.tools.certs, &|_| {}).await;
         fleet.remove().await.map_err(|error| error.to_string())?;

@@ -8,7 +8,8 @@ use super::*;
 #[test]
 #[ignore = "needs the lab"]
 fn a_whole_rotation_fails_no_request() {
-    let (user, client) = (admin(), Client::start());
+    let user = admin();
+    let client = Client::start();
     let old_admin = on_node("cp1", "cat /etc/kubernetes/admin.conf");
     user.run(&format!("rotate run --id whole --yes --image {IMAGE}")).exits(2).says("--kubeconfig-out");
     user.run(&format!("rotate run --id whole --image {IMAGE}")).exits(2).says("no terminal");
@@ -59,7 +60,8 @@ fn apply_workloads(user: &User) {
 #[test]
 #[ignore = "needs the lab"]
 fn then_one_that_is_aborted_restored_and_restarted_while_a_node_joins() {
-    let (user, ssl) = (admin(), OpenSsl::new());
+    let user = admin();
+    let ssl = OpenSsl::new();
     load_shell_image();
     apply_workloads(&user);
     rotate(&user, "run --id first --until new-ca").ran().exits(0);

@@ -36,13 +36,15 @@ struct Client {
 
 impl Client {
     fn start() -> Self {
-        let (user, stop) = (Arc::new(User::new()), Arc::new(AtomicBool::new(false)));
+        let user = Arc::new(User::new());
+        let stop = Arc::new(AtomicBool::new(false));
         user.write("ca.pem", on_node("cp1", &format!("cat {CA}")));
         user.write(
             "header",
             format!("Authorization: Bearer {}", kubectl("create token default --duration 2h")),
         );
-        let (own_user, is_stopped) = (user.clone(), stop.clone());
+        let own_user = user.clone();
+        let is_stopped = stop.clone();
         let requests = thread::spawn(move || {
             let request = |_| {
                 thread::sleep(Duration::from_millis(100));

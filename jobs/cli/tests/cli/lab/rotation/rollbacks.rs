@@ -9,7 +9,9 @@ use crate::lab::install::Install;
 #[ignore = "needs the lab"]
 fn a_rollback_from_each_stage_ends_at_the_old_ca_with_no_failed_request() {
     const PACE: &str = "--max-parallel 2 --max-parallel-workloads 2";
-    let (user, client, old_ca) = (admin(), Client::start(), on_node("cp1", &format!("cat {CA}")));
+    let user = admin();
+    let client = Client::start();
+    let old_ca = on_node("cp1", &format!("cat {CA}"));
     user.write("old.conf", on_node("cp1", "cat /etc/kubernetes/admin.conf"));
     for stage in Stage::ALL.into_iter().filter(|stage| *stage < Stage::Complete) {
         let forward = |until| {
@@ -38,7 +40,9 @@ fn a_rollback_from_each_stage_ends_at_the_old_ca_with_no_failed_request() {
 #[test]
 #[ignore = "needs the lab"]
 fn the_chart_aborts_and_rolls_back_a_ca_from_a_secret_and_a_workers_own_ca_never_spreads() {
-    let (mut install, user, ssl) = (Install::sync(), admin(), OpenSsl::new());
+    let mut install = Install::sync();
+    let user = admin();
+    let ssl = OpenSsl::new();
     let cas_on = |node: &str| on_node(node, &format!("cat {CA}"));
     let old_ca = cas_on("cp1");
     let mut merge = |values: Value| {

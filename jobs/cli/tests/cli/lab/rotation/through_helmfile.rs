@@ -6,7 +6,9 @@ use crate::{certs::assert_no_key_leaked, lab::install::Install};
 #[test]
 #[ignore = "needs the lab"]
 fn a_rotation_outlives_a_killed_host_job_and_a_killed_runner_with_no_failed_request() {
-    let (mut install, user, client) = (Install::sync(), admin(), Client::start());
+    let mut install = Install::sync();
+    let user = admin();
+    let client = Client::start();
     let [old_admin, old_key] =
         ["admin.conf", "pki/ca.key"].map(|file| on_node("cp1", &format!("cat /etc/kubernetes/{file}")));
     assert_eq!(kubectl("get namespace keelwatch-rotation --ignore-not-found"), "");

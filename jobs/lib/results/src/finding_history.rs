@@ -51,7 +51,8 @@ pub fn follow<'a>(
     patience: usize,
     accepted: &Baseline,
 ) -> BTreeMap<Key, Entry<'a>> {
-    let (mut entries, mut watched) = (BTreeMap::<Key, Entry>::new(), BTreeSet::new());
+    let mut entries = BTreeMap::<Key, Entry>::new();
+    let mut watched = BTreeSet::new();
     for sighting in sightings {
         let mut present = BTreeSet::new();
         for finding in &sighting.findings {
@@ -91,7 +92,9 @@ impl<'a> Entry<'a> {
             }
             true => (State::Ongoing, [self.seen[0], sighting.started]),
         };
-        (self.finding, self.scope, self.missing_since) = (finding, &sighting.scope, None);
+        self.finding = finding;
+        self.scope = &sighting.scope;
+        self.missing_since = None;
         self.note(Some(finding.severity), patience);
     }
 
@@ -100,12 +103,14 @@ impl<'a> Entry<'a> {
         let since = *self.missing_since.get_or_insert(sighting.started);
         if sighting.rules_out(&self.finding.subject, self.scope) {
             if self.state.is_open() {
-                (self.state, self.missing_since) = (State::Resolved, Some(sighting.started));
+                self.state = State::Resolved;
+                self.missing_since = Some(sighting.started);
             }
             self.note(None, patience);
         } else if self.finding.severity == Severity::Info || sighting.started.duration_since(since) >= LAPSE {
             self.state = if self.state.is_open() { State::Lapsed } else { self.state };
-            (self.settled, self.recent) = (None, Vec::new());
+            self.settled = None;
+            self.recent = Vec::new();
         } else if self.state.is_open() {
             self.state = State::Unmeasured;
         }
@@ -166,7 +171,8 @@ mod tests {
 
     #[test]
     fn a_change_settles_once_two_runs_agree_on_it() {
-        let (warn, fail) = (Some(Severity::Warn), Some(Severity::Fail));
+        let warn = Some(Severity::Warn);
+        let fail = Some(Severity::Fail);
         for (runs, settled) in [
             ("F", None),
             ("F.F.F", None),
@@ -189,8 +195,8 @@ mod tests {
         let mut with_ntp = run(0, &["fail clock.node-skew node/w1"]);
         with_ntp.scope.sources.push("ntp".to_owned());
         let mut partial = run(2, &[]);
-        (partial.scope.sources, partial.scope.node_selector) =
-            (with_ntp.scope.sources.clone(), Some("a=b".into()));
+        partial.scope.sources = with_ntp.scope.sources.clone();
+        partial.scope.node_selector = Some("a=b".into());
         let history: History = [with_ntp, run(1, &[]), partial].into_iter().collect();
         let entries = follow(history.jobs().next().unwrap().comparable(), 1, &Baseline::default());
         assert_eq!(entries.values().next().unwrap().state, State::Unmeasured);

@@ -20,7 +20,7 @@ pub const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
 pub type Labels = BTreeMap<String, String>;
 
 #[derive(Default)]
-pub struct Scene {
+pub struct WorkloadSnapshot {
     pub pods: Vec<Pod>,
     pub workloads: Vec<Workload>,
     pub budgets: Vec<Budget>,
@@ -78,7 +78,7 @@ pub struct Published {
     pub changed: Option<Timestamp>,
 }
 
-impl Scene {
+impl WorkloadSnapshot {
     /// Of one namespace, or of all.
     pub async fn read(cluster: &Cluster, namespace: Option<&str>) -> Result<Self, Error> {
         let scope = namespace.map_or(String::new(), |namespace| format!("/namespaces/{namespace}"));
@@ -144,7 +144,8 @@ async fn list<T: DeserializeOwned, U>(
 }
 
 fn pod(core::Pod { metadata, spec, status }: core::Pod) -> Pod {
-    let (labels, status) = (metadata.labels.unwrap_or_default(), status.unwrap_or_default());
+    let labels = metadata.labels.unwrap_or_default();
+    let status = status.unwrap_or_default();
     let owner =
         metadata.owner_references.into_iter().flatten().find(|owner| owner.controller == Some(true)).map(
             |owner| {
@@ -183,7 +184,8 @@ fn pod(core::Pod { metadata, spec, status }: core::Pod) -> Pod {
 
 fn deployment(Deployment { metadata, spec, .. }: Deployment) -> Workload {
     let spec = spec.unwrap_or_default();
-    let (strategy, replicas) = (spec.strategy.unwrap_or_default(), spec.replicas.unwrap_or(1));
+    let strategy = spec.strategy.unwrap_or_default();
+    let replicas = spec.replicas.unwrap_or(1);
     let rolling = strategy.rolling_update.map(|rolling| {
         let [unavailable, surge] =
             [rolling.max_unavailable, rolling.max_surge].map(|number| share(number, replicas));
@@ -198,8 +200,8 @@ fn deployment(Deployment { metadata, spec, .. }: Deployment) -> Workload {
 }
 
 fn daemon_set(DaemonSet { metadata, spec, status }: DaemonSet) -> Workload {
-    let (spec, replicas) =
-        (spec.unwrap_or_default(), status.map_or(0, |status| status.desired_number_scheduled));
+    let spec = spec.unwrap_or_default();
+    let replicas = status.map_or(0, |status| status.desired_number_scheduled);
     let is_rolled_by_hand =
         spec.update_strategy.is_some_and(|strategy| strategy.type_.as_deref() == Some("OnDelete"));
     Workload { is_rolled_by_hand, ..Workload::of("daemonset", metadata, spec.template.metadata, replicas) }

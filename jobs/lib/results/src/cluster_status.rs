@@ -6,8 +6,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use crate::{
-    Baseline, Finding, JobHistory, Name, Run, Severity, State, Status, Waivers, clock, ledger, network,
-    stages::RunState, text,
+    Baseline, Finding, JobHistory, Name, Run, Severity, State, Status, Waivers, clock, finding_history,
+    network, stages::RunState, text,
 };
 
 pub const SILENT: &str = "report.silent";
@@ -20,7 +20,7 @@ const DEFAULT_MAX_AGE: Duration = Duration::from_secs(48 * 3_600);
 /// Time enough for a commit that has to be retried.
 const ABANDONED_AFTER: SignedDuration = SignedDuration::from_mins(5);
 /// What these measure can be wrong for one run and right the next.
-const FICKLE_JOBS: [&str; 2] = [clock::JOB, network::JOB];
+const FLAKY_JOBS: [&str; 2] = [clock::JOB, network::JOB];
 
 #[derive(Debug, Clone)]
 pub struct Policy {
@@ -32,7 +32,7 @@ pub struct Policy {
     pub confirm_runs: usize,
 }
 
-pub struct Standing {
+pub struct ClusterStatus {
     pub cluster: Name,
     /// The latest of each job, with today's waivers, and a finding if it is too old.
     pub runs: Vec<Run>,
@@ -54,7 +54,7 @@ pub struct Item {
     pub missing_since: Option<Timestamp>,
 }
 
-impl Standing {
+impl ClusterStatus {
     pub fn of(
         cluster: &Name,
         jobs: &BTreeMap<Name, JobHistory>,
@@ -62,18 +62,18 @@ impl Standing {
         policy: &Policy,
     ) -> Self {
         let accepted = baseline.clone().unwrap_or_default();
-        let mut standing = Self {
+        let mut cluster_status = Self {
             cluster: cluster.clone(),
             runs: vec![],
             items: vec![],
             baseline,
             proposed: accepted.clone(),
         };
-        standing.proposed.0.retain(|key, _| key.code != SILENT);
+        cluster_status.proposed.0.retain(|key, _| key.code != SILENT);
         for job in jobs.values() {
-            standing.add_job(job, &accepted, policy);
+            cluster_status.add_job(job, &accepted, policy);
         }
-        standing.items.sort_by_cached_key(|Item { finding, state, missing_since, .. }| {
+        cluster_status.items.sort_by_cached_key(|Item { finding, state, missing_since, .. }| {
             match state.is_open() {
                 true => (
                     finding.waiver.is_some().into(),
@@ -85,8 +85,8 @@ impl Standing {
                 false => (2u8, Reverse(*missing_since), Reverse(finding.severity), *state, finding.key()),
             }
         });
-        standing.items.dedup_by(|a, b| a.finding.key() == b.finding.key());
-        standing
+        cluster_status.items.dedup_by(|a, b| a.finding.key() == b.finding.key());
+        cluster_status
     }
 
     fn add_job(&mut self, job: &JobHistory, accepted: &Baseline, policy: &Policy) {
@@ -98,8 +98,8 @@ impl Standing {
         });
         policy.waivers.apply(&mut run, policy.now);
 
-        let patience = if FICKLE_JOBS.contains(&run.job.as_str()) { policy.confirm_runs.max(1) } else { 1 };
-        let mut entries = ledger::follow(job.comparable(), patience, accepted);
+        let patience = if FLAKY_JOBS.contains(&run.job.as_str()) { policy.confirm_runs.max(1) } else { 1 };
+        let mut entries = finding_history::follow(job.comparable(), patience, accepted);
         // A run of part of the cluster does not speak for all of it, and a failed procedure is not a thing to accept.
         let is_reviewed = !run.scope.is_partial() && run.is_audit();
         if is_reviewed && job.comparable().nth(patience - 1).is_some() {
@@ -156,8 +156,9 @@ impl Standing {
 }
 
 impl Item {
-    fn of(entry: &ledger::Entry, finding: Finding) -> Self {
-        let ([since, last_seen], missing_since) = (entry.seen, entry.missing_since);
+    fn of(entry: &finding_history::Entry, finding: Finding) -> Self {
+        let [since, last_seen] = entry.seen;
+        let missing_since = entry.missing_since;
         Self { finding, state: entry.state, since, last_seen, missing_since }
     }
 
@@ -252,10 +253,14 @@ mod tests {
         Policy { now: hour(at_hour), waivers: Waivers(None), max_age: None, confirm_runs: 2 }
     }
 
-    fn standing(runs: impl IntoIterator<Item = Run>, accepted: &[&str], policy: &Policy) -> Standing {
+    fn cluster_status(
+        runs: impl IntoIterator<Item = Run>,
+        accepted: &[&str],
+        policy: &Policy,
+    ) -> ClusterStatus {
         let history: History = runs.into_iter().collect();
         let (name, jobs) = history.clusters.first_key_value().unwrap();
-        Standing::of(name, jobs, Some(baseline(accepted)), policy)
+        ClusterStatus::of(name, jobs, Some(baseline(accepted)), policy)
     }
 
     fn baseline(lines: &[&str]) -> Baseline {
@@ -264,8 +269,9 @@ mod tests {
 
     #[test]
     fn an_old_pass_is_not_health() {
-        let status =
-            |hours: &[i64], policy| standing(hours.iter().map(|at| run(*at, &[])), &[], &policy).status();
+        let status = |hours: &[i64], policy| {
+            cluster_status(hours.iter().map(|at| run(*at, &[])), &[], &policy).status()
+        };
         assert_eq!(status(&[0, 1, 2], policy(5)), Status::Pass);
         assert_eq!(status(&[0, 1, 2], policy(6)), Status::Warn);
         assert_eq!(status(&[0, 24, 48, 49], policy(100)), Status::Pass);
@@ -291,8 +297,12 @@ mod tests {
 
     #[test]
     fn a_failure_that_was_not_measured_again_leaves_the_cluster_unknown() {
-        let standing = standing([run(0, &[SKEW]), Run { measured: vec![], ..run(1, &[]) }], &[], &policy(1));
-        assert_eq!((standing.status(), standing.items[0].state), (Status::Unknown, State::Unmeasured));
+        let cluster_status =
+            cluster_status([run(0, &[SKEW]), Run { measured: vec![], ..run(1, &[]) }], &[], &policy(1));
+        assert_eq!(
+            (cluster_status.status(), cluster_status.items[0].state),
+            (Status::Unknown, State::Unmeasured)
+        );
     }
 
     #[test]
@@ -300,7 +310,7 @@ mod tests {
         let note = "info clock.step auditor";
         let proposed = |runs: &[&[&str]], accepted: &[&str]| {
             let runs = runs.iter().zip(0..).map(|(findings, at)| run(at, findings));
-            standing(runs, accepted, &policy(3)).proposed
+            cluster_status(runs, accepted, &policy(3)).proposed
         };
         assert_eq!(proposed(&[&[], &[SKEW]], &[]), baseline(&[]));
         assert_eq!(proposed(&[&[SKEW, note], &[SKEW, note]], &[]), baseline(&[SKEW]));
@@ -314,8 +324,8 @@ mod tests {
     #[test]
     fn a_silent_job_is_proposed_at_once_and_withdrawn_when_it_reports() {
         let silent = "warn report.silent job/clock";
-        assert_eq!(standing([run(0, &[])], &[], &policy(99)).proposed, baseline(&[silent]));
-        assert_eq!(standing([run(99, &[])], &[silent], &policy(99)).proposed, baseline(&[]));
+        assert_eq!(cluster_status([run(0, &[])], &[], &policy(99)).proposed, baseline(&[silent]));
+        assert_eq!(cluster_status([run(99, &[])], &[silent], &policy(99)).proposed, baseline(&[]));
     }
 
     #[test]
@@ -324,9 +334,12 @@ mod tests {
         let waiver = Waiver { code: "*".to_owned(), subject: "*".to_owned(), cluster: None, terms };
         let policy = Policy { waivers: Waivers(Some(vec![waiver])), ..policy(1) };
         for accepted in [&[][..], &[SKEW]] {
-            let standing = standing([run(0, &[SKEW]), run(1, &[SKEW])], accepted, &policy);
-            assert_eq!((standing.status(), standing.tally().as_str()), (Status::Pass, "1 waived"));
-            assert_eq!(standing.proposed, baseline(accepted));
+            let cluster_status = cluster_status([run(0, &[SKEW]), run(1, &[SKEW])], accepted, &policy);
+            assert_eq!(
+                (cluster_status.status(), cluster_status.tally().as_str()),
+                (Status::Pass, "1 waived")
+            );
+            assert_eq!(cluster_status.proposed, baseline(accepted));
         }
     }
 }

@@ -7,7 +7,7 @@ use keelwatch_x509::{Bundle, Certificate, KeyId};
 
 #[derive(Default)]
 pub struct Observation {
-    pub holdings: Vec<Holding>,
+    pub cert_sources: Vec<CertSource>,
     /// What could not be read.
     pub findings: Vec<Finding>,
     pub measured: Vec<String>,
@@ -23,7 +23,7 @@ pub struct Rotation {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Place {
+pub struct CertLocation {
     /// Sorts first, so that a finding names the place where the fault can be mended.
     pub rank: Rank,
     pub subject: String,
@@ -46,8 +46,8 @@ pub enum Rank {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Holding {
-    pub place: Place,
+pub struct CertSource {
+    pub place: CertLocation,
     pub role: Role,
     /// For a `Role::Identity`, its own comes first.
     pub certificates: Vec<Certificate>,
@@ -102,17 +102,17 @@ pub enum Renewal {
 }
 
 impl Observation {
-    pub fn add(&mut self, entry: Entry, mut holding: Holding) {
+    pub fn add(&mut self, entry: Entry, mut cert_source: CertSource) {
         if let Some(problem) = &entry.problem {
-            self.unreadable(&holding.place, problem);
+            self.unreadable(&cert_source.place, problem);
         }
-        let leaf = entry.leaf().cloned().filter(|_| holding.role == Role::Identity);
-        holding.certificates = Bundle::from_iter(leaf.into_iter().chain(entry.certificates)).to_vec();
-        holding.key = entry.key;
-        self.holdings.extend((!holding.certificates.is_empty()).then_some(holding));
+        let leaf = entry.leaf().cloned().filter(|_| cert_source.role == Role::Identity);
+        cert_source.certificates = Bundle::from_iter(leaf.into_iter().chain(entry.certificates)).to_vec();
+        cert_source.key = entry.key;
+        self.cert_sources.extend((!cert_source.certificates.is_empty()).then_some(cert_source));
     }
 
-    pub fn unreadable(&mut self, place: &Place, cause: &str) {
+    pub fn unreadable(&mut self, place: &CertLocation, cause: &str) {
         let remedy = "Mend the cause and run the audit again. Until then, what it holds has not been judged.";
         self.findings.push(place.finding(
             "certs.unreadable",
@@ -123,7 +123,7 @@ impl Observation {
     }
 }
 
-impl Place {
+impl CertLocation {
     pub fn new(rank: Rank, subject: impl Into<String>) -> Self {
         Self { rank, subject: subject.into(), field: None, location: None }
     }
@@ -145,15 +145,15 @@ impl Place {
     }
 }
 
-impl std::fmt::Display for Place {
+impl std::fmt::Display for CertLocation {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str(&self.subject)?;
         self.field.as_ref().map_or(Ok(()), |field| write!(f, " ({field})"))
     }
 }
 
-impl Holding {
-    pub fn new(place: Place, role: Role, family: Option<Family>) -> Self {
+impl CertSource {
+    pub fn new(place: CertLocation, role: Role, family: Option<Family>) -> Self {
         Self { place, role, family, ..Self::default() }
     }
 

@@ -29,9 +29,9 @@ const LOG_TIME: Duration = Duration::from_secs(15);
 const CONVERSATION_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Visit<'a> {
+pub struct NodeTask<'a> {
     /// What follows `keelwatch on-node`, and the pod's component label.
-    pub task: &'a str,
+    pub name: &'a str,
     /// It is in the Job's spec, so it is public.
     pub order: String,
     /// Host paths, with the hostPath type of each.
@@ -45,17 +45,17 @@ pub struct Visit<'a> {
     pub reply: Option<&'a dyn Fn(&str) -> String>,
 }
 
-/// What a visit prints for `Fleet::visit` to return. `answer` is one line.
+/// What a visit prints for `Fleet::task` to return. `answer` is one line.
 pub fn answer_lines(answer: &str) -> String {
     let chars: Vec<_> = answer.chars().collect();
     chars.chunks(ANSWER_LINE_CHARS).map(|part| format!("{ANSWER}{}\n", String::from_iter(part))).collect()
 }
 
-type Outcome = Result<String, String>;
+type Answer = Result<String, String>;
 
 impl Fleet {
     /// For each node, its answer or why there is none. A fleet makes one round of visits.
-    pub async fn visit(&self, nodes: &[&Node], visit: &Visit<'_>) -> Result<Vec<Outcome>, Error> {
+    pub async fn run_task(&self, nodes: &[&Node], task: &NodeTask<'_>) -> Result<Vec<Answer>, Error> {
         let start_time = self.start_time(nodes.len());
         let start_by = Instant::now() + start_time;
         let create = async |(index, node): (usize, &&Node)| {
@@ -65,7 +65,7 @@ impl Fleet {
             let name = self.job_name(index);
             match self
                 .host_jobs
-                .create(self.visiting_job(&name, node, visit, start_time + visit.working_time))
+                .create(self.task_job(&name, node, task, start_time + task.working_time))
                 .await
             {
                 Ok(_) => Ok(None),
@@ -91,9 +91,9 @@ impl Fleet {
                 .enumerate()
                 .filter(|(_, (outcome, _))| outcome.is_none());
             let looks = open.map(|(index, (outcome, watched))| {
-                let (pod, refusal) =
-                    (pods.remove(&self.job_name(index)), refusals.remove(&self.job_name(index)));
-                async move { *outcome = self.look_at(pod, refusal, watched, visit, start_by).await }
+                let pod = pods.remove(&self.job_name(index));
+                let refusal = refusals.remove(&self.job_name(index));
+                async move { *outcome = self.look_at(pod, refusal, watched, task, start_by).await }
             });
             stream::iter(looks).buffer_unordered(CREATES_AT_ONCE).count().await;
         }
@@ -106,9 +106,9 @@ impl Fleet {
         pod: Option<NodePod>,
         refusal: Option<PodState>,
         watched: &mut Watched,
-        visit: &Visit<'_>,
+        task: &NodeTask<'_>,
         start_by: Instant,
-    ) -> Option<Outcome> {
+    ) -> Option<Answer> {
         let state = match pod {
             Some(NodePod { name, exit_code: Some(0), .. }) => return Some(self.answer_of(&name).await),
             Some(pod) => pod.state,
@@ -119,25 +119,25 @@ impl Fleet {
         match state {
             PodState::Running { pod, .. } => {
                 let is_first_sight = !std::mem::replace(&mut watched.has_run, true);
-                if let Some(reply) = visit.reply.filter(|_| is_first_sight) {
+                if let Some(reply) = task.reply.filter(|_| is_first_sight) {
                     let talk = timeout(CONVERSATION_TIME, self.converse(&pod, reply)).await;
                     if let Err(cause) = talk.unwrap_or(Err("no answer".to_owned())) {
                         return Some(Err(format!("its pod could not be attached to: {cause}")));
                     }
                 }
-                let is_late = Instant::now() > start_by + visit.working_time;
+                let is_late = Instant::now() > start_by + task.working_time;
                 is_late.then(|| Err("its pod did not finish in time, or its kubelet has stopped".to_owned()))
             }
             // A kubelet that has just restarted may report a running pod as waiting.
             PodState::Waiting(reason) => {
-                let grace = if watched.has_run { visit.working_time } else { Duration::ZERO };
+                let grace = if watched.has_run { task.working_time } else { Duration::ZERO };
                 (Instant::now() > start_by + grace).then_some(Err(reason))
             }
             PodState::Over(reason) | PodState::Refused(reason) => Some(Err(reason)),
         }
     }
 
-    fn without_a_pod(refusal: Option<PodState>, start_by: Instant) -> Option<Outcome> {
+    fn without_a_pod(refusal: Option<PodState>, start_by: Instant) -> Option<Answer> {
         match refusal {
             Some(PodState::Refused(cause)) => Some(Err(refused(&cause))),
             _ if Instant::now() < start_by => None,
@@ -149,7 +149,8 @@ impl Fleet {
     /// The visit waits for a first line, so that it asks nothing before we listen.
     async fn converse(&self, pod: &str, reply: &dyn Fn(&str) -> String) -> Result<(), String> {
         let (from, mut to) = self.host_jobs.attach(pod).await.map_err(|error| error.to_string())?;
-        let (mut lines, mut next) = (BufReader::new(from).lines(), String::new());
+        let mut lines = BufReader::new(from).lines();
+        let mut next = String::new();
         loop {
             to.write_all(format!("{next}\n").as_bytes()).await.map_err(|error| error.to_string())?;
             let line = lines.next_line().await.map_err(|error| error.to_string())?;
@@ -161,7 +162,7 @@ impl Fleet {
     }
 
     /// The first read after a change of certificates can fail.
-    async fn answer_of(&self, pod: &str) -> Outcome {
+    async fn answer_of(&self, pod: &str) -> Answer {
         let give_up = Instant::now() + LOG_TIME;
         loop {
             match self.host_jobs.log(pod).await {
@@ -174,24 +175,25 @@ impl Fleet {
         }
     }
 
-    fn visiting_job<'a>(
+    fn task_job<'a>(
         &self,
         name: &'a str,
         node: &'a Node,
-        visit: &Visit,
+        task: &NodeTask,
         lifetime: Duration,
     ) -> NodeJob<'a> {
-        let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
-        for (index, (path, kind)) in visit.mounts.iter().enumerate() {
+        let mut volumes = Vec::new();
+        let mut mounts = Vec::new();
+        for (index, (path, kind)) in task.mounts.iter().enumerate() {
             let name = format!("host-{index}");
             volumes.push(json!({"name": name, "hostPath": {"path": path, "type": kind}}));
-            mounts.push(json!({"name": name, "mountPath": format!("{HOST_MOUNT}{path}"), "readOnly": !visit.may_write}));
+            mounts.push(json!({"name": name, "mountPath": format!("{HOST_MOUNT}{path}"), "readOnly": !task.may_write}));
         }
-        if let Some(secret) = visit.secret {
+        if let Some(secret) = task.secret {
             volumes.push(json!({"name": "keys", "secret": {"secretName": secret, "defaultMode": 0o400}}));
             mounts.push(json!({"name": "keys", "mountPath": SECRET_MOUNT, "readOnly": true}));
         }
-        let security = match visit.may_write || visit.sees_processes {
+        let security = match task.may_write || task.sees_processes {
             // SELinux and AppArmor let nothing less write these files, or look into and signal the kubelet.
             true => json!({"privileged": true, "readOnlyRootFilesystem": true}),
             false => json!({
@@ -200,15 +202,15 @@ impl Fleet {
             }),
         };
         let container = json!({
-            "name": visit.task,
+            "name": task.name,
             "image": self.options.image,
             "imagePullPolicy": self.options.pull_policy,
-            "args": ["on-node", visit.task],
+            "args": ["on-node", task.name],
             "env": [
                 {"name": NODE_ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}},
-                {"name": ORDER_VARIABLE, "value": visit.order},
+                {"name": ORDER_VARIABLE, "value": task.order},
             ],
-            "stdin": visit.reply.is_some(), "stdinOnce": visit.reply.is_some(),
+            "stdin": task.reply.is_some(), "stdinOnce": task.reply.is_some(),
             "resources": {"requests": {"cpu": "10m", "memory": "16Mi"}, "limits": {"memory": "256Mi"}},
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "securityContext": security,
@@ -217,12 +219,12 @@ impl Fleet {
         let mut pod = self.options.pod_with(container);
         let own: [(_, Value); 4] = [
             ("hostNetwork", true.into()),
-            ("hostPID", visit.sees_processes.into()),
+            ("hostPID", task.sees_processes.into()),
             ("securityContext", json!({"runAsUser": 0, "runAsGroup": 0})),
             ("volumes", volumes.into()),
         ];
         own.into_iter().for_each(|(key, value)| pod[key] = value);
-        NodeJob { name, node: node.name(), labels: self.options.labels_for(visit.task), pod, lifetime }
+        NodeJob { name, node: node.name(), labels: self.options.labels_for(task.name), pod, lifetime }
     }
 }
 
