@@ -4,6 +4,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit 2
 
 ENVIRONMENT=${ENVIRONMENT:-self-managed}
 WORK=$PWD/target/pipeline
+# shellcheck disable=SC2034
+AUDITS=$PWD/manifests/keelwatch/audits.json
 export PATH=$WORK/bin:$PATH NO_COLOR=1
 [[ -z ${GKE_CLUSTER:-}${KUBECONFIG_SECRET:-} ]] || export KUBECONFIG=$WORK/kubeconfig
 
@@ -36,7 +38,7 @@ pipeline() {
   touch "$WORK/$STEP.ok"
 }
 
-# With neither variable, the kubeconfig is the one at hand.
+# With neither variable, the kubeconfig is the current one.
 connect() {
   if [[ -n ${GKE_CLUSTER:-} ]]; then
     gcloud container clusters get-credentials "$GKE_CLUSTER" --location "${GKE_LOCATION:?set GKE_LOCATION}" --dns-endpoint

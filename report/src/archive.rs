@@ -2,21 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
 use keelwatch_results::{self as results, History, Name, Run};
-use wildmatch::WildMatch;
 
-use crate::{Error, Section, Table, certs, clock, mesh, network, rotation, stages};
-
-/// Narrows the charts and the aggregate of probes. Of these, only `until` can change a verdict.
-#[derive(Debug, Clone, Default)]
-pub struct Filter {
-    pub since: Option<Timestamp>,
-    pub until: Option<Timestamp>,
-    pub src: Option<WildMatch>,
-    pub dest: Option<WildMatch>,
-    pub job: Option<WildMatch>,
-}
+use crate::{Error, Filter, Section, Table, certs, clock, mesh, network, rotation, stages};
 
 #[derive(Default)]
 pub struct Archive {
@@ -73,27 +61,4 @@ impl Archive {
         };
         trends.into_iter().flat_map(tables).flatten().collect()
     }
-}
-
-impl Filter {
-    pub fn overlaps(&self, [from, to]: [Timestamp; 2]) -> bool {
-        self.since.is_none_or(|since| to >= since) && self.until.is_none_or(|until| from <= until)
-    }
-
-    pub fn takes_edge(&self, job: &str, src: &str, dest: &str) -> bool {
-        takes(&self.job, job) && takes(&self.src, src) && takes(&self.dest, dest)
-    }
-
-    /// In words, for a page that must not be mistaken for the whole.
-    pub(crate) fn description(&self) -> String {
-        let times = [("since", self.since), ("until", self.until)]
-            .map(|(word, time)| Some(format!("{word} {}", results::text::time(time?))));
-        let names = [("source", &self.src), ("destination", &self.dest), ("job", &self.job)]
-            .map(|(word, pattern)| Some(format!("{word} {}", pattern.as_ref()?)));
-        times.into_iter().chain(names).flatten().collect::<Vec<_>>().join(", ")
-    }
-}
-
-pub(crate) fn takes(pattern: &Option<WildMatch>, name: &str) -> bool {
-    pattern.as_ref().is_none_or(|pattern| pattern.matches(name))
 }

@@ -1,10 +1,6 @@
 //! The mesh audit's section of the report.
 
-use keelwatch_results::{
-    Run, Status,
-    mesh::{JOB, MeshData},
-    text::count,
-};
+use keelwatch_results::{Run, Status, mesh::MeshData, text::count};
 
 use crate::{
     Error,
@@ -19,7 +15,7 @@ const RIGHT: i32 = WIDTH - 130;
 const ROW_HEIGHT: i32 = 22;
 
 pub fn section(latest: &Run) -> Result<Section, Error> {
-    let Some(data) = latest.data_of::<MeshData>(JOB) else { return Ok(Section::default()) };
+    let Some(data) = latest.data_of::<MeshData>() else { return Ok(Section::default()) };
     if data.workloads.is_empty() {
         return Ok(Section { notes: data.notes, ..Section::default() });
     }

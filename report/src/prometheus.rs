@@ -2,12 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use keelwatch_results::{
-    Run, Status,
-    certs::{self, CertsData},
-    clock::{self, ClockData},
-    network::{self, NetworkData},
-};
+use keelwatch_results::{Run, Status, certs::CertsData, clock::ClockData, network::NetworkData};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Metric {
@@ -51,13 +46,13 @@ pub fn render_prometheus(runs: &[Run], edges: Edges) -> String {
     let is_one_cluster = runs.iter().all(|run| run.cluster == runs[0].cluster);
     for run in runs {
         out.add_run(run);
-        if let Some(data) = run.data_of(clock::JOB) {
+        if let Some(data) = run.data_of() {
             out.add_clock(run.cluster.as_str(), &data);
         }
-        if let Some(data) = run.data_of(certs::JOB) {
+        if let Some(data) = run.data_of() {
             out.add_certificates(run.cluster.as_str(), &data);
         }
-        if let Some(data) = run.data_of(network::JOB) {
+        if let Some(data) = run.data_of() {
             out.add_coverage(run.cluster.as_str(), &data);
             if edges == Edges::Each {
                 out.add_edges(run.cluster.as_str(), is_one_cluster, &data);

@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use keelwatch_forge::{
-    Http,
-    webhook::{self, Hook},
-};
+use keelwatch_http::Http;
+use keelwatch_notifications::{self as notifications, Hook};
 use keelwatch_report::{Edges, render_prometheus};
-use keelwatch_results::{Run, announce::Notified, decode_document, to_reviewable_json};
+use keelwatch_results::{Run, announce::Notified, decode_document, network::NetworkData, to_reviewable_json};
 use keelwatch_store::Change;
 
 use crate::{forge, settings::Settings, storage::Storage};
@@ -55,7 +53,7 @@ impl<'a> Alerts<'a> {
         }
         if let Some((hook, _)) = self.heartbeat.as_ref().zip(stored_in) {
             results.push(
-                async { anyhow::Ok(webhook::ping(&self.http()?, hook).await?) }
+                async { anyhow::Ok(notifications::ping(&self.http()?, hook).await?) }
                     .await
                     .context("the heartbeat failed"),
             );
@@ -67,10 +65,11 @@ impl<'a> Alerts<'a> {
     }
 
     async fn push(&self, gateway: &Hook, run: &Run) -> Result<()> {
-        let is_large = run.data["nodes"].as_array().is_some_and(|nodes| nodes.len() > MAX_NODES_WITH_EDGES);
+        let is_large =
+            run.data_of::<NetworkData>().is_some_and(|data| data.nodes.len() > MAX_NODES_WITH_EDGES);
         let metrics =
             render_prometheus(std::slice::from_ref(run), if is_large { Edges::LeftOut } else { Edges::Each });
-        Ok(webhook::push_metrics(&self.http()?, gateway, run, metrics).await?)
+        Ok(notifications::push_metrics(&self.http()?, gateway, run, metrics).await?)
     }
 
     /// What was told is recorded after the telling, so a failure in between repeats a message and never loses one.
@@ -80,7 +79,7 @@ impl<'a> Alerts<'a> {
         let before = reading.await?.unwrap_or_default();
         let (news, after) = before.after(run);
         if !news.started.is_empty() || !news.ended.is_empty() {
-            webhook::notify(&self.http()?, hook, run, &news).await?;
+            notifications::notify(&self.http()?, hook, run, &news).await?;
         }
         if after != before {
             let files = [(Notified::path(run), to_reviewable_json(&after))].into();

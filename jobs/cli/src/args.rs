@@ -3,16 +3,17 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand, ValueEnum, builder::NonEmptyStringValueParser};
+use clap::{Parser, Subcommand, builder::NonEmptyStringValueParser};
 
 use crate::{
+    audits::{self, AuditFlags},
     commands::{
         agent::AgentArgs, comment::CommentArgs, diff::DiffArgs, mesh::MeshCommand, on_node, query::QueryArgs,
         report::ReportArgs, review::ReviewArgs, rotate::RotateCommand, stages::StagesCommand,
     },
     settings::{
-        self, AgentSettings, AlertSettings, CertsSettings, ClockSettings, ForgeSettings, MeshSettings,
-        NetworkSettings, PruneSettings, ReportSettings, ReviewSettings, Settings,
+        self, AgentSettings, AlertSettings, ForgeSettings, PruneSettings, ReportSettings, ReviewSettings,
+        Settings,
     },
 };
 
@@ -42,7 +43,8 @@ pub enum Command {
     #[command(after_help = EXIT_CODES)]
     Audit {
         /// The audits to run [default: all]
-        audits: Vec<Audit>,
+        #[arg(value_parser = audits::name_parser())]
+        audits: Vec<String>,
 
         /// Audit these files and folders in place of a cluster; - is stdin
         #[arg(short, long = "file", value_name = "PATH")]
@@ -52,17 +54,8 @@ pub enum Command {
         #[arg(long = "override", value_name = "REASON", value_parser = NonEmptyStringValueParser::new(), conflicts_with = "files")]
         override_reason: Option<String>,
 
-        #[command(flatten, next_help_heading = "Clock audit")]
-        clock: Box<ClockSettings>,
-
-        #[command(flatten, next_help_heading = "Network audit")]
-        network: Box<NetworkSettings>,
-
-        #[command(flatten, next_help_heading = "Certificate audit")]
-        certs: Box<CertsSettings>,
-
-        #[command(flatten, next_help_heading = "Mesh audit")]
-        mesh: MeshSettings,
+        #[command(flatten)]
+        flags: Box<AuditFlags>,
 
         #[command(flatten, next_help_heading = "Agents")]
         agents: Box<AgentSettings>,
@@ -119,7 +112,7 @@ pub enum Command {
     /// Answer peers and probe them, on a plain host or in a pod
     Agent(AgentArgs),
     #[command(hide = true)]
-    OnNode { task: on_node::Task },
+    OnNode { task: on_node::TaskName },
     /// Print what a finding code means and what to do about it
     Explain {
         /// Such as clock.node-skew [default: list the codes]
@@ -133,18 +126,6 @@ pub enum Command {
     Config(ConfigCommand),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Audit {
-    /// The clocks of the nodes, the API server and this machine
-    Clock,
-    /// Connectivity between all nodes and pods, and to the API server and DNS
-    Network,
-    /// Expiry, and whether the certificates, keys and CAs fit together
-    Certs,
-    /// Linkerd's annotations, ports, Jobs and identity
-    Mesh,
 }
 
 #[derive(Subcommand)]
@@ -175,6 +156,9 @@ pub enum ConfigCommand {
     },
     /// Print the JSON Schema of the config file
     Schema,
+    /// Print the list of audits that the chart reads
+    #[command(hide = true)]
+    Audits,
 }
 
 impl Cli {
@@ -182,11 +166,8 @@ impl Cli {
     pub fn settings(&self) -> Result<Settings> {
         let mut given = self.flags.clone();
         match &self.command {
-            Command::Audit { clock, network, certs, mesh, agents, alerts, .. } => {
-                given.certs = *certs.clone();
-                given.mesh = mesh.clone();
-                given.clock = *clock.clone();
-                given.network = *network.clone();
+            Command::Audit { flags, agents, alerts, .. } => {
+                flags.copy_into(&mut given);
                 given.agents = *agents.clone();
                 given.alerts = alerts.clone();
             }

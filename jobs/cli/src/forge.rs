@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use keelwatch_forge::{Forge, Http, Kind, Repo};
+use keelwatch_forge::{Forge, Kind, Repo};
+use keelwatch_http::Http;
+use keelwatch_input::files::{read_secret, read_text, variable};
 use secrecy::SecretString;
 use url::Url;
 
-use crate::{
-    files::{read_secret, read_text, variable},
-    settings::{ForgeKind, Settings, span_or},
-};
+use crate::settings::{ForgeKind, Settings, span_or};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 

@@ -2,6 +2,7 @@
 
 mod alerts;
 mod args;
+mod audits;
 mod commands;
 mod files;
 mod forge;

@@ -16,4 +16,4 @@ mod undo;
 pub use command::Command;
 pub use file::{json_schema, parse_plan};
 pub use plan::{Action, Items, Plan, PlanError, Stage};
-pub use runner::{Ended, Host, Options, RecordError, run};
+pub use runner::{Options, RecordError, RunContext, RunEnd, run};

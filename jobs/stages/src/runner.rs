@@ -32,7 +32,7 @@ const TICK: Duration = Duration::from_millis(250);
 const CANCEL_TIME: Duration = Duration::from_secs(15);
 
 /// What the runner needs of the world, besides running steps.
-pub trait Host {
+pub trait RunContext {
     fn nodes(&self, selector: &str) -> impl Future<Output = Result<Vec<String>, String>>;
     fn record(&self, journal: StagesData) -> impl Future<Output = Result<(), RecordError>>;
     /// Called a few times a second.
@@ -52,7 +52,7 @@ pub struct Options {
     pub undo: bool,
 }
 
-pub struct Ended {
+pub struct RunEnd {
     /// It has yet to be recorded.
     pub journal: StagesData,
     /// The end of the output of each step that failed, by its label.
@@ -69,7 +69,7 @@ enum Event {
 struct Runner<'a, A, E, H> {
     plan: &'a Plan<A>,
     executor: &'a E,
-    host: &'a H,
+    context: &'a H,
     is_undo: bool,
     scheduler: Scheduler<'a, A>,
     events: FuturesUnordered<LocalBoxFuture<'a, Event>>,
@@ -90,9 +90,9 @@ pub async fn run<A: Clone>(
     journal: StagesData,
     options: &Options,
     executor: &impl Executor<A>,
-    host: &impl Host,
+    context: &impl RunContext,
     stop: impl Future<Output = String>,
-) -> Ended {
+) -> RunEnd {
     let undo = options.undo.then(|| Undo::of(plan, &journal));
     let (plan, past) = undo
         .as_ref()
@@ -108,7 +108,7 @@ pub async fn run<A: Clone>(
     let mut runner = Runner {
         plan,
         executor,
-        host,
+        context,
         is_undo: options.undo,
         scheduler: Scheduler::new(plan, past, &options.approved),
         events: FuturesUnordered::new(),
@@ -132,10 +132,10 @@ pub async fn run<A: Clone>(
         runner.logs.into_iter().filter(|(id, _)| runner.scheduler.step(*id).state == StepState::Failed);
     let mut logs: Vec<_> = failed.map(|(id, log)| (runner.scheduler.step(id).label(), log)).collect();
     logs.sort();
-    Ended { journal: journal_of(&runner.scheduler.stages, state), logs, stopped_by: runner.stopped_by }
+    RunEnd { journal: journal_of(&runner.scheduler.stages, state), logs, stopped_by: runner.stopped_by }
 }
 
-impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
+impl<'a, A, E: Executor<A>, H: RunContext> Runner<'a, A, E, H> {
     async fn run_to_a_stop(
         &mut self,
         journal_of: &impl Fn(&[Progress], RunState) -> StagesData,
@@ -151,7 +151,7 @@ impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
             if Instant::now() >= next_tick {
                 next_tick = Instant::now() + TICK;
                 self.log_stages();
-                self.host.show(&|| progress(&self.scheduler));
+                self.context.show(&|| progress(&self.scheduler));
                 self.commit_if_due(journal_of);
             }
             let wait = Duration::try_from(wake.duration_since(self.now())).unwrap_or_default().min(TICK);
@@ -180,8 +180,9 @@ impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
             Order::Start(id, deadline) => self.start(id, deadline),
             Order::Cancel(id) => _ = self.cancels.remove(&id).map(|cancel| cancel.send(Why::Deadline)),
             Order::ListNodes(at, selector) => {
-                let host = self.host;
-                self.events.push(async move { Event::Listed(at, host.nodes(&selector).await) }.boxed_local());
+                let context = self.context;
+                self.events
+                    .push(async move { Event::Listed(at, context.nodes(&selector).await) }.boxed_local());
             }
         }
     }
@@ -249,7 +250,7 @@ impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
     }
 
     fn commit_if_due(&mut self, journal_of: &impl Fn(&[Progress], RunState) -> StagesData) {
-        let host = self.host;
+        let context = self.context;
         let revision = self.scheduler.revision;
         let stages = &self.scheduler.stages;
         if revision != self.recorded && self.next_commit.take_if(|due| *due <= Instant::now()).is_some() {
@@ -259,7 +260,7 @@ impl<'a, A, E: Executor<A>, H: Host> Runner<'a, A, E, H> {
                 ..journal_of(stages, state)
             };
             self.events
-                .push(async move { Event::Recorded(revision, host.record(journal).await) }.boxed_local());
+                .push(async move { Event::Recorded(revision, context.record(journal).await) }.boxed_local());
         }
     }
 
@@ -313,19 +314,27 @@ fn progress<A>(scheduler: &Scheduler<A>) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::{cell::RefCell, future::pending, num::NonZeroUsize, rc::Rc};
+    use std::{cell::RefCell, future::pending, num::NonZeroUsize};
 
     use keelwatch_results::Name;
 
     use super::*;
-    use crate::{
-        Items, Stage,
-        executors::{Function, InProcess},
-    };
+    use crate::{Items, Stage};
+
+    /// Writes down each call, and gives a list as its output.
+    #[derive(Default)]
+    struct Calls(RefCell<Vec<String>>);
+
+    impl Executor<&str> for Calls {
+        async fn run(&self, attempt: Try<'_, &str>, _: Cancel) -> Result<String, StepFailure> {
+            self.0.borrow_mut().push(format!("{} {}", attempt.action, attempt.item.unwrap_or_default()));
+            Ok("[7, 7, 8]".to_owned())
+        }
+    }
 
     struct TwoNodes;
 
-    impl Host for TwoNodes {
+    impl RunContext for TwoNodes {
         async fn nodes(&self, selector: &str) -> Result<Vec<String>, String> {
             Ok(vec![format!("{selector}1"), format!("{selector}2")])
         }
@@ -338,20 +347,13 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn rust_functions_run_as_steps_and_are_undone_in_reverse() {
-        let calls = Rc::new(RefCell::new(Vec::new()));
-        let function = |verb: &'static str| {
-            let calls = Rc::clone(&calls);
-            Function::new(move |item| {
-                calls.borrow_mut().push(format!("{verb} {}", item.unwrap_or_default()));
-                async { Ok(serde_json::json!([7, 7, 8])) }
-            })
-        };
+    async fn steps_run_for_each_item_and_are_undone_in_reverse() {
+        let calls = Calls::default();
         let stage = |name, items, depends: &[&str]| Stage {
             items,
             depends: depends.iter().map(|name| name.to_string()).collect(),
-            undo: (name != "list").then(|| function("undo")),
-            ..Stage::new(Name::resembling(name), Action::Run(function("do")))
+            undo: (name != "list").then_some("undo"),
+            ..Stage::new(Name::resembling(name), Action::Run("do"))
         };
         let stages = vec![
             stage("each", Items::OutputOf("list".to_owned()), &[]),
@@ -366,17 +368,11 @@ mod tests {
             (true, RunState::Undone, ""),
             (false, RunState::Succeeded, r#"do "w1",do "w2",do null,do 7,do 8"#),
         ] {
-            journal = run(
-                &plan,
-                journal,
-                &Options { undo, ..Options::default() },
-                &InProcess,
-                &TwoNodes,
-                pending(),
-            )
-            .await
-            .journal;
-            assert_eq!((journal.state, calls.take().join(",").as_str()), (state, expected));
+            journal =
+                run(&plan, journal, &Options { undo, ..Options::default() }, &calls, &TwoNodes, pending())
+                    .await
+                    .journal;
+            assert_eq!((journal.state, calls.0.take().join(",").as_str()), (state, expected));
         }
     }
 }

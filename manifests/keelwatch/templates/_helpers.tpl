@@ -43,3 +43,14 @@ subjects: {{ $.subjects | default (list (dict "kind" "ServiceAccount" "name" $ac
 {{- end }}
 {{- end }}
 {{- end -}}
+
+{{/* The name of every scheduled job, separated by spaces. */}}
+{{- define "keelwatch.jobs" -}}
+{{- range (.Files.Get "audits.json" | fromJson).audits }}{{ .name }} {{ end -}}
+review prune
+{{- end -}}
+
+{{/* The ClusterRole rules that an audit has with default settings. Takes root and job. */}}
+{{- define "keelwatch.clusterRules" -}}
+{{- range (.root.Files.Get "audits.json" | fromJson).audits }}{{ if eq .name $.job }}{{ join "\n" .clusterRules }}{{ end }}{{ end -}}
+{{- end -}}

@@ -13,7 +13,7 @@
 {{- $cluster := required "set cluster to a name for this cluster, such as prod" .Values.cluster }}
 {{- $config := dict "cluster" $cluster "results" $url "image" (include "keelwatch.image" .) "agents" $agents "forge" .Values.review.forge }}
 {{- $config = merge $config (pick .Values "report" "waivers") }}
-{{- range $job := list "clock" "network" "certs" "mesh" "review" "prune" }}{{ $_ := set $config $job (get $.Values $job).config }}{{ end }}
+{{- range $job := include "keelwatch.jobs" . | splitList " " }}{{ $_ := set $config $job (get $.Values $job).config }}{{ end }}
 {{- with $results.branch }}{{ $_ := set $config "branch" . }}{{ end }}
 {{- with $results.user }}{{ $_ := set $config "git" (dict "user" .) }}{{ end }}
 {{- with .Values.alerts.pushgateway }}{{ $_ := set $config "alerts" (dict "pushgateway" .) }}{{ end }}

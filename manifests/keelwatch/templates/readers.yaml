@@ -1,8 +1,11 @@
 {{- define "keelwatch.readers.rules" -}}
-{{ include "keelwatch.clock.clusterRules" . }}
+{{- range (.Files.Get "audits.json" | fromJson).audits }}
+{{- if .readOnly }}
+{{ join "\n" .clusterRules }}
+{{- end }}
+{{- end }}
+{{- include "keelwatch.clock.optionalRules" . }}
 {{ include "keelwatch.clock.leaseRules" . }}
-{{ include "keelwatch.certs.readRules" . }}
-{{ include "keelwatch.mesh.clusterRules" . }}
 # For `rotate plan`.
 - {apiGroups: [""], resources: [configmaps], resourceNames: [keelwatch-rotation], verbs: [get]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}

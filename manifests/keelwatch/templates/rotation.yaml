@@ -1,5 +1,5 @@
 {{- define "keelwatch.rotation.clusterRules" -}}
-{{ include "keelwatch.certs.readRules" . }}
+{{ include "keelwatch.clusterRules" (dict "root" . "job" "certs") }}
 - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get, list]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [linkerd-config], verbs: [get]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}
@@ -33,7 +33,7 @@
 
 {{- with .Values.rotation }}
 {{- if .id }}
-{{- range $job := list "clock" "network" "certs" "mesh" "review" "prune" }}
+{{- range $job := include "keelwatch.jobs" $ | splitList " " }}
 {{- if (get $.Values $job).enabled }}{{ fail (printf "a rotation needs a release of its own, with %s.enabled false" $job) }}{{ end }}
 {{- end }}
 {{- $namespace := include "keelwatch.rotation.namespace" $ }}

@@ -1,5 +1,6 @@
 //! The calls that keelwatch makes, in each forge's dialect. Gitea's is GitHub's unless it is named.
 
+use keelwatch_http::{Answer, Error, Http, Repeat};
 use keelwatch_results::text::clipped;
 use reqwest::{Method, header::HeaderValue};
 use secrecy::{ExposeSecret, SecretString};
@@ -7,11 +8,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::{
-    Error, Http, Kind, Repo,
-    http::{Answer, Repeat},
-    repo::encoded,
-};
+use crate::{Kind, Repo, repo::encoded};
 
 const MAX_PAGES: usize = 500;
 const MAX_STATUS_CHARS: usize = 140;

@@ -1,16 +1,13 @@
-//! Where results are sent: pull requests on GitHub, GitLab and Gitea, and webhooks.
+//! Pull requests, comments and commit statuses on GitHub, GitLab and Gitea.
 
 mod api;
-mod error;
-mod http;
+
 mod marker;
 mod repo;
 mod sticky;
-pub mod webhook;
 
 pub use api::{CommitStatus, Forge, Project, Pull};
-pub use error::Error;
-pub use http::Http;
+
 pub use marker::Marker;
 pub use repo::{Kind, Repo};
 pub use sticky::{Posted, keep_current};

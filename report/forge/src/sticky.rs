@@ -2,7 +2,9 @@
 
 use std::cmp::Reverse;
 
-use crate::{Error, Forge, Marker};
+use keelwatch_http::Error;
+
+use crate::{Forge, Marker};
 
 const MAX_ROUNDS: u32 = 6;
 

@@ -5,7 +5,7 @@ mod tree;
 
 use keelwatch_results::{
     Run,
-    certs::{CertificateRecord, CertsData, JOB},
+    certs::{CertificateRecord, CertsData},
     text,
 };
 
@@ -17,7 +17,7 @@ use crate::{
 const TABLE_ROWS: usize = 2_000;
 
 pub fn section(latest: &Run) -> Result<Section, Error> {
-    let Some(data) = latest.data_of::<CertsData>(JOB) else { return Ok(Section::default()) };
+    let Some(data) = latest.data_of::<CertsData>() else { return Ok(Section::default()) };
     let urgent = by_urgency(&data);
     let Some(next) = urgent
         .iter()

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 
 use keelwatch_results::{
     Run, Status,
-    clock::{ClockData, JOB, Offset},
+    clock::{ClockData, Offset},
     text,
 };
 pub use timeline::Trend;
@@ -32,7 +32,7 @@ struct Row<'a> {
 }
 
 pub fn section(latest: &Run, trend: &Trend) -> Result<Section, Error> {
-    let Some(data) = latest.data_of::<ClockData>(JOB) else { return Ok(Section::default()) };
+    let Some(data) = latest.data_of::<ClockData>() else { return Ok(Section::default()) };
     let nodes = node_rows(latest, &data);
     let references = reference_rows(latest, &data);
     let charted: Vec<_> = nodes.iter().take(CHARTED_ROWS - references.len()).chain(&references).collect();

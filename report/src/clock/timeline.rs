@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use jiff::Timestamp;
 use keelwatch_results::{
     Name, Run,
-    clock::{ClockData, JOB, Limits, Offset},
+    clock::{ClockData, Limits, Offset},
 };
 
 use super::{ends, scale::Scale};
@@ -46,7 +46,7 @@ struct Digest {
 
 impl Digest {
     fn of(run: &Run) -> Option<Self> {
-        let mut nodes = run.data_of::<ClockData>(JOB)?.nodes;
+        let mut nodes = run.data_of::<ClockData>()?.nodes;
         let offsets = || nodes.iter().map(|node| node.offset.offset_ms);
         let range = [offsets().min()?, offsets().max()?];
         nodes.sort_by_key(|node| Reverse(certain_distance(node.offset)));

@@ -7,8 +7,8 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use keelwatch_results::{
     Baseline, ClusterStatus, Finding, Item, Severity, Status,
     compare::{self, Change, Kind, Side},
-    rotation::{self, RotationData},
-    stages::{JOB, StagesData},
+    rotation::RotationData,
+    stages::StagesData,
     text::{count, some_of, time},
 };
 use sha2::{Digest, Sha256};
@@ -216,13 +216,9 @@ impl Summary {
         cluster_status
             .runs
             .iter()
-            .filter_map(|run| run.data_of(JOB))
+            .filter_map(|run| run.data_of())
             .for_each(|journal| self.add_graph(&journal));
-        cluster_status
-            .runs
-            .iter()
-            .filter_map(|run| run.data_of(rotation::JOB))
-            .for_each(|data| self.add_rotation(&data));
+        cluster_status.runs.iter().filter_map(|run| run.data_of()).for_each(|data| self.add_rotation(&data));
     }
 
     fn add_graph(&mut self, journal: &StagesData) {

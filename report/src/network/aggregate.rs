@@ -6,13 +6,13 @@ use foldhash::HashMap;
 use jiff::Timestamp;
 use keelwatch_results::{
     Run,
-    network::{Edge, EdgeStatus, JOB, NetworkData},
+    network::{Edge, EdgeStatus, NetworkData},
     text::count,
 };
 
 use crate::{
     Filter,
-    archive::takes,
+    filter::takes,
     section::{Cell, Table},
 };
 
@@ -46,7 +46,7 @@ struct Totals {
 
 impl Aggregate {
     pub fn add(&mut self, run: &Run, filter: &Filter) {
-        let Some(data) = run.data_of::<NetworkData>(JOB) else { return };
+        let Some(data) = run.data_of::<NetworkData>() else { return };
         self.runs.push([run.started, run.finished]);
         let is_narrowed = filter.src.is_some() || filter.dest.is_some();
         let mut totals: HashMap<&str, Totals> =

@@ -9,14 +9,14 @@ use std::collections::HashMap;
 pub use aggregate::Aggregate;
 use keelwatch_results::{
     Key, Run, Status,
-    network::{Check, Edge, Evidence, JOB, JobData, NetworkData},
+    network::{Check, Edge, Evidence, JobData, NetworkData},
     text::{self, count},
 };
 pub use strips::Strips;
 
 use crate::{
     Error, Filter,
-    archive::takes,
+    filter::takes,
     section::{Cell, Figure, Section, Table},
     zones::{self, Zone},
 };
@@ -24,7 +24,7 @@ use crate::{
 const EVIDENCE_ROWS: usize = 25;
 
 pub fn section(latest: &Run, aggregate: &Aggregate, filter: &Filter) -> Result<Section, Error> {
-    let Some(data) = latest.data_of::<NetworkData>(JOB) else { return Ok(Section::default()) };
+    let Some(data) = latest.data_of::<NetworkData>() else { return Ok(Section::default()) };
     let statuses = node_statuses(latest);
     let status_of = |name: &str| statuses.get(name).copied().unwrap_or(Status::Pass);
     let by_zone = zones::worst_first(

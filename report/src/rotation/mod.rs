@@ -4,7 +4,7 @@ mod timeline;
 
 use keelwatch_results::{
     Run,
-    rotation::{Forecast, HostForecast, JOB, RotationData},
+    rotation::{Forecast, HostForecast, RotationData},
     text,
 };
 
@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub fn section(latest: &Run) -> Result<Section, Error> {
-    let Some(data) = latest.data_of::<RotationData>(JOB) else { return Ok(Section::default()) };
+    let Some(data) = latest.data_of::<RotationData>() else { return Ok(Section::default()) };
     let caption = "Each bar is the latest try of a stage, or of a host's part in it. Pauses between stages are cut short.";
     let chart = timeline::chart(&data, latest.finished)?;
     Ok(Section {

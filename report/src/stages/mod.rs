@@ -8,7 +8,7 @@ use std::collections::HashMap;
 pub use graph::mermaid;
 use keelwatch_results::{
     Name, Run,
-    stages::{JOB, RunState, StageRecord, StagesData, StepRecord, StepState},
+    stages::{RunState, StageRecord, StagesData, StepRecord, StepState},
     text,
 };
 
@@ -22,7 +22,7 @@ pub const MAX_DRAWN_STAGES: usize = 80;
 const STEP_ROWS: usize = 2_000;
 
 pub fn section(latest: &Run) -> Result<Section, Error> {
-    let Some(data) = latest.data_of::<StagesData>(JOB) else { return Ok(Section::default()) };
+    let Some(data) = latest.data_of::<StagesData>() else { return Ok(Section::default()) };
     let mut figures = Vec::new();
     if (1..=MAX_DRAWN_STAGES).contains(&data.stages.len()) {
         let caption = "A stage starts when those above it have succeeded. A dashed line leads to one that runs after a failure too.";

@@ -2,7 +2,9 @@
 //!
 //! Only `sources` does I/O. docs/certs.md explains the rules.
 
+mod audit;
 mod observation;
+mod settings;
 mod sources;
 mod verdict;
 
@@ -14,7 +16,8 @@ use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{Outcome, Scope, Severity, certs::JOB};
 use keelwatch_x509::Bundle;
-pub use sources::endpoints::Endpoint;
+pub use settings::CertsSettings;
+pub use sources::{endpoints::Endpoint, hosts::answer_on_node};
 
 use crate::observation::{CertLocation, Observation, Rank};
 
@@ -31,7 +34,7 @@ pub struct Options {
 }
 
 /// With a fleet, each node's own files are read too, and the caller removes it afterwards.
-pub async fn audit_cluster(
+async fn audit_cluster(
     cluster: &Cluster,
     fleet: Option<&Fleet>,
     options: &Options,
@@ -75,7 +78,7 @@ pub async fn bundles_that_hold(cluster: &Cluster, cas: &Bundle) -> Vec<String> {
 }
 
 /// Files, endpoints or both, with no cluster.
-pub async fn audit_offline(files: &[Source], options: &Options) -> Result<Outcome, String> {
+async fn audit_offline(files: &[Source], options: &Options) -> Result<Outcome, String> {
     let started = Timestamp::now();
     let mut seen = sources::files::read(files)?;
     sources::endpoints::read(&options.endpoints, &mut seen).await;

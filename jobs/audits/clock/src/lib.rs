@@ -2,6 +2,7 @@
 //!
 //! Only `observe` does I/O. docs/clock.md explains the method.
 
+mod audit;
 mod bounds;
 mod estimate;
 pub mod fuzzing;
@@ -9,6 +10,7 @@ mod observation;
 mod observe;
 #[cfg(test)]
 mod scenarios;
+mod settings;
 mod verdict;
 
 use std::time::Duration;
@@ -17,6 +19,7 @@ use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::Outcome;
 pub use observe::{Error, sntp::NtpServer};
+pub use settings::ClockSettings;
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -35,7 +38,7 @@ pub struct Options {
 
 /// With a fleet, agents measure the nodes too, and the caller removes it afterwards.
 /// `progress` is given a short description of each new step.
-pub async fn audit(
+async fn audit_cluster(
     cluster: &Cluster,
     fleet: Option<&Fleet>,
     options: &Options,

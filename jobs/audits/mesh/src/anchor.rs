@@ -3,8 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use keelwatch_input::manifests::{self, secret_entry};
-use keelwatch_kube::Cluster;
+use keelwatch_kube::{Cluster, Collection, ObjectRef};
 use keelwatch_results::text;
 use keelwatch_x509::{Bundle, issue::Authority};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose};
@@ -63,14 +64,10 @@ pub fn from_backup(bytes: &[u8]) -> Result<Authority, String> {
 
 impl Present {
     pub async fn read(cluster: &Cluster, homes: &Homes<'_>) -> Result<Self, String> {
-        let get = async |namespace: &str, path: String| {
-            cluster
-                .get::<Value>(&format!("/api/v1/namespaces/{namespace}/{path}"))
-                .await
-                .map_err(|error| error.to_string())
-        };
-        let secret = get(homes.anchor, format!("secrets/{SECRET}")).await?;
-        let roots = get(homes.linkerd, format!("configmaps/{TRUST_ROOTS}")).await?;
+        let get =
+            async |object: ObjectRef| cluster.get::<Value>(&object).await.map_err(|error| error.to_string());
+        let secret = get(ObjectRef::namespaced::<Secret>(homes.anchor, SECRET)).await?;
+        let roots = get(ObjectRef::namespaced::<ConfigMap>(homes.linkerd, TRUST_ROOTS)).await?;
         let cannot = |name: &'static str| {
             move |cause| format!("{name} exists and cannot be used, and is never overwritten: {cause}")
         };
@@ -115,29 +112,30 @@ impl Present {
         let objects = [
             (
                 self.anchor.is_none(),
-                "Secret",
+                Collection::namespaced::<Secret>(homes.anchor),
                 homes.anchor,
                 SECRET,
                 json!({"type": "kubernetes.io/tls", "data": pair}),
             ),
-            (self.roots.is_none(), "ConfigMap", homes.linkerd, TRUST_ROOTS, json!({"data": {BUNDLE: pem}})),
+            (
+                self.roots.is_none(),
+                Collection::namespaced::<ConfigMap>(homes.linkerd),
+                homes.linkerd,
+                TRUST_ROOTS,
+                json!({"data": {BUNDLE: pem}}),
+            ),
         ];
-        for (_, kind, namespace, name, mut object) in
+        for (_, collection, namespace, name, mut object) in
             objects.into_iter().filter(|(is_missing, ..)| *is_missing)
         {
+            let kind = collection.kind();
             let subject = format!("{}/{namespace}/{name}", kind.to_lowercase());
             object["apiVersion"] = "v1".into();
             object["kind"] = kind.into();
             object["metadata"] = json!({"name": name});
             let creating = async {
-                cluster.make_namespace(namespace, json!({})).await?;
-                cluster
-                    .create::<Value>(
-                        &format!("/api/v1/namespaces/{namespace}/{}s", kind.to_lowercase()),
-                        name,
-                        &object,
-                    )
-                    .await
+                cluster.ensure_namespace(namespace, json!({})).await?;
+                cluster.create::<Value>(&collection, name, &object).await
             };
             if creating.await.map_err(|error| format!("cannot create {subject}: {error}"))?["data"]
                 != object["data"]

@@ -1,20 +1,25 @@
 //! The Linkerd audit: read objects, from a cluster or from files, then decide. docs/mesh.md explains the rules.
 //!
-//! Only `sources` and `anchor` do I/O.
+//! Only `sources`, `anchor` and `restart` do I/O.
 
 pub mod anchor;
+mod audit;
 mod config;
 pub mod fuzzing;
 mod objects;
 mod ports;
+pub mod restart;
+mod settings;
 mod sources;
 mod verdict;
 
+use anyhow::Context;
 pub use config::Version;
 use jiff::Timestamp;
 use keelwatch_input::Source;
 use keelwatch_kube::Cluster;
 use keelwatch_results::{Outcome, Scope, mesh::JOB};
+pub use settings::MeshSettings;
 
 use crate::objects::Objects;
 
@@ -31,10 +36,9 @@ pub struct Options {
     pub at: Option<Timestamp>,
 }
 
-pub async fn audit_cluster(cluster: &Cluster, options: &Options) -> Result<Outcome, String> {
+async fn audit_cluster(cluster: &Cluster, options: &Options) -> anyhow::Result<Outcome> {
     let objects = sources::cluster::read(cluster, options).await;
-    let objects =
-        objects.map_err(|error| format!("cannot audit the mesh of {}: {error}", cluster.address()))?;
+    let objects = objects.with_context(|| format!("cannot audit the mesh of {}", cluster.address()))?;
     Ok(conclude(&objects, "api", options, Timestamp::now() + cluster.clock_correction().await))
 }
 

@@ -1,8 +1,8 @@
 //! NWPD's two node conditions, set on the node at fault and not on the nodes that noticed.
 
-use http::Method;
 use jiff::Timestamp;
-use keelwatch_kube::{Cluster, Error, Node};
+use k8s_openapi::api::core::v1 as core;
+use keelwatch_kube::{Cluster, Collection, Error, Node, ObjectRef};
 use keelwatch_results::{Severity, network::Network};
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -82,9 +82,8 @@ async fn apply(cluster: &Cluster, Change { node, condition, problem }: &Change<'
     let patch = json!({"status": {"conditions": [
         {"type": condition, "status": status, "reason": reason, "message": message, "lastHeartbeatTime": time, "lastTransitionTime": time},
     ]}});
-    cluster
-        .request::<IgnoredAny>(Method::PATCH, &format!("/api/v1/nodes/{}/status", node.name()), Some(&patch))
-        .await?;
+    let node_status = ObjectRef::cluster_scoped::<core::Node>(node.name()).subresource("status");
+    cluster.patch::<IgnoredAny>(&node_status, &patch).await?;
 
     let name = format!("keelwatch.{:x}", now.as_nanosecond());
     let event = json!({
@@ -94,5 +93,8 @@ async fn apply(cluster: &Cluster, Change { node, condition, problem }: &Change<'
         "source": {"component": "keelwatch"}, "firstTimestamp": time, "lastTimestamp": time, "count": 1,
     });
     // Events about a Node, which has no namespace, belong in `default`.
-    cluster.create::<IgnoredAny>("/api/v1/namespaces/default/events", &name, &event).await.map(drop)
+    cluster
+        .create::<IgnoredAny>(&Collection::namespaced::<core::Event>("default"), &name, &event)
+        .await
+        .map(drop)
 }

@@ -3,6 +3,7 @@
 //! `site` finds the agents, `plan` says who probes what, `sweep` runs it, and `blame` explains it.
 //! docs/network.md describes the method.
 
+mod audit;
 mod blame;
 mod checks;
 mod conditions;
@@ -12,6 +13,7 @@ pub mod nwpd;
 mod peers;
 mod plan;
 mod publish;
+mod settings;
 mod site;
 mod sweep;
 mod tally;
@@ -25,6 +27,7 @@ use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{Outcome, Scope};
 pub use peers::{Peer, parse_peers};
+pub use settings::NetworkSettings;
 pub use site::Pool;
 
 #[derive(Debug, Clone)]
@@ -58,7 +61,7 @@ pub enum Error {
 }
 
 /// Sweeps a cluster. The caller removes the fleet afterwards, even if this is cancelled.
-pub async fn audit_cluster(
+async fn audit_cluster(
     cluster: &Cluster,
     fleet: &Fleet,
     options: &Options,

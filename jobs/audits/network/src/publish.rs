@@ -261,7 +261,7 @@ mod tests {
             .for_each(|edge| edge.tally.latency_us = Some(random.u32(100..5_000)));
         let outcome = outcome(&sweep, blame::explain(&sweep), Scope::default(), [Timestamp::UNIX_EPOCH; 2]);
         let run = Run::new("prod".parse().unwrap(), None, outcome, 0);
-        (run.encode(), run.data_of(JOB).unwrap())
+        (run.encode(), run.data_of().unwrap())
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::{
     io::ErrorKind,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -12,7 +12,7 @@ use clap::Args;
 use keelwatch_agent::{Agent, AgentConfig, DEFAULT_PORT, Key};
 use tokio::time::{Instant, sleep};
 
-use crate::{files::read_text, gate::Gate, settings::Span, shutdown::Shutdown};
+use crate::{gate::Gate, settings::Span, shutdown::Shutdown};
 
 /// The agent of the run before may still be on the host's port.
 const PORT_WAIT: Duration = Duration::from_secs(20);
@@ -48,7 +48,7 @@ pub async fn run(args: &AgentArgs) -> Result<Gate> {
     let mut shutdown = Shutdown::listen()?;
     let name = args.name.clone().unwrap_or_else(|| gethostname::gethostname().to_string_lossy().into_owned());
     ensure!((1..=300).contains(&name.len()), "--name must have 1 to 300 characters");
-    let key = read_key(args.token_file.as_deref())?;
+    let key = Key::read(args.token_file.as_deref())?;
     let mut agent = Agent::new(AgentConfig {
         name: name.clone(),
         key,
@@ -75,22 +75,6 @@ pub async fn run(args: &AgentArgs) -> Result<Gate> {
         signal = shutdown.next() => tracing::info!("Stopping on {signal}"),
     }
     Ok(Gate::Open)
-}
-
-pub fn read_key(file: Option<&Path>) -> Result<Key> {
-    let token = match file {
-        Some(file) => read_text(file)?,
-        None => std::env::var("KEELWATCH_AGENT_TOKEN").context(
-            "agents and their coordinator need one shared token: set KEELWATCH_AGENT_TOKEN on each, \
-             for example to the output of `openssl rand -hex 16`",
-        )?,
-    };
-    ensure!(
-        token.trim().len() >= Key::MIN_SECRET_CHARS,
-        "the agent token must have at least {} characters",
-        Key::MIN_SECRET_CHARS
-    );
-    Ok(Key::new(token.trim()))
 }
 
 async fn listen(agent: &mut Agent, args: &AgentArgs) -> Result<Vec<SocketAddr>> {

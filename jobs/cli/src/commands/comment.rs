@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use jiff::Timestamp;
-use keelwatch_forge::{CommitStatus, Forge, MAX_BODY_BYTES, Marker, Posted, keep_current};
+use keelwatch_forge::{CommitStatus, Forge, Marker, Posted, keep_current};
+use keelwatch_input::files::read_document;
 use keelwatch_report::{Filter, markdown::Summary};
-use keelwatch_results::{ClusterStatus, Name, Run, Severity, pipeline};
+use keelwatch_results::{ClusterStatus, Run, Severity, pipeline};
+use keelwatch_review::marked;
 
 use crate::{
-    files::read_document,
     forge::{self, Hints},
     gate::Gate,
     output,
@@ -135,16 +136,6 @@ impl<'a> Comment<'a> {
         let (marker, body) = marked(cluster_status, &summary);
         Self { cluster_status, marker, body }
     }
-}
-
-pub fn marked(cluster_status: &ClusterStatus, summary: &Summary) -> (Marker, String) {
-    let newest = cluster_status.runs.iter().map(|run| (run.started, run.run.clone())).max();
-    let as_of = newest.unwrap_or((Timestamp::UNIX_EPOCH, Name::resembling("")));
-    let marker =
-        Marker { cluster: cluster_status.cluster.clone(), as_of, fingerprint: summary.fingerprint() };
-    let first_line = marker.to_string();
-    let rest = summary.render(MAX_BODY_BYTES - first_line.len());
-    (marker, first_line + &rest)
 }
 
 impl Target {

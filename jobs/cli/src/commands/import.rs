@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use keelwatch_network::nwpd;
-use keelwatch_results::{Name, Run, text::printable};
+use keelwatch_results::{Name, Run, network::Overview, text::printable};
 
 use super::batch::Batch;
 use crate::{
@@ -26,7 +26,7 @@ pub async fn run(folder: &Path, settings: &Settings, storage: &Storage) -> Resul
     let mut batch = Batch::new(settings, storage);
     for outcome in imported.outcomes {
         // The name comes from the content, so that importing the same records again adds nothing.
-        let observations = outcome.data["observations"].as_u64().unwrap_or(0);
+        let observations = Overview::of(&outcome.data).observations;
         batch.runs.push(Run::new(cluster.clone(), None, outcome, observations as u16));
     }
     let statuses = batch.keep(output::print_verdicts, &mut Shutdown::listen()?).await?;

@@ -24,6 +24,7 @@ use keelwatch_results::{manual, to_reviewable_json};
 use self::{rotate::RotateCommand, stages::StagesCommand};
 use crate::{
     args::{Cli, Command, ConfigCommand, ResultsCommand},
+    audits,
     gate::Gate,
     output,
     settings::{self, Settings},
@@ -63,11 +64,14 @@ pub fn run(cli: &Cli, settings: &Settings) -> Result<Gate> {
         Command::Stages(StagesCommand::Graph { plan }) => stages::graph(plan)?,
         Command::Stages(StagesCommand::Argo { plan }) => stages::to_argo(plan, settings)?,
         Command::Stages(StagesCommand::Schema) => to_reviewable_json(&keelwatch_stages::json_schema()),
-        Command::OnNode { task } => on_node::run(*task)?,
+        Command::OnNode { task } => return on_node::run(*task),
         Command::Explain { code } => explain(code.as_deref())?,
-        Command::Results(ResultsCommand::Schema) => to_reviewable_json(&keelwatch_results::json_schema()),
+        Command::Results(ResultsCommand::Schema) => {
+            to_reviewable_json(&keelwatch_results::json_schema(audits::all().iter().map(|about| about.data)))
+        }
+        Command::Config(ConfigCommand::Audits) => to_reviewable_json(&audits::for_the_chart()),
         Command::Config(ConfigCommand::Schema) => to_reviewable_json(&schemars::schema_for!(Settings)),
-        Command::Config(ConfigCommand::Default) => settings::DEFAULT_FILE.to_owned(),
+        Command::Config(ConfigCommand::Default) => settings::default_file(),
         Command::Config(ConfigCommand::Check { file }) => {
             let file = file.as_ref().or(cli.config.as_ref()).context("name the config file to check")?;
             settings::load(file)?;

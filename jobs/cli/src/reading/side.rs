@@ -7,7 +7,7 @@ use keelwatch_results::{Baseline, History, Name, Run, compare::Side};
 use keelwatch_store::{Error, Skipped, Snapshot, Store};
 
 use super::{cannot_read, warn_of};
-use crate::{files, storage::Storage};
+use crate::storage::Storage;
 
 pub const ACCEPTED: &str = "baseline";
 
@@ -55,7 +55,7 @@ impl Sides {
     }
 
     fn from_file(path: &Path) -> Result<Self> {
-        let bytes = files::read_document(path)?;
+        let bytes = keelwatch_input::files::read_document(path)?;
         let is_baseline = keelwatch_results::decode_document::<serde_json::Value>(&bytes)
             .is_ok_and(|document| document.is_object() && document.get("job").is_none());
         let sides = match is_baseline {
@@ -68,7 +68,7 @@ impl Sides {
 }
 
 pub fn read_runs_file(path: &Path) -> Result<Vec<Run>> {
-    let runs = Run::decode_all(&files::read_document(path)?)
+    let runs = Run::decode_all(&keelwatch_input::files::read_document(path)?)
         .with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(!runs.is_empty(), "{} holds no results", path.display());
     Ok(runs)

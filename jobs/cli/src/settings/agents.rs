@@ -9,7 +9,9 @@ use keelwatch_node_jobs::{AgentOptions, Fleet};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Settings, fall_back};
+use keelwatch_input::fall_back;
+
+use super::Settings;
 
 pub const NEEDS_IMAGE: &str =
     "it runs a Job on each node, so it needs keelwatch's image: give --image REF, or install the chart";

@@ -27,47 +27,7 @@ git:
   # knownHosts: /etc/keelwatch/known_hosts
   # caFile: /etc/keelwatch/ca.crt
 
-clock:
-  quick: false                      # one list, about ±0.5 s
-  agents: false                     # also measure with agents; needs image
-  warnSkew: 1s
-  maxSkew: 10s
-  # ntp: ntp.example.com            # an outside reference
-  watchTime: 22s
-  reportInterval: 5m                # the kubelets' nodeStatusReportFrequency
-  linkerdNamespace: linkerd
-
-network:
-  hostNetwork: true
-  ping: true
-  allPairs: false                   # even above 300 nodes
-  # targets: [https://registry.example.com/v2/#200+401, tcp://db.example.com:5432, dns://example.com]
-  # targetCaFile: /etc/keelwatch/ca.crt
-  # apiServer: https://api.example.com:6443
-  # isolated: [pool=pci]            # nodes that are not meant to reach the others
-  # nwpdConfig: agent-config.yaml   # network-problem-detector's jobs, in place of the default ones
-  # peers: peers.txt                # plain hosts, in place of a cluster
-  duration: 0s                      # one round
-  # period: 5s
-  scalePeriod: false
-  # warmUp: 60s                     # 0s with peers
-  probeTimeout: 2s
-  maxLatency: 250ms
-  nodeConditions: false
-
-certs:
-  secrets: false                    # also TLS Secrets and cert-manager's Certificates
-  hosts: false                      # also each node's files; needs image
-  # endpoints: [registry.example.com:443]
-  failWithin: 7d
-  warnWithin: 30d
-  warnCaWithin: 180d
-  # at: 2027-06-01                  # by default, now
-
-mesh:                               # clock.linkerdNamespace and certs.at apply here too
-  # linkerdVersion: "2.19"          # by default, as linkerd-config says
-  # policies: [unmeshed-monitoring, skip-outbound-443]
-
+{{audits}}
 agents:
   port: 12990
   # namespace: keelwatch-agents

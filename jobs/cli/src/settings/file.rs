@@ -6,12 +6,16 @@ use anyhow::{Result, anyhow};
 use keelwatch_input::yaml;
 
 use super::Settings;
-use crate::files;
+use crate::audits;
 
-pub const DEFAULT_FILE: &str = include_str!("default.yaml");
+/// What `keelwatch config default` prints.
+pub fn default_file() -> String {
+    let sections: Vec<_> = audits::all().iter().map(|about| about.default_config).collect();
+    include_str!("default.yaml").replace("{{audits}}", &sections.join("\n"))
+}
 
 pub fn load(path: &Path) -> Result<Settings> {
-    parse(&files::read_text(path)?).map_err(|problem| anyhow!("{}{problem}", path.display()))
+    parse(&keelwatch_input::files::read_text(path)?).map_err(|problem| anyhow!("{}{problem}", path.display()))
 }
 
 pub(super) fn parse(text: &str) -> Result<Settings, String> {
@@ -74,12 +78,14 @@ mod tests {
     #[test]
     fn the_default_file_holds_the_defaults() {
         let options = |settings: Settings| {
-            let network = keelwatch_network::Options { seed: 0, ..settings.network_options().unwrap() };
+            let shared = settings.shared();
+            let network =
+                keelwatch_network::Options { seed: 0, ..settings.network.options(&shared).unwrap() };
             let judging = (settings.policy(jiff::Timestamp::UNIX_EPOCH), settings.prune.retention());
-            let audits = (settings.clock_options(), settings.certs_options());
+            let audits = (settings.clock.options(&shared), settings.certs.options(&shared));
             format!("{audits:?} {network:?} {} {judging:?}", settings.agents.port())
         };
-        assert_eq!(options(parse(DEFAULT_FILE).unwrap()), options(Settings::default()));
+        assert_eq!(options(parse(&default_file()).unwrap()), options(Settings::default()));
     }
 
     #[test]
@@ -90,7 +96,7 @@ mod tests {
             sections.filter_map(|section| section["properties"].as_object()).flat_map(|keys| keys.keys())
         {
             assert!(
-                DEFAULT_FILE
+                default_file()
                     .lines()
                     .any(|line| line.trim_start_matches([' ', '#', '-']).starts_with(&format!("{key}:"))),
                 "{key}"

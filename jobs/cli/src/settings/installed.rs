@@ -27,8 +27,9 @@ impl Settings {
 }
 
 async fn read(cluster: &Cluster, namespace: &str) -> Option<Settings> {
-    let path = format!("/api/v1/namespaces/{namespace}/configmaps");
-    let listed = cluster.list::<ConfigMap>(Collection { path: &path, label_selector: Some(SELECTOR) }).await;
+    let listed = cluster
+        .list::<ConfigMap>(&Collection::namespaced::<ConfigMap>(namespace).with_labels(SELECTOR))
+        .await;
     let (maps, _) = listed.inspect_err(|error| tracing::debug!("no chart is found: {error}")).ok()?;
     let text = maps.into_iter().next()?.data?.remove("config.yaml")?;
     file::parse(&text)

@@ -1,176 +1,172 @@
 //! Every setting is declared once, and is a flag, a `KEELWATCH_*` variable and a config key.
 
 mod agents;
-mod certs;
-mod clock;
+
 mod file;
 mod installed;
-mod mesh;
-mod network;
+
 mod reports;
 
 use std::path::PathBuf;
 
 pub use agents::{AgentSettings, NEEDS_IMAGE};
 use anyhow::{Context, Result};
-pub use certs::CertsSettings;
+
 use clap::{Args, ValueEnum, builder::BoolishValueParser};
-pub use clock::ClockSettings;
-pub use file::{DEFAULT_FILE, load};
-use keelwatch_input::{ObjectName, Parsed};
+
+pub use file::{default_file, load};
+use keelwatch_audit::{Context as AuditContext, SharedSettings};
+use keelwatch_input::{ObjectName, Parsed, fall_back};
 pub use keelwatch_input::{Span, span_or};
 use keelwatch_kube::{Cluster, ConnectOptions};
 use keelwatch_results::Name;
-pub use mesh::MeshSettings;
-pub use network::NetworkSettings;
+
 use reports::WaiverSetting;
 pub use reports::{AlertSettings, ForgeKind, ForgeSettings, PruneSettings, ReportSettings, ReviewSettings};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// Builds `Self` from `$given`, with `$fallback` for whatever that leaves unset. A field left out does not compile.
-macro_rules! fall_back {
-    ($given:ident, $fallback:ident: $($field:ident),*) => { Self { $($field: $given.$field.or($fallback.$field)),* } };
-}
-use fall_back;
+use crate::{audits::with_the_audits, logging};
 
-#[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping of keys to values")]
-#[schemars(title = "keelwatch config")]
-#[command(about = None, long_about = None)]
-pub struct Settings {
-    /// What to print on stdout [default: table]
-    #[arg(short, long, global = true, env = "KEELWATCH_OUTPUT", value_name = "FORMAT")]
-    pub output: Option<Format>,
+/// It is a macro so that each audit in the list gets a section.
+macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
+    #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
+    #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping of keys to values")]
+    #[schemars(title = "keelwatch config")]
+    #[command(about = None, long_about = None)]
+    pub struct Settings {
+        /// What to print on stdout [default: table]
+        #[arg(short, long, global = true, env = "KEELWATCH_OUTPUT", value_name = "FORMAT")]
+        pub output: Option<Format>,
 
-    /// Exit 1 on a finding of this level or worse [default: for an audit, fail; otherwise never]
-    #[arg(long, global = true, env = "KEELWATCH_FAIL_ON", value_name = "LEVEL")]
-    pub fail_on: Option<FailOn>,
+        /// Exit 1 on a finding of this level or worse [default: for an audit, fail; otherwise never]
+        #[arg(long, global = true, env = "KEELWATCH_FAIL_ON", value_name = "LEVEL")]
+        pub fail_on: Option<FailOn>,
 
-    /// What is not new: a file of results, a run or a Git revision [default: the accepted baseline]
-    #[arg(long, global = true, env = "KEELWATCH_BASELINE", value_name = "SOURCE")]
-    pub baseline: Option<String>,
+        /// What is not new: a file of results, a run or a Git revision [default: the accepted baseline]
+        #[arg(long, global = true, env = "KEELWATCH_BASELINE", value_name = "SOURCE")]
+        pub baseline: Option<String>,
 
-    /// The form of the log lines on stderr [default: text]
-    #[arg(long, global = true, env = "KEELWATCH_LOG_FORMAT", value_name = "FORMAT")]
-    pub log_format: Option<LogFormat>,
+        /// The form of the log lines on stderr [default: text]
+        #[arg(long, global = true, env = "KEELWATCH_LOG_FORMAT", value_name = "FORMAT")]
+        pub log_format: Option<LogFormat>,
 
-    /// How much to log [default: info]
-    #[arg(long, global = true, env = "KEELWATCH_LOG_LEVEL", value_name = "LEVEL")]
-    pub log_level: Option<LogLevel>,
+        /// How much to log [default: info]
+        #[arg(long, global = true, env = "KEELWATCH_LOG_LEVEL", value_name = "LEVEL")]
+        pub log_level: Option<LogLevel>,
 
-    /// As kubectl's [default: KUBECONFIG, then ~/.kube/config, then the pod's ServiceAccount]
-    #[arg(long, global = true, env = "KEELWATCH_KUBECONFIG", value_name = "FILE", help_heading = "Cluster")]
-    pub kubeconfig: Option<PathBuf>,
+        /// As kubectl's [default: KUBECONFIG, then ~/.kube/config, then the pod's ServiceAccount]
+        #[arg(long, global = true, env = "KEELWATCH_KUBECONFIG", value_name = "FILE", help_heading = "Cluster")]
+        pub kubeconfig: Option<PathBuf>,
 
-    /// The kubeconfig context to use
-    #[arg(long, global = true, env = "KEELWATCH_CONTEXT", value_name = "NAME", help_heading = "Cluster")]
-    pub context: Option<String>,
+        /// The kubeconfig context to use
+        #[arg(long, global = true, env = "KEELWATCH_CONTEXT", value_name = "NAME", help_heading = "Cluster")]
+        pub context: Option<String>,
 
-    /// Where keelwatch keeps its own objects [default: the context's or the pod's namespace]
-    #[arg(
-        short,
-        long,
-        global = true,
-        env = "KEELWATCH_NAMESPACE",
-        value_name = "NAME",
-        help_heading = "Cluster"
-    )]
-    pub namespace: Option<Parsed<ObjectName>>,
+        /// Where keelwatch keeps its own objects [default: the context's or the pod's namespace]
+        #[arg(
+            short,
+            long,
+            global = true,
+            env = "KEELWATCH_NAMESPACE",
+            value_name = "NAME",
+            help_heading = "Cluster"
+        )]
+        pub namespace: Option<Parsed<ObjectName>>,
 
-    /// Audit only the nodes that match this label selector
-    #[arg(
-        short = 'l',
-        long,
-        global = true,
-        env = "KEELWATCH_NODE_SELECTOR",
-        value_name = "SELECTOR",
-        help_heading = "Cluster"
-    )]
-    pub node_selector: Option<String>,
+        /// Audit only the nodes that match this label selector
+        #[arg(
+            short = 'l',
+            long,
+            global = true,
+            env = "KEELWATCH_NODE_SELECTOR",
+            value_name = "SELECTOR",
+            help_heading = "Cluster"
+        )]
+        pub node_selector: Option<String>,
 
-    /// The cluster's folder in the results repo [default: from the context's name; required in a pod]
-    #[arg(long, global = true, env = "KEELWATCH_CLUSTER", value_name = "NAME", help_heading = "Cluster")]
-    pub cluster: Option<Parsed<Name>>,
+        /// The cluster's folder in the results repo [default: from the context's name; required in a pod]
+        #[arg(long, global = true, env = "KEELWATCH_CLUSTER", value_name = "NAME", help_heading = "Cluster")]
+        pub cluster: Option<Parsed<Name>>,
 
-    /// keelwatch's own image, for the Jobs that run on each node
-    #[arg(long, global = true, env = "KEELWATCH_IMAGE", value_name = "REF", help_heading = "Cluster")]
-    pub image: Option<String>,
+        /// keelwatch's own image, for the Jobs that run on each node
+        #[arg(long, global = true, env = "KEELWATCH_IMAGE", value_name = "REF", help_heading = "Cluster")]
+        pub image: Option<String>,
 
-    /// The Git repo of results [default: ./keelwatch-results]
-    // Text, and hidden from --help, because a URL may hold a token.
-    #[arg(
-        long,
-        global = true,
-        env = "KEELWATCH_RESULTS",
-        hide_env_values = true,
-        value_name = "PATH|URL",
-        help_heading = "Results"
-    )]
-    pub results: Option<String>,
+        /// The Git repo of results [default: ./keelwatch-results]
+        // Text, and hidden from --help, because a URL may hold a token.
+        #[arg(
+            long,
+            global = true,
+            env = "KEELWATCH_RESULTS",
+            hide_env_values = true,
+            value_name = "PATH|URL",
+            help_heading = "Results"
+        )]
+        pub results: Option<String>,
 
-    /// The branch that holds the results [default: the repo's default branch, or main]
-    #[arg(long, global = true, env = "KEELWATCH_BRANCH", value_name = "NAME", help_heading = "Results")]
-    pub branch: Option<String>,
+        /// The branch that holds the results [default: the repo's default branch, or main]
+        #[arg(long, global = true, env = "KEELWATCH_BRANCH", value_name = "NAME", help_heading = "Results")]
+        pub branch: Option<String>,
 
-    /// Print the results without committing them
-    #[arg(long, global = true, env = "KEELWATCH_NO_STORE", help_heading = "Results", value_name = "BOOL")]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
-    pub no_store: Option<bool>,
+        /// Print the results without committing them
+        #[arg(long, global = true, env = "KEELWATCH_NO_STORE", help_heading = "Results", value_name = "BOOL")]
+        #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+        #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+        pub no_store: Option<bool>,
 
-    /// The ConfigMap that holds results until Git takes them [default: in a pod, keelwatch-parked]
-    #[arg(long, global = true, env = "KEELWATCH_PARK_IN", value_name = "NAME", help_heading = "Results")]
-    pub park_in: Option<Parsed<ObjectName>>,
+        /// The ConfigMap that holds results until Git takes them [default: in a pod, keelwatch-parked]
+        #[arg(long, global = true, env = "KEELWATCH_PARK_IN", value_name = "NAME", help_heading = "Results")]
+        pub park_in: Option<Parsed<ObjectName>>,
 
-    #[command(flatten, next_help_heading = "Results")]
-    #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
-    pub git: GitSettings,
+        #[command(flatten, next_help_heading = "Results")]
+        #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
+        pub git: GitSettings,
 
-    #[arg(skip)]
-    #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
-    pub clock: ClockSettings,
+        $(
+            #[arg(skip)]
+            #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
+            pub $audit: $settings,
+        )*
 
-    #[arg(skip)]
-    #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
-    pub network: NetworkSettings,
+        #[arg(skip)]
+        #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
+        pub agents: AgentSettings,
 
-    #[arg(skip)]
-    #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
-    pub certs: CertsSettings,
+        #[arg(skip)]
+        #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
+        pub alerts: AlertSettings,
 
-    #[arg(skip)]
-    #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
-    pub mesh: MeshSettings,
+        #[arg(skip)]
+        #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
+        pub report: ReportSettings,
 
-    #[arg(skip)]
-    #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
-    pub agents: AgentSettings,
+        #[arg(skip)]
+        #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
+        pub review: ReviewSettings,
 
-    #[arg(skip)]
-    #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
-    pub alerts: AlertSettings,
+        #[arg(skip)]
+        #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
+        pub forge: ForgeSettings,
 
-    #[arg(skip)]
-    #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
-    pub report: ReportSettings,
+        #[arg(skip)]
+        #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
+        pub prune: PruneSettings,
 
-    #[arg(skip)]
-    #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
-    pub review: ReviewSettings,
+        /// Findings that do not count, each for a reason and until a date
+        #[arg(skip)]
+        pub waivers: Option<Vec<WaiverSetting>>,
+    }
 
-    #[arg(skip)]
-    #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
-    pub forge: ForgeSettings,
-
-    #[arg(skip)]
-    #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
-    pub prune: PruneSettings,
-
-    /// Findings that do not count, each for a reason and until a date
-    #[arg(skip)]
-    pub waivers: Option<Vec<WaiverSetting>>,
-}
+    impl Settings {
+        pub fn or(self, fallback: Self) -> Self {
+            fall_back!(self, fallback: output, fail_on, log_format, log_level, kubeconfig, context, namespace,
+                node_selector, cluster, image, results, branch, no_store, park_in, baseline, git, agents, alerts,
+                report, review, forge, prune, waivers $(, $audit)*)
+        }
+    }
+}}
+with_the_audits!(define_settings);
 
 #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping of Git settings")]
@@ -214,12 +210,6 @@ pub struct GitSettings {
 }
 
 impl Settings {
-    pub fn or(self, fallback: Self) -> Self {
-        fall_back!(self, fallback: output, fail_on, log_format, log_level, kubeconfig, context, namespace, node_selector,
-            cluster, image, results, branch, no_store, park_in, baseline, git, clock, network, certs, mesh, agents, alerts, report, review,
-            forge, prune, waivers)
-    }
-
     pub async fn connect(&self) -> Result<Cluster> {
         Ok(Cluster::connect(&self.connect_options()).await?)
     }
@@ -237,8 +227,20 @@ impl Settings {
         given.or(cluster.context().map(Name::resembling)).context("in a pod, name the cluster with --cluster")
     }
 
-    fn node_selector(&self) -> Option<String> {
-        self.node_selector.clone().filter(|selector| !selector.trim().is_empty())
+    pub fn shared(&self) -> SharedSettings {
+        SharedSettings {
+            node_selector: self.node_selector.clone().filter(|selector| !selector.trim().is_empty()),
+            namespace: self.namespace.as_ref().map(|name| name.to_string()),
+            linkerd_namespace: self.clock.linkerd_namespace(),
+            at: self.certs.at(),
+            agent_port: self.agents.port(),
+            agent_token_file: self.agents.token_file.clone(),
+            has_cluster: self.connect_options().names_a_cluster(),
+        }
+    }
+
+    pub fn audit_context(&self) -> AuditContext {
+        AuditContext { shared: self.shared(), progress: logging::progress }
     }
 }
 

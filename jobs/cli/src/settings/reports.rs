@@ -9,7 +9,9 @@ use keelwatch_results::{Policy, Waived, Waiver, Waivers, manual, retention::Rete
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{FailOn, Settings, fall_back};
+use keelwatch_input::fall_back;
+
+use super::{FailOn, Settings};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const CONFIRM_RUNS: usize = 2;

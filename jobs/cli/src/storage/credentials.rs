@@ -3,13 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use keelwatch_input::files::{read_secret, read_text, variable};
 use keelwatch_store::{Credentials, Trust};
 use secrecy::SecretString;
 
-use crate::{
-    files::{read_secret, read_text, variable},
-    settings::GitSettings,
-};
+use crate::settings::GitSettings;
 
 pub fn read(git: &GitSettings) -> Result<Credentials> {
     Ok(Credentials {

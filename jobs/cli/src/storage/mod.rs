@@ -1,18 +1,16 @@
 //! Getting results into Git, and holding on to them when that fails.
 
 mod credentials;
-mod parked;
-mod parking;
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use keelwatch_kube::Cluster;
-use keelwatch_results::{Run, text::count};
-use keelwatch_store::{Error, Libgit2, Location, Store};
+use keelwatch_parking::Parking;
+use keelwatch_results::Run;
+use keelwatch_store::{AsyncStore, Error, Libgit2, Location, Store};
 use secrecy::SecretString;
 
-use self::parking::Parking;
 use crate::{
     logging,
     settings::{Settings, span_or},
@@ -21,15 +19,12 @@ use crate::{
 
 const DEFAULT_RESULTS: &str = "keelwatch-results";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
-const DEFAULT_PARKING: &str = "keelwatch-parked";
 
 /// With the time to park after it, this fits in a pod's default 30 s to terminate.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
-/// Lets the store give its own, more exact, account of a deadline.
-const DEADLINE_MARGIN: Duration = Duration::from_secs(1);
 
 pub struct Storage {
-    store: Arc<Store>,
+    store: AsyncStore,
     token: Option<SecretString>,
     park_in: Option<String>,
     libgit2: Option<Libgit2>,
@@ -56,7 +51,7 @@ impl Storage {
         let token = credentials.token.clone();
         let store = Store::new(location, settings.branch.clone(), credentials, timeout)?;
         let park_in = settings.park_in.as_ref().map(|name| name.to_string());
-        Ok(Self { store: Arc::new(store), token, park_in, libgit2 })
+        Ok(Self { store: AsyncStore::new(store), token, park_in, libgit2 })
     }
 
     pub fn token(&self) -> Option<SecretString> {
@@ -69,19 +64,14 @@ impl Storage {
 
     /// Commits the runs with any that earlier Jobs parked; or, failing that, parks them too.
     pub async fn keep(&self, runs: &[Run], cluster: Option<&Cluster>, shutdown: &mut Shutdown) -> Result<()> {
-        let parking = cluster.and_then(|cluster| {
-            let in_a_pod = cluster.context().is_none();
-            Some(Parking::new(cluster, self.park_in.as_deref().or(in_a_pod.then_some(DEFAULT_PARKING))?))
-        });
+        let parking = cluster.and_then(|cluster| Parking::of(cluster, self.park_in.as_deref()));
 
         logging::progress(&format!("Committing to {}", self.location()));
         let saved = shutdown.drain(DRAIN_TIME, self.save(runs, parking.as_ref())).await;
         logging::end_progress();
         let Err(failure) = saved else { return Ok(()) };
 
-        // These would be refused again, and would hold up every run parked after it.
-        let refused = matches!(failure.downcast_ref(), Some(Error::OtherCluster { .. } | Error::TooLarge));
-        let fate = match parking.filter(|_| !refused) {
+        let fate = match parking.filter(|_| failure.downcast_ref().is_none_or(Parking::helps_with)) {
             None => String::new(),
             Some(parking) => match shutdown.drain(DRAIN_TIME, parking.park(runs)).await {
                 Ok(()) => format!("; it is parked in the ConfigMap {parking}, and the next run will push it"),
@@ -92,42 +82,28 @@ impl Storage {
     }
 
     async fn save(&self, runs: &[Run], parking: Option<&Parking>) -> Result<()> {
-        let parked = match parking {
-            Some(parking) => parking.runs().await,
-            None => Vec::new(),
-        };
-        // They are this cluster's, even if it went by another name then.
-        let renamed = parked.iter().map(|run| Run { cluster: runs[0].cluster.clone(), ..run.clone() });
-        let all: Vec<_> = renamed.chain(runs.iter().cloned()).collect();
-        self.call(move |store| store.save(&all)).await?;
-
+        match parking {
+            Some(parking) => parking.commit_with_parked(self.store(), runs).await?,
+            None => {
+                let runs = runs.to_vec();
+                self.call(move |store| store.save(&runs)).await?
+            }
+        }
         for run in runs {
             tracing::info!("Committed {} to {}", run.path(), self.location());
-        }
-        if let Some(parking) = parking.filter(|_| !parked.is_empty()) {
-            tracing::info!("Committed {}", count(parked.len(), "parked result"));
-            parking.release(&parked).await;
         }
         Ok(())
     }
 
-    /// Runs a blocking Git call. libgit2 cannot be interrupted, so at the deadline it is left behind.
+    pub fn store(&self) -> &AsyncStore {
+        debug_assert!(self.libgit2.is_some(), "this command was opened without Git");
+        &self.store
+    }
+
     pub async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Store) -> Result<T, Error> + Send + 'static,
     ) -> Result<T> {
-        debug_assert!(self.libgit2.is_some(), "this command was opened without Git");
-        let store = Arc::clone(&self.store);
-        let calling = tokio::task::spawn_blocking(move || call(&store));
-        match tokio::time::timeout(self.store.timeout() + DEADLINE_MARGIN, calling).await {
-            Ok(finished) => Ok(finished.context("the Git call crashed")??),
-            Err(_) => Err(Error::TimedOut.into()),
-        }
-    }
-}
-
-impl Drop for Storage {
-    fn drop(&mut self) {
-        self.store.abandon_calls();
+        Ok(self.store().call(call).await?)
     }
 }

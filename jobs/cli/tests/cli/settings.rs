@@ -86,10 +86,11 @@ fn the_published_schemas_are_the_ones_that_the_binary_prints() {
     for (command, published) in [
         ("results schema", include_str!("../../../../manifests/schemas/result.schema.json")),
         ("config schema", include_str!("../../../../manifests/schemas/config.schema.json")),
+        ("config audits", include_str!("../../../../manifests/keelwatch/audits.json")),
     ] {
         assert!(
             User::new().run(command).exits(0).stdout == published,
-            "update manifests/schemas with `keelwatch {command}`"
+            "run ci/schemas: `keelwatch {command}` prints something else"
         );
     }
 }

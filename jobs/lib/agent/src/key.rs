@@ -1,6 +1,10 @@
 //! The secret that the agents and the coordinator of one run share. It never crosses the network.
 
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
 use aws_lc_rs::{constant_time, hmac};
+use keelwatch_input::files::read_text;
 
 pub const PROOF_BYTES: usize = 16;
 pub type Proof = [u8; PROOF_BYTES];
@@ -10,10 +14,27 @@ pub struct Key(hmac::Key);
 
 impl Key {
     /// A shorter secret could be guessed from a proof seen on the wire.
-    pub const MIN_SECRET_CHARS: usize = 16;
+    const MIN_SECRET_CHARS: usize = 16;
 
     pub fn new(secret: &str) -> Self {
         Self(hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()))
+    }
+
+    /// Reads the token from `file`, or else from the variable KEELWATCH_AGENT_TOKEN.
+    pub fn read(file: Option<&Path>) -> Result<Self> {
+        let token = match file {
+            Some(file) => read_text(file)?,
+            None => std::env::var("KEELWATCH_AGENT_TOKEN").context(
+                "agents and their coordinator need one shared token: set KEELWATCH_AGENT_TOKEN on each, \
+             for example to the output of `openssl rand -hex 16`",
+            )?,
+        };
+        ensure!(
+            token.trim().len() >= Self::MIN_SECRET_CHARS,
+            "the agent token must have at least {} characters",
+            Self::MIN_SECRET_CHARS
+        );
+        Ok(Self::new(token.trim()))
     }
 
     pub fn random_secret() -> String {

@@ -1,6 +1,7 @@
-//! Reading what people write, with errors that name the place and suggest the fix. No I/O.
+//! Reading what people write, with errors that name the place and suggest the fix. Only `files` does I/O.
 
 mod address;
+pub mod files;
 mod limits;
 pub mod manifests;
 mod values;

@@ -133,6 +133,12 @@ pub fn empty_if_null<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     Option::deserialize(from).map(Option::unwrap_or_default)
 }
 
+/// Builds `Self` from `$given`, with `$fallback` for whatever that leaves unset. A field left out does not compile.
+#[macro_export]
+macro_rules! fall_back {
+    ($given:ident, $fallback:ident: $($field:ident),*) => { Self { $($field: $given.$field.or($fallback.$field)),* } };
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use keelwatch_node_files::MAX_FILE_BYTES;
+use keelwatch_input::files::MAX_FILE_BYTES;
 use keelwatch_results::text;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
 
@@ -39,8 +39,23 @@ impl ConnectOptions {
     }
 }
 
+/// Opens connections to an API server. A test puts a server in memory behind it.
+pub trait Connector: Send + Sync {
+    /// It may block, because an exec plugin runs here.
+    fn client(&self, config: Config) -> Result<kube::Client, kube::Error>;
+}
+
+struct OverTheNetwork;
+
+impl Connector for OverTheNetwork {
+    fn client(&self, config: Config) -> Result<kube::Client, kube::Error> {
+        kube::Client::try_from(config)
+    }
+}
+
 #[derive(Clone)]
 pub struct Cluster {
+    connector: Arc<dyn Connector>,
     /// Shared, so that new credentials reach every copy.
     pub(crate) client: Arc<RwLock<kube::Client>>,
     pub(crate) config: Config,
@@ -51,6 +66,13 @@ pub struct Cluster {
 impl Cluster {
     /// Reads the kubeconfig and gets credentials. It sends nothing to the cluster.
     pub async fn connect(options: &ConnectOptions) -> Result<Self, Error> {
+        Self::connect_through(Arc::new(OverTheNetwork), options).await
+    }
+
+    pub async fn connect_through(
+        connector: Arc<dyn Connector>,
+        options: &ConnectOptions,
+    ) -> Result<Self, Error> {
         let files = options.files();
         let (mut config, context) = if files.is_empty() && options.context.is_none() {
             (in_pod_config()?, None)
@@ -64,7 +86,7 @@ impl Cluster {
         config.connect_timeout = Some(CONNECT_TIMEOUT);
         // A hidden retry would look like a slow response to anything that times one.
         config.default_retry = false;
-        Self::with(config, context).await
+        Self::new(connector, config, context).await
     }
 
     /// The same server with no credential sent and no certificate checked, for diagnosing TLS.
@@ -73,12 +95,21 @@ impl Cluster {
         config.auth_info = Default::default();
         config.headers.clear();
         config.accept_invalid_certs = true;
-        Self::with(config, self.context.clone()).await
+        self.with_config(config).await
     }
 
-    pub(crate) async fn with(config: Config, context: Option<String>) -> Result<Self, Error> {
-        let client = Arc::new(build_client(config.clone()).await?.into());
-        Ok(Self { client, config, has_answered: Arc::default(), context })
+    /// A separate client for the same server.
+    pub(crate) async fn with_config(&self, config: Config) -> Result<Self, Error> {
+        Self::new(Arc::clone(&self.connector), config, self.context.clone()).await
+    }
+
+    async fn new(
+        connector: Arc<dyn Connector>,
+        config: Config,
+        context: Option<String>,
+    ) -> Result<Self, Error> {
+        let client = build_client(Arc::clone(&connector), config.clone()).await?;
+        Ok(Self { connector, client: Arc::new(client.into()), config, has_answered: Arc::default(), context })
     }
 
     pub fn in_namespace(&self, namespace: &str) -> Self {
@@ -108,9 +139,9 @@ impl Cluster {
 }
 
 /// On its own thread, because an exec plugin runs here and blocks.
-async fn build_client(config: Config) -> Result<kube::Client, Error> {
+async fn build_client(connector: Arc<dyn Connector>, config: Config) -> Result<kube::Client, Error> {
     let plugin = config.auth_info.exec.as_ref().and_then(|exec| exec.command.clone());
-    let building = tokio::task::spawn_blocking(|| kube::Client::try_from(config).map_err(Error::from));
+    let building = tokio::task::spawn_blocking(move || connector.client(config).map_err(Error::from));
     match tokio::time::timeout(CREDENTIALS_TIMEOUT, building).await {
         Ok(Ok(client)) => client.map_err(|error| match error {
             Error::Transport(cause) => Error::Kubeconfig(format!("the kubeconfig cannot be used: {cause}")),

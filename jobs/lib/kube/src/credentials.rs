@@ -3,12 +3,18 @@
 use std::{fs, sync::PoisonError};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use keelwatch_node_files::Entry;
+
 use keelwatch_x509::{Bundle, Certificate, PrivateKey};
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
 use crate::{Cluster, Error};
+
+/// The content of the kubeconfig's client certificate and key, or why each cannot be read.
+pub struct ClientCertificate {
+    pub certificate: Result<Vec<u8>, String>,
+    pub key: Option<Result<Vec<u8>, String>>,
+}
 
 impl Cluster {
     /// Empty where the system's CAs are trusted, or nothing is checked.
@@ -17,13 +23,13 @@ impl Cluster {
     }
 
     /// `None` for a token or an exec plugin.
-    pub fn client_entry(&self) -> Option<Entry> {
+    pub fn expose_client_certificate(&self) -> Option<ClientCertificate> {
         let user = &self.config.auth_info;
         let certificate =
             content(user.client_certificate_data.as_deref(), user.client_certificate.as_deref())?;
         let key =
             content(user.client_key_data.as_ref().map(|key| key.expose_secret()), user.client_key.as_deref());
-        Some(Entry::of("", certificate).with_key(key))
+        Some(ClientCertificate { certificate, key })
     }
 
     /// For this client and every copy of it, once a new connection has shown that it works.
@@ -42,7 +48,7 @@ impl Cluster {
             config.auth_info.client_certificate_data = Some(STANDARD.encode(certificate.to_pem()));
             config.auth_info.client_key_data = Some(STANDARD.encode(key.expose_pem()).into());
         }
-        let changed = Self::with(config, None).await?;
+        let changed = self.with_config(config).await?;
         changed.uid().await?;
         *self.client.write().unwrap_or_else(PoisonError::into_inner) = changed.client();
         Ok(())

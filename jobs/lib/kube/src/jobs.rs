@@ -1,6 +1,6 @@
 //! Jobs with names that their maker can work out again, so that a later process can find them.
 
-use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
@@ -34,11 +34,11 @@ impl Jobs {
         let labels = &mut spec["template"]["metadata"]["labels"];
         labels[RUN_LABEL] = self.run.as_str().into();
         let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name, "labels": labels}, "spec": spec});
-        self.cluster.create::<IgnoredAny>(&self.path(), name, &job).await.map(drop)
+        self.cluster.create::<IgnoredAny>(&self.collection(), name, &job).await.map(drop)
     }
 
     pub async fn state(&self, name: &str) -> Result<JobState, Error> {
-        let Some(job) = self.cluster.get::<Job>(&format!("{}/{name}", self.path())).await? else {
+        let Some(job) = self.cluster.get::<Job>(&self.collection().object(name)).await? else {
             return Ok(JobState::Failed("its Job was deleted".to_owned()));
         };
         let status = job.status.unwrap_or_default();
@@ -82,32 +82,25 @@ impl Jobs {
     }
 
     pub async fn remove(&self, name: &str) -> Result<(), Error> {
-        self.cluster.delete(&format!("{}/{name}", self.path())).await
+        self.cluster.delete(&self.collection().object(name)).await
     }
 
     /// With their pods, and whatever else they own.
     pub async fn remove_all(&self) -> Result<(), Error> {
         let selector = format!("{RUN_LABEL}={}", self.run);
-        self.cluster
-            .delete(&Collection { path: &self.path(), label_selector: Some(&selector) }.url(&[]))
-            .await
+        self.cluster.delete_all(&self.collection().with_labels(selector.as_str())).await
     }
 
     /// One that is on its way out belongs to an earlier Job of that name.
     async fn pod_of(&self, job: &str) -> Result<Option<SlimPod>, Error> {
-        let path = self.pods_path();
         let selector = format!("job-name={job}");
-        let (pods, _) =
-            self.cluster.list::<SlimPod>(Collection { path: &path, label_selector: Some(&selector) }).await?;
+        let collection = Collection::namespaced::<Pod>(&self.namespace).with_labels(selector.as_str());
+        let (pods, _) = self.cluster.list::<SlimPod>(&collection).await?;
         Ok(pods.into_iter().find(|pod| !pod.is_deleted()))
     }
 
-    fn path(&self) -> String {
-        format!("/apis/batch/v1/namespaces/{}/jobs", self.namespace)
-    }
-
-    fn pods_path(&self) -> String {
-        format!("/api/v1/namespaces/{}/pods", self.namespace)
+    fn collection(&self) -> Collection {
+        Collection::namespaced::<Job>(&self.namespace)
     }
 }
 

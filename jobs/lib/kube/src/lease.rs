@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use http::Method;
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1 as coordination;
 use keelwatch_results::text::printable;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::{Cluster, Error};
+use crate::{Cluster, Collection, Error, ObjectRef};
 
 const DURATION: Duration = Duration::from_secs(20);
 /// The holder stops this long before anyone else may start.
@@ -64,7 +65,10 @@ impl Lease {
             return Ok(());
         };
         let options = json!({"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": {"resourceVersion": version_of(&lease)}});
-        self.cluster.request::<IgnoredAny>(Method::DELETE, &self.url(), Some(&options)).await.map(drop)
+        self.cluster
+            .request::<IgnoredAny>(Method::DELETE, &self.object().path, Some(&options))
+            .await
+            .map(drop)
     }
 
     /// Gives the rival, if there is one.
@@ -106,7 +110,7 @@ impl Lease {
     }
 
     async fn read(&self) -> Result<Option<Value>, Error> {
-        self.cluster.get(&self.url()).await
+        self.cluster.get(&self.object()).await
     }
 
     /// Fails with a conflict unless the Lease is still as it was `seen`.
@@ -116,17 +120,18 @@ impl Lease {
             "metadata": {"name": self.name, "resourceVersion": seen.map(version_of), "labels": {"app.kubernetes.io/name": "keelwatch"}},
             "spec": {"holderIdentity": self.holder, "leaseDurationSeconds": DURATION.as_secs(), "renewTime": format!("{:.6}", Timestamp::now())},
         });
-        let (method, url) =
-            if seen.is_some() { (Method::PUT, self.url()) } else { (Method::POST, self.collection()) };
-        self.cluster.request::<IgnoredAny>(method, &url, Some(&lease)).await.map(drop)
+        match seen {
+            Some(_) => self.cluster.replace(&self.object(), &lease).await,
+            None => self.cluster.create_new::<IgnoredAny>(&self.collection(), &lease).await.map(drop),
+        }
     }
 
-    fn collection(&self) -> String {
-        format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.cluster.namespace())
+    fn collection(&self) -> Collection {
+        Collection::namespaced::<coordination::Lease>(self.cluster.namespace())
     }
 
-    fn url(&self) -> String {
-        format!("{}/{}", self.collection(), self.name)
+    fn object(&self) -> ObjectRef {
+        self.collection().object(&self.name)
     }
 }
 

@@ -10,7 +10,10 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::api::{
+    batch::v1::Job,
+    core::v1::{Event, Pod},
+};
 use keelwatch_results::text::printable;
 use kube::{Api, api::AttachParams};
 use serde::{Deserialize, de::IgnoredAny};
@@ -87,7 +90,10 @@ impl NodeJobs {
     pub async fn create(&self, job: NodeJob<'_>) -> Result<Value, Error> {
         self.any_created.store(true, Ordering::Relaxed);
         let name = job.name;
-        let created: Value = self.cluster.create(&self.jobs_path(), name, &manifest(job, &self.run)).await?;
+        let created: Value = self
+            .cluster
+            .create(&Collection::namespaced::<Job>(&self.namespace), name, &manifest(job, &self.run))
+            .await?;
         if created["metadata"]["labels"][RUN_LABEL] != self.run {
             return Err(Error::from_status(409, &format!("the Job {name} is another run's"), None));
         }
@@ -97,13 +103,9 @@ impl NodeJobs {
     }
 
     /// By the name of the Job. One that has no pod yet, and has not been refused one, is left out.
-    pub async fn states(&self) -> Result<HashMap<String, PodState>, Error> {
-        Ok(self.pods().await?.into_iter().map(|(job, pod)| (job, pod.state)).collect())
-    }
 
     pub async fn pods(&self) -> Result<HashMap<String, NodePod>, Error> {
-        let path = format!("/api/v1/namespaces/{}/pods", self.namespace);
-        let selector = self.selector();
+        let collection = Collection::namespaced::<Pod>(&self.namespace).with_labels(self.selector().as_str());
         let by_job = |pod: SlimPod| {
             let job = pod.metadata.labels.get("job-name")?.clone();
             Some((
@@ -111,8 +113,7 @@ impl NodeJobs {
                 NodePod { name: pod.name().to_owned(), exit_code: pod.exit_code(), state: state_of(pod) },
             ))
         };
-        let (pods, _) =
-            self.cluster.list_as(Collection { path: &path, label_selector: Some(&selector) }, by_job).await?;
+        let (pods, _) = self.cluster.list_as(&collection, by_job).await?;
         Ok(pods.into_iter().flatten().collect())
     }
 
@@ -159,10 +160,6 @@ impl NodeJobs {
         self.names_by_uid.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn jobs_path(&self) -> String {
-        format!("/apis/batch/v1/namespaces/{}/jobs", self.namespace)
-    }
-
     fn selector(&self) -> String {
         format!("{RUN_LABEL}={}", self.run)
     }
@@ -171,8 +168,8 @@ impl NodeJobs {
 /// Why Jobs have no pod, by UID: Events outlive a Job, and its name may be used again.
 /// Admission speaks to the Job controller, so only its Events tell.
 pub(crate) async fn refusals(cluster: &Cluster, namespace: &str) -> Result<HashMap<String, PodState>, Error> {
-    let path = format!("/api/v1/namespaces/{namespace}/events?fieldSelector=reason%3DFailedCreate");
-    let (events, _) = cluster.list::<Event>(Collection { path: &path, label_selector: None }).await?;
+    let collection = Collection::namespaced::<Event>(namespace).with_fields("reason=FailedCreate");
+    let (events, _) = cluster.list::<Event>(&collection).await?;
     Ok(events
         .into_iter()
         .filter_map(|event| Some((event.involved_object.uid?, refusal(&event.message?))))

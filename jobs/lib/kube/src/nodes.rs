@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::{Cluster, Collection, Error};
+use crate::{Cluster, Collection, Error, ObjectRef};
 
 /// How Cluster Autoscaler and Karpenter mark a node that they are about to delete.
 const REMOVAL_TAINTS: [&str; 2] = ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];
@@ -54,9 +55,14 @@ pub struct Condition {
 impl Cluster {
     /// Sorted by name.
     pub async fn nodes(&self, label_selector: Option<&str>) -> Result<Vec<Node>, Error> {
-        let (mut nodes, _) = self.list::<Node>(Collection { path: "/api/v1/nodes", label_selector }).await?;
+        let (mut nodes, _) =
+            self.list::<Node>(&Collection::all::<core::Node>().with_labels(label_selector)).await?;
         nodes.sort_by(|a, b| a.name().cmp(b.name()));
         Ok(nodes)
+    }
+
+    pub async fn node(&self, name: &str) -> Result<Option<Node>, Error> {
+        self.get(&ObjectRef::cluster_scoped::<core::Node>(name)).await
     }
 }
 
@@ -97,6 +103,10 @@ impl Node {
     /// The node controller has given up hearing from it.
     pub fn is_silent(&self) -> bool {
         self.condition("Ready").is_some_and(|ready| ready.status == "Unknown")
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.condition("Ready").is_some_and(|ready| ready.status == "True")
     }
 
     pub fn condition(&self, kind: &str) -> Option<&Condition> {

@@ -5,13 +5,13 @@ use std::{sync::atomic::Ordering, time::Duration};
 use http::{Method, Request, Response, header};
 use http_body_util::{BodyExt, Limited};
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::client::Body;
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
-use url::form_urlencoded::Serializer;
 
-use crate::{Cluster, Error};
+use crate::{Cluster, Collection, Error, ObjectRef};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long an API server that throttles or fails is waited for.
@@ -26,25 +26,9 @@ const MAX_PAGES: usize = 2_000;
 const MAX_BODY_BYTES: usize = 256 << 20;
 const LIST_RESTARTS: usize = 3;
 
-/// The objects of one kind, such as `/api/v1/nodes`.
-#[derive(Debug, Clone, Copy)]
-pub struct Collection<'a> {
-    pub path: &'a str,
-    pub label_selector: Option<&'a str>,
-}
-
 /// The resourceVersion from which a watch continues a list.
 #[derive(Debug, Clone)]
 pub struct ListVersion(pub(crate) String);
-
-impl Collection<'_> {
-    pub(crate) fn url(&self, parameters: &[(&str, &str)]) -> String {
-        let mut query = Serializer::new(String::new());
-        query.extend_pairs(parameters.iter().filter(|(_, value)| !value.is_empty()));
-        query.extend_pairs(self.label_selector.map(|selector| ("labelSelector", selector)));
-        format!("{}{}{}", self.path, if self.path.contains('?') { '&' } else { '?' }, query.finish())
-    }
-}
 
 #[derive(Deserialize)]
 struct Page<T> {
@@ -61,8 +45,8 @@ struct PageMeta {
 
 impl Cluster {
     /// `None` if there is no such object.
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Error> {
-        match self.request(Method::GET, path, None).await {
+    pub async fn get<T: DeserializeOwned>(&self, object: &ObjectRef) -> Result<Option<T>, Error> {
+        match self.request(Method::GET, &object.path, None).await {
             Err(error) if error.is_status(404) => Ok(None),
             other => other.map(Some),
         }
@@ -71,7 +55,7 @@ impl Cluster {
     /// Only one page's JSON is held at a time.
     pub async fn list<T: DeserializeOwned>(
         &self,
-        collection: Collection<'_>,
+        collection: &Collection,
     ) -> Result<(Vec<T>, ListVersion), Error> {
         self.list_as(collection, |item: T| item).await
     }
@@ -79,7 +63,7 @@ impl Cluster {
     /// Keeps only what `keep` makes of each object.
     pub async fn list_as<T: DeserializeOwned, U>(
         &self,
-        collection: Collection<'_>,
+        collection: &Collection,
         keep: impl Fn(T) -> U,
     ) -> Result<(Vec<U>, ListVersion), Error> {
         let mut items = Vec::new();
@@ -104,13 +88,12 @@ impl Cluster {
                 Err(error) => return Err(error),
             }
         }
-        Err(Error::Malformed(format!("the list of {} has more than {MAX_PAGES} pages", collection.path)))
+        Err(Error::Malformed(format!("the list of {collection} has more than {MAX_PAGES} pages")))
     }
 
     /// The UID of kube-system, which lasts as long as the cluster does.
     pub async fn uid(&self) -> Result<Option<String>, Error> {
-        let namespace =
-            self.get::<k8s_openapi::api::core::v1::Namespace>("/api/v1/namespaces/kube-system").await?;
+        let namespace = self.get::<Namespace>(&ObjectRef::cluster_scoped::<Namespace>("kube-system")).await?;
         Ok(namespace.and_then(|namespace| namespace.metadata.uid))
     }
 
@@ -138,24 +121,53 @@ impl Cluster {
         if at_least > PLAINLY_APART || at_most < -PLAINLY_APART { at_least } else { SignedDuration::ZERO }
     }
 
-    /// Creates an object of a name that is ours alone, so finding it there means that an earlier try made it.
+    /// Creates an object whose name only we use, so a conflict means that an earlier try created it.
     pub async fn create<T: DeserializeOwned>(
         &self,
-        path: &str,
+        collection: &Collection,
         name: &str,
         object: &Value,
     ) -> Result<T, Error> {
-        match self.request(Method::POST, path, Some(object)).await {
-            Err(error) if error.is_status(409) => self.get(&format!("{path}/{name}")).await?.ok_or(error),
+        match self.create_new(collection, object).await {
+            Err(error) if error.is_status(409) => self.get(&collection.object(name)).await?.ok_or(error),
             other => other,
         }
     }
 
-    /// One that is there already is left as it is, and needs no right to create it.
-    pub async fn make_namespace(&self, name: &str, labels: Value) -> Result<(), Error> {
-        if self.get::<Value>(&format!("/api/v1/namespaces/{name}")).await?.is_none() {
-            let namespace = serde_json::json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}});
-            self.create::<Value>("/api/v1/namespaces", name, &namespace).await?;
+    /// Fails with a conflict if the object exists.
+    pub async fn create_new<T: DeserializeOwned>(
+        &self,
+        collection: &Collection,
+        object: &Value,
+    ) -> Result<T, Error> {
+        self.request(Method::POST, &collection.path, Some(object)).await
+    }
+
+    /// A strategic merge patch. If it names a resourceVersion, it fails with a conflict on any other.
+    pub async fn patch<T: DeserializeOwned>(&self, object: &ObjectRef, patch: &Value) -> Result<T, Error> {
+        self.request(Method::PATCH, &object.path, Some(patch)).await
+    }
+
+    pub async fn replace(&self, object: &ObjectRef, content: &Value) -> Result<(), Error> {
+        self.request_bytes(Method::PUT, &object.path, Some(content)).await.map(drop)
+    }
+
+    /// `uid` is a precondition, because a StatefulSet's next pod has the same name.
+    pub async fn evict(&self, namespace: &str, pod: &str, uid: &str) -> Result<(), Error> {
+        let eviction = json!({
+            "apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod},
+            "deleteOptions": {"preconditions": {"uid": uid}},
+        });
+        let subresource = ObjectRef::namespaced::<Pod>(namespace, pod).subresource("eviction");
+        self.request_bytes(Method::POST, &subresource.path, Some(&eviction)).await.map(drop)
+    }
+
+    /// An existing namespace is left as it is, and then no right to create one is needed.
+    pub async fn ensure_namespace(&self, name: &str, labels: Value) -> Result<(), Error> {
+        let namespaces = Collection::all::<Namespace>();
+        if self.get::<Value>(&namespaces.object(name)).await?.is_none() {
+            let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}});
+            self.create::<Value>(&namespaces, name, &namespace).await?;
         }
         Ok(())
     }
@@ -168,21 +180,30 @@ impl Cluster {
         max_bytes: usize,
     ) -> Result<String, Error> {
         let tail = tail_lines.map_or(String::new(), |lines| format!("&tailLines={lines}"));
-        let url = format!("/api/v1/namespaces/{namespace}/pods/{pod}/log?limitBytes={max_bytes}{tail}");
+        let log = ObjectRef::namespaced::<Pod>(namespace, pod).subresource("log");
+        let url = format!("{}?limitBytes={max_bytes}{tail}", log.path);
         Ok(String::from_utf8_lossy(&self.request_bytes(Method::GET, &url, None).await?).into_owned())
     }
 
-    /// With whatever it owns, which is not the default for a Job. To find it gone is no error.
-    pub async fn delete(&self, path: &str) -> Result<(), Error> {
-        let options = serde_json::json!({"apiVersion": "v1", "kind": "DeleteOptions", "propagationPolicy": "Background"});
-        match self.request_bytes(Method::DELETE, path, Some(&options)).await {
+    /// Also deletes what the object owns, which is not the default for a Job. A missing object is no error.
+    pub async fn delete(&self, object: &ObjectRef) -> Result<(), Error> {
+        self.delete_url(&object.path).await
+    }
+
+    pub(crate) async fn delete_all(&self, collection: &Collection) -> Result<(), Error> {
+        self.delete_url(&collection.url(&[])).await
+    }
+
+    async fn delete_url(&self, url: &str) -> Result<(), Error> {
+        let options = json!({"apiVersion": "v1", "kind": "DeleteOptions", "propagationPolicy": "Background"});
+        match self.request_bytes(Method::DELETE, url, Some(&options)).await {
             Err(error) if !error.is_status(404) => Err(error),
             _ => Ok(()),
         }
     }
 
-    /// Tried again through throttling and restarts, so it must be safe to repeat. A PATCH is a strategic merge.
-    pub async fn request<T: DeserializeOwned>(
+    /// The request is retried through throttling and restarts, so it must be safe to repeat.
+    pub(crate) async fn request<T: DeserializeOwned>(
         &self,
         method: Method,
         url: &str,

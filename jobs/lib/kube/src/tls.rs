@@ -11,8 +11,8 @@ use hyper_util::client::{
     proxy::matcher::Matcher,
 };
 use jiff::Timestamp;
-use keelwatch_node_files::tls::ChainRecorder;
-use keelwatch_x509::Certificate;
+
+use keelwatch_x509::{Certificate, ChainRecorder};
 use rustls::{
     RootCertStore,
     client::{WebPkiServerVerifier, danger::ServerCertVerifier},
@@ -61,7 +61,7 @@ impl Cluster {
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())
             .map_err(|error| Error::from_transport(&error))?;
         let recorder = Arc::new(ChainRecorder::default());
-        let config = recorder.config().map_err(Error::Untrusted)?;
+        let config = recorder.config().map_err(|error| Error::from_transport(&error))?;
         let stream = dial(url, self.config.proxy_url.as_ref()).await?;
         let handshake =
             tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name.clone(), stream).await;

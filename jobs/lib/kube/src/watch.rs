@@ -32,7 +32,7 @@ pub enum WatchEvent<T> {
 
 pub struct Watch<'a, T> {
     cluster: &'a Cluster,
-    collection: Collection<'a>,
+    collection: &'a Collection,
     max_silence: Duration,
     /// `None` once the server has forgotten it.
     version: Option<String>,
@@ -50,7 +50,7 @@ impl<'a, T: DeserializeOwned> Watch<'a, T> {
     /// A connection that is silent for `max_silence` is presumed dead and replaced.
     pub fn new(
         cluster: &'a Cluster,
-        collection: Collection<'a>,
+        collection: &'a Collection,
         from: ListVersion,
         max_silence: Duration,
     ) -> Self {
@@ -77,7 +77,7 @@ impl<'a, T: DeserializeOwned> Watch<'a, T> {
             } else if !error.is_transient() {
                 return Err(error);
             }
-            tracing::debug!("reconnecting the watch on {}: {error}", self.collection.path);
+            tracing::debug!("reconnecting the watch on {}: {error}", self.collection);
             match error {
                 Error::Status { retry_after: Some(wait), .. } => sleep(wait).await,
                 _ => sleep(RECONNECT_PAUSE).await,

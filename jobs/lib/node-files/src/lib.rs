@@ -13,5 +13,5 @@ pub mod tls;
 pub use entry::{Entry, Part};
 pub use inventory::{Inventory, Served};
 pub use kubeconfig::Kubeconfig;
-pub use root::{MAX_FILE_BYTES, Root, read_limited};
+pub use root::{Root, read_limited};
 pub use static_pod::StaticPod;

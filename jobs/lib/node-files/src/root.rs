@@ -7,8 +7,8 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-/// Far above any bundle, and above a whole rendered chart.
-pub const MAX_FILE_BYTES: u64 = 64 << 20;
+use keelwatch_input::files::MAX_FILE_BYTES;
+
 const MAX_LINKS: usize = 40;
 
 #[derive(Debug, Clone)]

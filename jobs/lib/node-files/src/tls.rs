@@ -3,17 +3,15 @@
 use std::{
     io::{Read, Write},
     net::{TcpStream, ToSocketAddrs},
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use keelwatch_x509::{Bundle, Certificate};
+use keelwatch_x509::{Bundle, Certificate, ChainRecorder};
 use rustls::{
-    ClientConfig, ClientConnection, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    StreamOwned, WantsVerifier,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    ClientConfig, ClientConnection, ConfigBuilder, RootCertStore, StreamOwned, WantsVerifier,
     crypto::aws_lc_rs::default_provider,
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -21,7 +19,8 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// What a server shows, trusted or not. Nothing is sent but the greeting.
 pub fn served_chain(host: &str, port: u16) -> Result<Vec<Certificate>, String> {
     let recorder = Arc::new(ChainRecorder::default());
-    let (mut connection, mut socket) = connect(recorder.config()?, host, port)?;
+    let (mut connection, mut socket) =
+        connect(recorder.config().map_err(|error| error.to_string())?, host, port)?;
     let handshake = connection.complete_io(&mut socket);
     match (recorder.chain(), handshake) {
         (Some(chain), _) => chain.iter().map(|der| Certificate::from_der(der)).collect(),
@@ -103,57 +102,5 @@ impl Write for Socket {
 
     fn flush(&mut self) -> std::io::Result<()> {
         self.stream.flush()
-    }
-}
-
-/// Keeps the chain and ends the handshake, so nothing can be sent on the connection.
-#[derive(Debug, Default)]
-pub struct ChainRecorder(OnceLock<Vec<CertificateDer<'static>>>);
-
-impl ChainRecorder {
-    pub fn config(self: &Arc<Self>) -> Result<ClientConfig, String> {
-        Ok(builder()?.dangerous().with_custom_certificate_verifier(self.clone()).with_no_client_auth())
-    }
-
-    pub fn chain(&self) -> Option<&[CertificateDer<'static>]> {
-        self.0.get().map(Vec::as_slice)
-    }
-}
-
-impl ServerCertVerifier for ChainRecorder {
-    fn verify_server_cert(
-        &self,
-        leaf: &CertificateDer,
-        intermediates: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        self.0.get_or_init(|| {
-            [leaf].into_iter().chain(intermediates).map(|der| der.clone().into_owned()).collect()
-        });
-        Err(rustls::Error::HandshakeNotComplete)
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Err(rustls::Error::HandshakeNotComplete)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Err(rustls::Error::HandshakeNotComplete)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        default_provider().signature_verification_algorithms.supported_schemes()
     }
 }

@@ -1,5 +1,6 @@
 //! Agents on a cluster's nodes: starting them as Jobs, reaching them through the API server, and removing them.
 
+mod on_node;
 mod pod;
 mod services;
 mod task;
@@ -13,14 +14,12 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use keelwatch_agent::{Key, Link};
-use keelwatch_kube::{Cluster, Error as ApiError, Node, NodeJobs, PodState};
+use keelwatch_kube::{Cluster, Error as ApiError, Node, NodeJobs, NodePod, PodState};
 use keelwatch_results::{network::Network, text::count};
+pub use on_node::{HOST_MOUNT, OnNode, SECRET_MOUNT};
 use serde_json::Value;
 pub use services::{Backend, KubernetesService};
-pub use task::{
-    HOST_MOUNT, NO_MORE_QUESTIONS, NODE_ADDRESS_VARIABLE, NodeTask, ORDER_VARIABLE, QUESTION, SECRET_MOUNT,
-    answer_lines,
-};
+pub use task::NodeTask;
 use tokio::time::{Instant, sleep, timeout};
 
 const CUT_OFF: &str = "its agent left early, as it does when its connection through the API server is cut";
@@ -146,14 +145,15 @@ impl Fleet {
 
     /// For each of the first `count` places, why its agent no longer runs.
     pub async fn ended(&self, count: usize) -> Result<Vec<Option<String>>, Error> {
-        let mut states = self.states().await?;
-        let reason = |index| match states.remove(&self.job_name(index)) {
-            Some(PodState::Running { .. }) => None,
-            Some(PodState::Over(reason)) if reason.contains("with code 0") => Some(CUT_OFF.to_owned()),
-            Some(PodState::Over(reason) | PodState::Waiting(reason) | PodState::Refused(reason)) => {
-                Some(reason)
-            }
+        let mut pods = self.pods().await?;
+        let reason = |index| match pods.remove(&self.job_name(index)) {
             None => Some("its pod was deleted".to_owned()),
+            Some(NodePod { state: PodState::Over(_), exit_code: Some(0), .. }) => Some(CUT_OFF.to_owned()),
+            Some(NodePod { state: PodState::Running { .. }, .. }) => None,
+            Some(NodePod {
+                state: PodState::Over(reason) | PodState::Waiting(reason) | PodState::Refused(reason),
+                ..
+            }) => Some(reason),
         };
         Ok((0..count).map(reason).collect())
     }
@@ -208,12 +208,12 @@ impl Fleet {
         [&self.jobs, &self.host_jobs].into_iter().filter(|jobs| jobs.may_have_any())
     }
 
-    async fn states(&self) -> Result<HashMap<String, PodState>, Error> {
-        let mut states = HashMap::new();
+    async fn pods(&self) -> Result<HashMap<String, NodePod>, Error> {
+        let mut pods = HashMap::new();
         for jobs in self.in_use() {
-            states.extend(jobs.states().await.map_err(cannot("list pods", jobs))?);
+            pods.extend(jobs.pods().await.map_err(cannot("list pods", jobs))?);
         }
-        Ok(states)
+        Ok(pods)
     }
 
     /// The Job's owner reference, or the state in which its agent will stay.
@@ -251,7 +251,7 @@ impl Fleet {
         let pause = Duration::from_millis(500 + 2 * known.len() as u64);
         loop {
             sleep(pause).await;
-            let mut seen = self.states().await?;
+            let mut seen = self.pods().await?;
             let mut refusals = HashMap::new();
             if seen.len() < known.iter().filter(|state| state.is_none()).count() {
                 // Without Events the reason is vaguer and the wait longer, and that is all.
@@ -261,7 +261,7 @@ impl Fleet {
             }
             for (index, state) in states.iter_mut().enumerate() {
                 let name = self.job_name(index);
-                if let Some(now) = seen.remove(&name).or(refusals.remove(&name)) {
+                if let Some(now) = seen.remove(&name).map(|pod| pod.state).or(refusals.remove(&name)) {
                     *state = now;
                 }
             }

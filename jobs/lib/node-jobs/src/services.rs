@@ -7,7 +7,7 @@ use k8s_openapi::api::{
     discovery::v1::EndpointSlice,
 };
 use keelwatch_agent::protocol::Https;
-use keelwatch_kube::{Collection, RUN_LABEL};
+use keelwatch_kube::{Collection, ObjectRef, RUN_LABEL};
 use serde_json::json;
 
 use crate::{Error, Fleet, cannot, pod::IN_SERVICE_LABEL};
@@ -59,20 +59,21 @@ impl Fleet {
                 "ipFamilyPolicy": "PreferDualStack",
             },
         });
-        let path = format!("/api/v1/namespaces/{}/services", self.options.namespace);
+        let services = Collection::namespaced::<Service>(&self.options.namespace);
         let created = self
             .cluster
-            .create(&path, &name, &service)
+            .create(&services, &name, &service)
             .await
             .map_err(cannot("create a Service", &self.jobs))?;
         Ok(addresses(created))
     }
 
     pub async fn kubernetes_service(&self) -> Result<KubernetesService, String> {
-        let ca_path = format!("/api/v1/namespaces/{}/configmaps/kube-root-ca.crt", self.options.namespace);
+        let root_ca = ObjectRef::namespaced::<ConfigMap>(&self.options.namespace, "kube-root-ca.crt");
+        let kubernetes = ObjectRef::namespaced::<Service>("default", "kubernetes");
         let (service, ca) = tokio::try_join!(
-            self.cluster.get::<Service>("/api/v1/namespaces/default/services/kubernetes"),
-            self.cluster.get::<ConfigMap>(&ca_path),
+            self.cluster.get::<Service>(&kubernetes),
+            self.cluster.get::<ConfigMap>(&root_ca),
         )
         .map_err(|error| error.to_string())?;
         Ok(KubernetesService {
@@ -87,12 +88,9 @@ impl Fleet {
 
     /// What is ready behind a Service. `None` if that cannot be read, or there is no such Service.
     pub async fn backends(&self, namespace: &str, service: &str) -> Option<Vec<Backend>> {
-        let path = format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices");
         let selector = format!("kubernetes.io/service-name={service}");
-        let listed = self
-            .cluster
-            .list::<EndpointSlice>(Collection { path: &path, label_selector: Some(&selector) })
-            .await;
+        let slices = Collection::namespaced::<EndpointSlice>(namespace).with_labels(selector.as_str());
+        let listed = self.cluster.list::<EndpointSlice>(&slices).await;
         let (slices, _) =
             listed.inspect_err(|error| tracing::debug!("no backends for {service}: {error}")).ok()?;
         (!slices.is_empty()).then(|| slices.into_iter().flat_map(ready_backends).collect())

@@ -10,20 +10,10 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{CREATES_AT_ONCE, Error, Fleet, SILENT, cannot};
-
-/// Where a visit sees the node's files, and the Secret's.
-pub const HOST_MOUNT: &str = "/host";
-pub const SECRET_MOUNT: &str = "/keys";
-pub const NODE_ADDRESS_VARIABLE: &str = "KEELWATCH_NODE_ADDRESS";
-pub const ORDER_VARIABLE: &str = "KEELWATCH_ORDER";
-
-/// How lines of a visit's stdout start.
-pub const QUESTION: &str = "keelwatch-question ";
-pub const NO_MORE_QUESTIONS: &str = "keelwatch-no-more-questions";
-const ANSWER: &str = "keelwatch-answer ";
-/// A runtime splits longer lines, and could then put a line of stderr between the parts.
-const ANSWER_LINE_CHARS: usize = 8_000;
+use crate::{
+    CREATES_AT_ONCE, Error, Fleet, SILENT, cannot,
+    on_node::{ANSWER, HOST_MOUNT, NODE_ADDRESS_VARIABLE, ORDER_VARIABLE, QUESTION, SECRET_MOUNT},
+};
 
 const LOG_TIME: Duration = Duration::from_secs(15);
 const CONVERSATION_TIME: Duration = Duration::from_secs(60);
@@ -43,12 +33,6 @@ pub struct NodeTask<'a> {
     pub working_time: Duration,
     /// Replies, on its stdin, to each question that it asks.
     pub reply: Option<&'a dyn Fn(&str) -> String>,
-}
-
-/// What a visit prints for `Fleet::task` to return. `answer` is one line.
-pub fn answer_lines(answer: &str) -> String {
-    let chars: Vec<_> = answer.chars().collect();
-    chars.chunks(ANSWER_LINE_CHARS).map(|part| format!("{ANSWER}{}\n", String::from_iter(part))).collect()
 }
 
 type Answer = Result<String, String>;

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::RunData;
 use crate::Status;
 
 pub const JOB: &str = "certs";
@@ -16,6 +17,10 @@ pub struct CertsData {
     pub certificates: Vec<CertificateRecord>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+}
+
+impl RunData for CertsData {
+    const JOB: &'static str = JOB;
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

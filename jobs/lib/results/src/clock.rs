@@ -3,8 +3,9 @@
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use crate::Status;
+use crate::{RunData, Status, data::NodeName};
 
 pub const JOB: &str = "clock";
 
@@ -31,6 +32,23 @@ pub struct ClockData {
     /// What made the audit less exact than it could be.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+}
+
+impl RunData for ClockData {
+    const JOB: &'static str = JOB;
+    const IS_FLAKY: bool = true;
+
+    fn listed_nodes(data: &Value) -> Vec<&str> {
+        #[derive(Default, Deserialize)]
+        #[serde(default, bound = "'de: 'a")]
+        struct Names<'a> {
+            nodes: Vec<NodeName<'a>>,
+            unmeasured: Vec<NodeName<'a>>,
+        }
+
+        let Names { nodes, unmeasured } = Names::deserialize(data).unwrap_or_default();
+        nodes.iter().chain(&unmeasured).map(|node| node.name).collect()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

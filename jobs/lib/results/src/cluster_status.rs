@@ -6,8 +6,10 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use crate::{
-    Baseline, Finding, JobHistory, Name, Run, Severity, State, Status, Waivers, clock, finding_history,
-    network, stages::RunState, text,
+    Baseline, Finding, JobHistory, Name, Run, Severity, State, Status, Waivers, finding_history,
+    formats::Format,
+    stages::{RunState, StagesData},
+    text,
 };
 
 pub const SILENT: &str = "report.silent";
@@ -19,8 +21,6 @@ const GAPS_CONSIDERED: usize = 10;
 const DEFAULT_MAX_AGE: Duration = Duration::from_secs(48 * 3_600);
 /// Time enough for a commit that has to be retried.
 const ABANDONED_AFTER: SignedDuration = SignedDuration::from_mins(5);
-/// What these measure can be wrong for one run and right the next.
-const FLAKY_JOBS: [&str; 2] = [clock::JOB, network::JOB];
 
 #[derive(Debug, Clone)]
 pub struct Policy {
@@ -98,7 +98,8 @@ impl ClusterStatus {
         });
         policy.waivers.apply(&mut run, policy.now);
 
-        let patience = if FLAKY_JOBS.contains(&run.job.as_str()) { policy.confirm_runs.max(1) } else { 1 };
+        let is_flaky = Format::of_job(run.job.as_str()).is_some_and(|format| format.is_flaky);
+        let patience = if is_flaky { policy.confirm_runs.max(1) } else { 1 };
         let mut entries = finding_history::follow(job.comparable(), patience, accepted);
         // A run of part of the cluster does not speak for all of it, and a failed procedure is not a thing to accept.
         let is_reviewed = !run.scope.is_partial() && run.is_audit();
@@ -217,10 +218,9 @@ fn silence(job: &JobHistory, policy: &Policy) -> Option<Finding> {
 
 /// A runner that is killed cannot say so, but its journal says by when it would have had news.
 fn abandonment(run: &Run, now: Timestamp) -> Option<Finding> {
-    let due: Timestamp = run.data["due"].as_str()?.parse().ok()?;
-    let is_at_work =
-        [RunState::Running, RunState::Undoing].iter().any(|state| run.data["state"] == state.as_str());
-    (is_at_work && now.duration_since(due) > ABANDONED_AFTER).then(|| {
+    let journal: StagesData = run.data_of()?;
+    let is_running = [RunState::Running, RunState::Undoing].contains(&journal.state);
+    (is_running && now.duration_since(journal.due?) > ABANDONED_AFTER).then(|| {
         let message = format!(
             "The run {} is unfinished, and its runner has not reported since {}",
             run.run, run.finished
@@ -289,8 +289,11 @@ mod tests {
             ("waiting", 1, false),
             ("succeeded", 1, false),
         ] {
-            let journal =
-                Run { data: serde_json::json!({"state": state, "due": hour(0)}).into(), ..run(0, &[]) };
+            let data = serde_json::json!({
+                "plan": "p", "state": state, "executor": "local", "parallelism": 1, "runner": "r",
+                "due": hour(0), "stages": [], "steps": [],
+            });
+            let journal = Run { job: Name::resembling(crate::stages::JOB), data: data.into(), ..run(0, &[]) };
             assert_eq!(abandonment(&journal, hour(now)).is_some(), is_silent, "{state}");
         }
     }

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, value::RawValue};
 
-use crate::{Run, SCHEMA_VERSION, certs, clock, mesh, network, rotation, stages, text};
+use crate::{Run, SCHEMA_VERSION, formats::Format, text};
 
 /// Many times the result of a 5,000-node audit.
 pub const MAX_RESULT_BYTES: usize = 32 << 20;
@@ -80,16 +80,9 @@ impl Run {
         let parsed = serde_json::from_str::<Self>(&json);
         refuse_newer(parsed.as_ref().map_or_else(|_| schema_of(&json), |run| Some(run.schema.into())))?;
         let run = parsed.map_err(|error| DecodeError::Damaged(error.to_string()))?;
-        let data = match run.job.as_str() {
-            clock::JOB => clock::ClockData::deserialize(&*run.data).map(drop),
-            network::JOB => network::NetworkData::deserialize(&*run.data).map(drop),
-            certs::JOB => certs::CertsData::deserialize(&*run.data).map(drop),
-            mesh::JOB => mesh::MeshData::deserialize(&*run.data).map(drop),
-            rotation::JOB => rotation::RotationData::deserialize(&*run.data).map(drop),
-            stages::JOB => stages::StagesData::deserialize(&*run.data).map(drop),
-            _ => Ok(()),
-        };
-        data.map_err(|error| DecodeError::Damaged(format!("data: {error}")))?;
+        if let Some(format) = Format::of_job(run.job.as_str()) {
+            (format.validate)(&run.data).map_err(|error| DecodeError::Damaged(format!("data: {error}")))?;
+        }
         Ok(run)
     }
 

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    Run, Severity, clock,
-    network::{self, Check, EdgeStatus, NetworkData, cells},
+    Run, Severity,
+    formats::Format,
+    network::{self, Check, EdgeStatus, NetworkData, Overview, cells},
 };
 
 const ALL_NODES: &str = "node/*";
@@ -25,8 +26,9 @@ impl Coverage {
     pub fn of<'a>(run: &Run, links: impl Iterator<Item = &'a str>) -> Self {
         let failing = run.findings.iter().filter(|finding| finding.severity == Severity::Fail);
         let measured: BTreeSet<_> = run.measured.iter().cloned().collect();
-        let is_sampled = run.data["coverage"]["sampled_peers"].is_number();
-        let sample = is_sampled.then(|| run.data_of::<NetworkData>(network::JOB)).flatten();
+        let is_sampled =
+            run.job.as_str() == network::JOB && Overview::of(&run.data).coverage.sampled_peers.is_some();
+        let sample = is_sampled.then(|| run.data_of::<NetworkData>()).flatten();
         Self {
             unmeasured_nodes: (!measured.contains(ALL_NODES))
                 .then(|| unmeasured_nodes(run, &measured))
@@ -79,11 +81,10 @@ impl Coverage {
 
 /// `None` if the run listed no nodes, as when it could not reach the API server.
 fn unmeasured_nodes(run: &Run, measured: &BTreeSet<String>) -> Option<BTreeSet<String>> {
-    let lists_every_node = [clock::JOB, network::JOB].contains(&run.job.as_str()) && !run.scope.is_partial();
-    let listed = ["nodes", "unmeasured"].into_iter().filter_map(|key| run.data[key].as_array()).flatten();
-    let names: Vec<_> = listed.filter_map(|node| node["name"].as_str()).collect();
+    let names = (Format::of_job(run.job.as_str())?.listed_nodes)(&run.data);
     let unmeasured = names.iter().filter(|name| !measured.contains(&format!("node/{name}")));
-    (lists_every_node && !names.is_empty()).then(|| unmeasured.map(|name| (*name).to_owned()).collect())
+    (!run.scope.is_partial() && !names.is_empty())
+        .then(|| unmeasured.map(|name| (*name).to_owned()).collect())
 }
 
 /// A link whose end has left the cluster needs no probe.

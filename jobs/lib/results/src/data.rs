@@ -1,9 +1,29 @@
-//! A job's own measurements.
+//! A job's own measurements: as stored JSON, and as the job's type.
 
 use std::{ops::Deref, sync::Arc};
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
 use serde_json::Value;
+
+/// The type of one job's `data`. Shared code asks its questions here, and never reads a key of the JSON.
+pub trait RunData: DeserializeOwned + JsonSchema {
+    const JOB: &'static str;
+
+    /// Whether a finding can be wrong in one run and right in the next, so that it needs confirming.
+    const IS_FLAKY: bool = false;
+
+    /// Every node that the run saw, measured or not. It is empty for a job that does not list them all.
+    fn listed_nodes(_data: &Value) -> Vec<&str> {
+        Vec::new()
+    }
+}
+
+/// An entry in a list of nodes, read without its measurements.
+#[derive(Deserialize)]
+pub struct NodeName<'a> {
+    pub name: &'a str,
+}
 
 /// Shared, since a run is copied on its way to the store and the report, and this can be tens of megabytes.
 #[derive(Debug, Clone, Default, PartialEq)]

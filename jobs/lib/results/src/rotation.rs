@@ -4,9 +4,13 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::RunData;
 use crate::stages::words;
 
 pub const JOB: &str = "rotation";
+
+/// The name of a rotation's ConfigMap, Secret and Lease, in whichever namespace it runs.
+pub const ROTATION_RECORD: &str = "keelwatch-rotation";
 
 words!(Stage {
     Start = "start",
@@ -43,6 +47,10 @@ pub struct RotationData {
     pub advice: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<Forecast>,
+}
+
+impl RunData for RotationData {
+    const JOB: &'static str = JOB;
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -6,7 +6,7 @@ use jiff::{Timestamp, tz::TimeZone};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Data, Finding, Name, Severity, Status};
+use crate::{Data, Finding, Name, RunData, Severity, Status};
 
 /// Raised only when an older reader would misread a result. New fields do not raise it.
 pub const SCHEMA_VERSION: u32 = 1;
@@ -149,8 +149,8 @@ impl Run {
     }
 
     /// The job's `data` as its own type, if this is a run of that job.
-    pub fn data_of<'a, T: Deserialize<'a>>(&'a self, job: &str) -> Option<T> {
-        (self.job.as_str() == job).then(|| T::deserialize(&*self.data).ok()).flatten()
+    pub fn data_of<T: RunData>(&self) -> Option<T> {
+        (self.job.as_str() == T::JOB).then(|| T::deserialize(&*self.data).ok()).flatten()
     }
 }
 

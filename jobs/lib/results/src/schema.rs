@@ -1,27 +1,33 @@
 //! The published JSON Schema of a result.
 
-use schemars::generate::SchemaSettings;
+use schemars::{Schema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Value, json};
 
-use crate::{Run, SCHEMA_VERSION, certs, clock, mesh, network, rotation, stages};
+use crate::{Run, RunData, SCHEMA_VERSION, rotation::RotationData, stages::StagesData};
 
-pub fn json_schema() -> Value {
+/// The schema of one job's `data`.
+#[derive(Clone, Copy)]
+pub struct DataSchema {
+    pub job: &'static str,
+    generate: fn(&mut SchemaGenerator) -> Schema,
+}
+
+impl DataSchema {
+    pub const fn of<T: RunData>() -> Self {
+        Self { job: T::JOB, generate: SchemaGenerator::subschema_for::<T> }
+    }
+}
+
+pub fn json_schema(audits: impl Iterator<Item = DataSchema>) -> Value {
     let mut generator = SchemaSettings::draft2020_12().into_generator();
-    let data_by_job = [
-        (clock::JOB, generator.subschema_for::<clock::ClockData>()),
-        (network::JOB, generator.subschema_for::<network::NetworkData>()),
-        (certs::JOB, generator.subschema_for::<certs::CertsData>()),
-        (mesh::JOB, generator.subschema_for::<mesh::MeshData>()),
-        (rotation::JOB, generator.subschema_for::<rotation::RotationData>()),
-        (stages::JOB, generator.subschema_for::<stages::StagesData>()),
-    ];
+    let jobs = audits.chain([DataSchema::of::<RotationData>(), DataSchema::of::<StagesData>()]);
+    let data_by_job = jobs.map(|DataSchema { job, generate }| {
+        let data = generate(&mut generator);
+        json!({"if": {"properties": {"job": {"const": job}}}, "then": {"properties": {"data": data}}})
+    });
+    let data_by_job: Value = data_by_job.collect();
     let mut schema = generator.into_root_schema_for::<Run>().to_value();
     schema["properties"]["schema"]["const"] = SCHEMA_VERSION.into();
-    schema["allOf"] = data_by_job
-        .into_iter()
-        .map(|(job, data)| {
-            json!({"if": {"properties": {"job": {"const": job}}}, "then": {"properties": {"data": data}}})
-        })
-        .collect();
+    schema["allOf"] = data_by_job;
     schema
 }

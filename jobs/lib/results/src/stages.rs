@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::RunData;
 use crate::{Name, Status};
 
 pub const JOB: &str = "stages";
@@ -23,6 +24,10 @@ pub struct StagesData {
     pub due: Option<Timestamp>,
     pub stages: Vec<StageRecord>,
     pub steps: Vec<StepRecord>,
+}
+
+impl RunData for StagesData {
+    const JOB: &'static str = JOB;
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

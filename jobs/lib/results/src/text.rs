@@ -8,21 +8,12 @@ use crate::{Finding, Severity};
 
 /// A file's text as editors and shells save it: UTF-8, or UTF-16 with a BOM; LF or CRLF.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?.into(),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?.into(),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => Cow::from(str::from_utf8(rest).map_err(|error| {
-            let line = 1 + rest[..error.valid_up_to()].iter().filter(|byte| **byte == b'\n').count();
-            format!("line {line} is not UTF-8 text")
-        })?),
-    };
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        return Err(format!("line {} is not {} text", 1 + before.matches('\n').count(), encoding.name()));
+    }
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n").into() } else { text })
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (pairs, rest) = bytes.as_chunks::<2>();
-    let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
-    text.ok().filter(|_| rest.is_empty()).ok_or_else(|| "it starts as UTF-16 text but is not".to_owned())
 }
 
 /// The text without anything that could steer a terminal or break XML.

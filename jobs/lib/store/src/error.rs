@@ -36,6 +36,8 @@ pub enum Error {
     Busy,
     #[error("--git-timeout passed")]
     TimedOut,
+    #[error("the Git call crashed: {0}")]
+    Crashed(tokio::task::JoinError),
     #[error("{}: {cause}", path.display())]
     Io { path: PathBuf, cause: io::Error },
     #[error("{}", .0.message())]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use keelwatch_results::{MAX_RESULT_BYTES, Name, Run, text, to_reviewable_json};
+use keelwatch_results::{MAX_RESULT_BYTES, Name, Run, stages::StagesData, text, to_reviewable_json};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{Error, tree::Change};
@@ -66,7 +66,7 @@ pub fn replace_run(
         draft.files.insert(run.latest_path(), json.clone());
     }
     draft.files.insert(run.path(), json);
-    let state = run.data["state"].as_str().unwrap_or_default();
+    let state = run.data_of::<StagesData>().map_or("", |journal| journal.state.as_str());
     Ok(Change {
         files: draft.files,
         message: format!("{} {}: {}, {state}\n", run.cluster, run.job, run.run),

@@ -1,5 +1,6 @@
-//! The Git repo of results. Every call blocks.
+//! The Git repo of results. `Store`'s calls block, and `AsyncStore` runs them on another thread.
 
+mod async_store;
 mod auth;
 mod error;
 mod layout;
@@ -16,6 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use async_store::AsyncStore;
 pub use auth::Credentials;
 pub use error::Error;
 use keelwatch_results::Run;

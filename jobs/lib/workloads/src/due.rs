@@ -1,6 +1,9 @@
 //! Which pods must be restarted, and how each can be.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+};
 
 use kube::core::SelectorExt;
 
@@ -40,8 +43,20 @@ pub struct Restart<'a> {
 #[derive(Default)]
 pub struct Due<'a> {
     pub restarts: Vec<Restart<'a>>,
-    /// Pods that nothing can restart, each with the reason.
-    pub blockers: Vec<String>,
+    pub blockers: Vec<Blocker>,
+}
+
+/// A pod or workload that keelwatch cannot restart.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Blocker {
+    pub subject: String,
+    pub reason: String,
+}
+
+impl fmt::Display for Blocker {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} ({})", self.subject, self.reason)
+    }
 }
 
 impl Exclusions {
@@ -110,21 +125,19 @@ impl WorkloadSnapshot {
                     by_workload.entry(workload.subject()).or_insert((workload, Vec::new())).1.push(pod)
                 }
                 None if pod.is_terminating => {}
-                None => due.blockers.push(format!(
-                    "pod/{}/{} ({})",
-                    pod.namespace,
-                    pod.name,
-                    match &pod.owner {
+                None => due.blockers.push(Blocker {
+                    subject: format!("pod/{}/{}", pod.namespace, pod.name),
+                    reason: match &pod.owner {
                         Some((kind, _)) => format!("it belongs to a {kind}"),
                         None => "nothing owns it".to_owned(),
-                    }
-                )),
+                    },
+                }),
             }
         }
         for (subject, (workload, pods)) in by_workload {
             match self.method_for(workload, &pods) {
                 Ok(method) => due.restarts.push(Restart { workload, method, pods }),
-                Err(reason) => due.blockers.push(format!("{subject} ({reason})")),
+                Err(reason) => due.blockers.push(Blocker { subject, reason }),
             }
         }
         due
@@ -196,7 +209,11 @@ mod tests {
         change(&mut snapshot);
         let exclusions = Exclusions { labels: vec!["skip=yes".to_owned()], ..Exclusions::default() };
         let due = snapshot.due(&exclusions, |pod| snapshot.predates_root_ca(pod));
-        due.restarts.iter().map(|restart| format!("{:?}", restart.method)).chain(due.blockers).collect()
+        due.restarts
+            .iter()
+            .map(|restart| format!("{:?}", restart.method))
+            .chain(due.blockers.iter().map(Blocker::to_string))
+            .collect()
     }
 
     fn budget(allows_none: bool) -> Budget {

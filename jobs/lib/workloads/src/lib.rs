@@ -6,6 +6,6 @@ mod due;
 mod restart;
 mod snapshot;
 
-pub use due::{Due, Exclusions, Method, Restart};
-pub use restart::advance;
+pub use due::{Blocker, Due, Exclusions, Method, Restart};
+pub use restart::{RestartProgress, advance};
 pub use snapshot::{Pod, WorkloadSnapshot, published};

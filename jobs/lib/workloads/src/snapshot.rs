@@ -11,7 +11,7 @@ use k8s_openapi::{
     },
     apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
 };
-use keelwatch_kube::{Cluster, Collection, Error};
+use keelwatch_kube::{Cluster, Collection, Error, ObjectRef};
 use keelwatch_x509::Bundle;
 use kube::core::Selector;
 use serde::de::DeserializeOwned;
@@ -81,16 +81,15 @@ pub struct Published {
 impl WorkloadSnapshot {
     /// Of one namespace, or of all.
     pub async fn read(cluster: &Cluster, namespace: Option<&str>) -> Result<Self, Error> {
-        let scope = namespace.map_or(String::new(), |namespace| format!("/namespaces/{namespace}"));
         let (deployments, daemon_sets, stateful_sets, budgets, published) = tokio::try_join!(
-            list(cluster, format!("/apis/apps/v1{scope}/deployments"), deployment),
-            list(cluster, format!("/apis/apps/v1{scope}/daemonsets"), daemon_set),
-            list(cluster, format!("/apis/apps/v1{scope}/statefulsets"), stateful_set),
-            list(cluster, format!("/apis/policy/v1{scope}/poddisruptionbudgets"), budget),
-            published(cluster, &scope),
+            list(cluster, Collection::within::<Deployment>(namespace), deployment),
+            list(cluster, Collection::within::<DaemonSet>(namespace), daemon_set),
+            list(cluster, Collection::within::<StatefulSet>(namespace), stateful_set),
+            list(cluster, Collection::within::<PodDisruptionBudget>(namespace), budget),
+            published(cluster, namespace),
         )?;
         Ok(Self {
-            pods: list(cluster, format!("/api/v1{scope}/pods"), pod).await?,
+            pods: list(cluster, Collection::within::<core::Pod>(namespace), pod).await?,
             workloads: [daemon_sets, deployments, stateful_sets].concat(),
             budgets: budgets.into_iter().flatten().collect(),
             published,
@@ -101,6 +100,14 @@ impl WorkloadSnapshot {
 impl Workload {
     pub fn subject(&self) -> String {
         format!("{}/{}/{}", self.kind, self.namespace, self.name)
+    }
+
+    pub(crate) fn object(&self) -> ObjectRef {
+        match self.kind {
+            "daemonset" => ObjectRef::namespaced::<DaemonSet>(&self.namespace, &self.name),
+            "statefulset" => ObjectRef::namespaced::<StatefulSet>(&self.namespace, &self.name),
+            _ => ObjectRef::namespaced::<Deployment>(&self.namespace, &self.name),
+        }
     }
 
     fn of(kind: &'static str, metadata: ObjectMeta, template: Option<ObjectMeta>, replicas: i32) -> Self {
@@ -119,7 +126,11 @@ impl Workload {
     }
 }
 
-pub async fn published(cluster: &Cluster, scope: &str) -> Result<HashMap<String, Published>, Error> {
+/// The `kube-root-ca.crt` of one namespace, or of all, by namespace.
+pub async fn published(
+    cluster: &Cluster,
+    namespace: Option<&str>,
+) -> Result<HashMap<String, Published>, Error> {
     let one = |ConfigMap { metadata, data, .. }| {
         let written =
             metadata.managed_fields.iter().flatten().filter(|entry| {
@@ -131,16 +142,16 @@ pub async fn published(cluster: &Cluster, scope: &str) -> Result<HashMap<String,
             changed.filter(|changed| Some(*changed) != metadata.creation_timestamp.map(|time| time.0));
         (metadata.namespace.unwrap_or_default(), Published { cas, changed })
     };
-    let path = format!("/api/v1{scope}/configmaps?fieldSelector=metadata.name%3Dkube-root-ca.crt");
-    Ok(list(cluster, path, one).await?.into_iter().collect())
+    let collection = Collection::within::<ConfigMap>(namespace).with_name("kube-root-ca.crt");
+    Ok(list(cluster, collection, one).await?.into_iter().collect())
 }
 
 async fn list<T: DeserializeOwned, U>(
     cluster: &Cluster,
-    path: String,
+    collection: Collection,
     keep: impl Fn(T) -> U,
 ) -> Result<Vec<U>, Error> {
-    Ok(cluster.list_as(Collection { path: &path, label_selector: None }, keep).await?.0)
+    Ok(cluster.list_as(&collection, keep).await?.0)
 }
 
 fn pod(core::Pod { metadata, spec, status }: core::Pod) -> Pod {

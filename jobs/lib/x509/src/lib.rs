@@ -4,6 +4,7 @@
 
 mod bundle;
 mod certificate;
+mod chain_recorder;
 mod der;
 pub mod issue;
 mod key;
@@ -17,6 +18,7 @@ mod tests;
 
 pub use bundle::Bundle;
 pub use certificate::{Certificate, Facts};
+pub use chain_recorder::ChainRecorder;
 pub use key::{KeyId, KeyType, PrivateKey};
 pub use name::Subject;
 pub use pem::{Material, looks_like_material};

@@ -8,7 +8,7 @@ use std::{
 
 use jiff::Timestamp;
 use keelwatch_kube::Cluster;
-use keelwatch_node_files::Kubeconfig;
+use keelwatch_node_files::{Entry, Kubeconfig};
 use keelwatch_x509::{Bundle, Certificate, PrivateKey, Request, issue::Authority};
 
 use crate::Error;
@@ -32,7 +32,9 @@ struct Out {
 impl Access {
     /// `old` are the CAs that are to be dropped. Nothing is written yet.
     pub fn open(cluster: &Cluster, out: Option<&Path>, old: &Bundle) -> Result<Self, Error> {
-        let certificate = cluster.client_entry().and_then(|entry| entry.leaf().cloned());
+        let certificate = cluster
+            .expose_client_certificate()
+            .and_then(|client| Entry::of("", client.certificate).with_key(client.key).leaf().cloned());
         let out = out.map(|path| Out {
             path: fs::canonicalize(path).unwrap_or(path.to_owned()),
             context: cluster.context().map(str::to_owned),

@@ -59,7 +59,8 @@ pub async fn forecast(
         &keelwatch_certs::bundles_that_hold(cluster, &snapshot.root_cas()).await,
     ));
 
-    let mut findings = Vec::from_iter(status::blocked(&due.blockers));
+    let mut findings =
+        Vec::from_iter(status::blocked(&Vec::from_iter(due.blockers.iter().map(ToString::to_string))));
     let health_problems = health::health_problems(&nodes, &snapshot, &pace.exclusions, now);
     if record.is_none() && !health_problems.is_empty() {
         let message = format!("The preflight would fail: {}", health_problems.join("; "));

@@ -1,8 +1,9 @@
 //! The rotation's ConfigMap and Secret.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use http::Method;
-use keelwatch_kube::{Cluster, Collection, ROTATION_RECORD};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use keelwatch_kube::{Cluster, Collection, ObjectRef};
+use keelwatch_results::rotation::ROTATION_RECORD;
 use keelwatch_x509::{Certificate, issue::Authority};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -26,8 +27,9 @@ impl Ledger {
     /// A record in another namespace is never followed: anyone can write one, and would then be given the keys.
     pub async fn open(cluster: &Cluster, namespace: Option<&str>) -> Result<Self, Error> {
         let namespace = namespace.unwrap_or(ROTATION_RECORD);
-        let path = format!("/api/v1/configmaps?fieldSelector=metadata.name%3D{ROTATION_RECORD}");
-        let (all, _) = cluster.list::<Value>(Collection { path: &path, label_selector: None }).await?;
+
+        let (all, _) =
+            cluster.list::<Value>(&Collection::all::<ConfigMap>().with_name(ROTATION_RECORD)).await?;
         let unfinished = all.iter().filter(|record| record["data"]["unfinished"] == "true");
         let homes: Vec<_> =
             unfinished.filter_map(|record| record["metadata"]["namespace"].as_str()).collect();
@@ -70,11 +72,7 @@ impl Ledger {
 
     pub(crate) async fn request_abort(&self, is_requested: bool) -> Result<(), Error> {
         let patch = json!({"data": {ABORT: is_requested.then_some("true")}});
-        Ok(self
-            .cluster
-            .request::<IgnoredAny>(Method::PATCH, &self.url("configmaps"), Some(&patch))
-            .await
-            .map(drop)?)
+        Ok(self.cluster.patch::<IgnoredAny>(&self.url("configmaps"), &patch).await.map(drop)?)
     }
 
     pub(crate) async fn is_abort_requested(&self) -> bool {
@@ -98,10 +96,7 @@ impl Ledger {
     /// Joined, in order.
     pub(crate) async fn secret_entries(&self, name: &str, keys: &[&str]) -> Result<Vec<u8>, Error> {
         let place = format!("the Secret {}/{name}", self.namespace());
-        let secret = self
-            .cluster
-            .get::<Value>(&format!("/api/v1/namespaces/{}/secrets/{name}", self.namespace()))
-            .await?;
+        let secret = self.cluster.get::<Value>(&self.collection("secrets").object(name)).await?;
         let secret = secret.ok_or_else(|| Error::Refused(format!("{place} does not exist")))?;
         let entry = |key: &&str| {
             let content = secret["data"][key]
@@ -120,15 +115,15 @@ impl Ledger {
     /// The Jobs on the hosts need the `privileged` level. A namespace that is there already is left as it is.
     pub(crate) async fn make_namespace(&self) -> Result<(), Error> {
         let labels = json!({"app.kubernetes.io/name": "keelwatch", "pod-security.kubernetes.io/enforce": "privileged"});
-        Ok(self.cluster.make_namespace(self.namespace(), labels).await?)
+        Ok(self.cluster.ensure_namespace(self.namespace(), labels).await?)
     }
 
     async fn merge(&self, kind: &str, plural: &str, data: Value) -> Result<(), Error> {
         let metadata = json!({"name": ROTATION_RECORD, "labels": {"app.kubernetes.io/name": "keelwatch"}});
         let object = json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, "data": data});
-        match self.cluster.request::<IgnoredAny>(Method::PATCH, &self.url(plural), Some(&object)).await {
+        match self.cluster.patch::<IgnoredAny>(&self.url(plural), &object).await {
             Err(error) if error.is_status(404) => {
-                let collection = format!("/api/v1/namespaces/{}/{plural}", self.namespace());
+                let collection = self.collection(plural);
                 Ok(self
                     .cluster
                     .create::<IgnoredAny>(&collection, ROTATION_RECORD, &object)
@@ -139,7 +134,15 @@ impl Ledger {
         }
     }
 
-    fn url(&self, plural: &str) -> String {
-        format!("/api/v1/namespaces/{}/{plural}/{ROTATION_RECORD}", self.namespace())
+    fn url(&self, plural: &str) -> ObjectRef {
+        self.collection(plural).object(ROTATION_RECORD)
+    }
+
+    fn collection(&self, plural: &str) -> Collection {
+        if plural == "secrets" {
+            Collection::namespaced::<Secret>(self.namespace())
+        } else {
+            Collection::namespaced::<ConfigMap>(self.namespace())
+        }
     }
 }

@@ -53,8 +53,9 @@ pub struct Pace {
 /// How to start Jobs, and how the preflight's audits judge.
 pub struct Tools {
     pub agents: AgentOptions,
-    pub clock: keelwatch_clock::Options,
-    pub certs: keelwatch_certs::Options,
+    pub clock: Box<dyn keelwatch_audit::Audit>,
+    pub certs: Box<dyn keelwatch_audit::Audit>,
+    pub context: keelwatch_audit::Context,
 }
 
 #[derive(Debug, Clone, PartialEq)]

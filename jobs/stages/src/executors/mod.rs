@@ -3,12 +3,9 @@
 mod kubernetes;
 mod local;
 
-use std::{rc::Rc, time::Duration};
+use std::time::Duration;
 
-use futures::{
-    FutureExt,
-    future::{LocalBoxFuture, Shared},
-};
+use futures::future::{LocalBoxFuture, Shared};
 use keelwatch_results::{Name, stages::label, text::clipped};
 pub use kubernetes::Kubernetes;
 pub use local::Local;
@@ -69,31 +66,5 @@ impl StepFailure {
 impl<A> Try<'_, A> {
     fn label(&self) -> String {
         label(self.stage, self.item.as_ref())
-    }
-}
-
-/// Runs steps that are Rust functions.
-pub struct InProcess;
-
-type Call = LocalBoxFuture<'static, Result<Value, String>>;
-
-/// From a step's item to its output. It is dropped at its deadline, so it must be safe to cut off at any `await`.
-#[derive(Clone)]
-pub struct Function(Rc<dyn Fn(Option<Value>) -> Call>);
-
-impl Function {
-    pub fn new<F: Future<Output = Result<Value, String>> + 'static>(
-        function: impl Fn(Option<Value>) -> F + 'static,
-    ) -> Self {
-        Self(Rc::new(move |item| function(item).boxed_local()))
-    }
-}
-
-impl Executor<Function> for InProcess {
-    async fn run(&self, attempt: Try<'_, Function>, cancel: Cancel) -> Result<String, StepFailure> {
-        tokio::select! {
-            output = attempt.action.0(attempt.item) => output.map(|value| value.to_string()).map_err(StepFailure::new),
-            _ = cancel => Err(StepFailure::new(OUT_OF_TIME)),
-        }
     }
 }

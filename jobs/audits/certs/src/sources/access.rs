@@ -31,7 +31,8 @@ pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Er
         let trust = CertSource::new(own, Role::TrustOrSeparate, Family::live(Authority::Cluster));
         seen.add(Entry { certificates: cas.to_vec(), ..Entry::default() }, trust);
     }
-    if let Some(client) = cluster.client_entry() {
+    if let Some(client) = cluster.expose_client_certificate() {
+        let client = Entry::of("", client.certificate).with_key(client.key);
         seen.add(client, CertSource::new(place.at("client-certificate"), Role::Identity, None));
     }
     seen.measured.extend([KUBECONFIG, API_SERVER].map(str::to_owned));

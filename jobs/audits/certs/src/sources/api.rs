@@ -5,39 +5,45 @@ use std::{
     collections::{HashMap, HashSet},
 };
 
-use keelwatch_kube::{Cluster, Collection, Error, ROTATION_RECORD};
+use k8s_openapi::{
+    api::{
+        admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
+        core::v1::{ConfigMap, Secret},
+    },
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    kube_aggregator::pkg::apis::apiregistration::v1::APIService,
+};
+use keelwatch_kube::{Cluster, Collection, Error};
+use keelwatch_results::rotation::ROTATION_RECORD;
 use keelwatch_x509::{Bundle, Certificate};
 use serde_json::{Value, value::RawValue};
 
 use super::objects::{self, CLUSTER_INFO, Managed, ROOT_CA, SHARED_CLIENT_CAS};
 use crate::observation::{CertLocation, Observation, Rank, Rotation};
 
-const WITH_BUNDLES: [(&str, &str); 4] = [
-    (
-        "ValidatingWebhookConfiguration",
-        "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
-    ),
-    ("MutatingWebhookConfiguration", "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"),
-    ("APIService", "/apis/apiregistration.k8s.io/v1/apiservices"),
-    ("CustomResourceDefinition", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"),
-];
+fn kinds_with_ca_bundles() -> [Collection; 4] {
+    [
+        Collection::all::<ValidatingWebhookConfiguration>(),
+        Collection::all::<MutatingWebhookConfiguration>(),
+        Collection::all::<APIService>(),
+        Collection::all::<CustomResourceDefinition>(),
+    ]
+}
 
 pub async fn read(cluster: &Cluster, with_secrets: bool, seen: &mut Observation) {
     let mut reader = Reader { cluster, seen, managed: HashMap::new() };
-    let by_name =
-        |scope: &str, name: &str| format!("/api/v1{scope}/configmaps?fieldSelector=metadata.name%3D{name}");
-    let mut has_all = reader.add(ROOT_CA, "ConfigMap", &by_name("", ROOT_CA)).await;
+    let mut has_all = reader.add(ROOT_CA, &Collection::all::<ConfigMap>().with_name(ROOT_CA)).await;
     for (namespace, name) in [CLUSTER_INFO, SHARED_CLIENT_CAS] {
-        has_all &= reader.add(name, "ConfigMap", &by_name(&format!("/namespaces/{namespace}"), name)).await;
+        has_all &= reader.add(name, &Collection::namespaced::<ConfigMap>(namespace).with_name(name)).await;
     }
     reader.seen.measured.extend(has_all.then(|| "configmap/*".to_owned()));
-    for (kind, path) in WITH_BUNDLES {
-        reader.add_kind(kind, path).await;
+    for collection in kinds_with_ca_bundles() {
+        reader.add_kind(&collection).await;
     }
-    reader.find_rotation(&by_name("", ROTATION_RECORD)).await;
+    reader.find_rotation().await;
     // Without knowing what cert-manager renews, every short life would be a false alarm.
     if with_secrets && reader.learn_renewals().await {
-        reader.add_kind("Secret", "/api/v1/secrets?fieldSelector=type%3Dkubernetes.io%2Ftls").await;
+        reader.add_kind(&Collection::all::<Secret>().with_fields("type=kubernetes.io/tls")).await;
     }
 }
 
@@ -49,14 +55,14 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    async fn add_kind(&mut self, kind: &str, path: &str) {
-        let name = kind.to_lowercase();
-        if self.add(&format!("{name}s"), kind, path).await {
+    async fn add_kind(&mut self, collection: &Collection) {
+        let name = collection.kind().to_lowercase();
+        if self.add(&format!("{name}s"), collection).await {
             self.seen.measured.push(format!("{name}/*"));
         }
     }
 
-    async fn add(&mut self, source: &str, kind: &str, path: &str) -> bool {
+    async fn add(&mut self, source: &str, collection: &Collection) -> bool {
         // Thousands of objects hold the same few CAs, and one copy of each is enough.
         let cas = RefCell::new(HashSet::new());
         let shared = |own: &Certificate| {
@@ -66,9 +72,9 @@ impl Reader<'_> {
             }
             cas.get(own).unwrap_or(own).clone()
         };
-        let found = self.list(path, |object| {
+        let found = self.list(collection, |object| {
             let mut found = Observation::default();
-            objects::add(kind, &object, &objects::Origin::Live(&self.managed), &mut found);
+            objects::add(collection.kind(), &object, &objects::Origin::Live(&self.managed), &mut found);
             for cert_source in &mut found.cert_sources {
                 cert_source.certificates = cert_source.certificates.iter().map(shared).collect();
                 cert_source.given_cas.iter_mut().for_each(|(cas, _)| *cas = cas.iter().map(shared).collect());
@@ -85,14 +91,16 @@ impl Reader<'_> {
     }
 
     async fn learn_renewals(&mut self) -> bool {
-        let listed = self.list("/apis/cert-manager.io/v1/certificates", |object| Managed::of(&object)).await;
+        let certificates = Collection::custom("cert-manager.io", "v1", "Certificate", None);
+        let listed = self.list(&certificates, |object| Managed::of(&object)).await;
         let listed = self.noting("certificates.cert-manager.io", listed);
         listed.map(|managed| self.managed = managed.into_iter().flatten().collect()).is_some()
     }
 
     /// Only one who may rotate need be able to see the record, so a refusal is no finding.
-    async fn find_rotation(&mut self, path: &str) {
-        let Ok(records) = self.list(path, |record| record["data"].clone()).await else { return };
+    async fn find_rotation(&mut self) {
+        let collection = Collection::all::<ConfigMap>().with_name(ROTATION_RECORD);
+        let Ok(records) = self.list(&collection, |record| record["data"].clone()).await else { return };
         let text = |data: &Value, key: &str| data[key].as_str().unwrap_or_default().to_owned();
         self.seen.rotation = records.iter().find(|data| data["unfinished"] == "true").map(|data| Rotation {
             description: format!("The root CA rotation {} is at {}", text(data, "id"), text(data, "state")),
@@ -102,9 +110,9 @@ impl Reader<'_> {
     }
 
     /// One object at a time is parsed and boiled down, so that no key outlives its page.
-    async fn list<T>(&self, path: &str, boil: impl Fn(Value) -> T) -> Result<Vec<T>, Error> {
+    async fn list<T>(&self, collection: &Collection, boil: impl Fn(Value) -> T) -> Result<Vec<T>, Error> {
         let each = |raw: Box<RawValue>| boil(serde_json::from_str(raw.get()).unwrap_or_default());
-        match self.cluster.list_as(Collection { path, label_selector: None }, each).await {
+        match self.cluster.list_as(collection, each).await {
             Err(error) if error.is_status(404) => Ok(Vec::new()),
             listed => listed.map(|(items, _)| items),
         }

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use keelwatch_kube::{Cluster, Node};
-use keelwatch_node_files::{Entry, Inventory, Served, paths};
-use keelwatch_node_jobs::{Fleet, NodeTask};
+use keelwatch_node_files::{Entry, Inventory, Root, Served, paths};
+use keelwatch_node_jobs::{Fleet, HOST_MOUNT, NodeTask, OnNode};
 use keelwatch_results::text::{count, some_of};
 
 use super::kubeadm::{Layout, is_kubelets_own};
@@ -14,6 +14,12 @@ const TASK: &str = "certs";
 const MOUNTS: [(&str, &str); 2] = [(paths::KUBERNETES, "Directory"), (paths::KUBELET_PKI, "Directory")];
 /// More nodes than this with one reason are one finding.
 const NAMED_ONE_BY_ONE: usize = 3;
+
+/// What the Job on each node runs.
+pub fn answer_on_node(node: &OnNode) -> anyhow::Result<()> {
+    let inventory = Inventory::take(&Root::new(HOST_MOUNT), &node.address);
+    Ok(node.answer(&serde_json::to_string(&inventory)?)?)
+}
 
 pub async fn read(
     cluster: &Cluster,

@@ -5,19 +5,19 @@ use std::{
     time::Duration,
 };
 
+use k8s_openapi::api::coordination::v1 as coordination;
 use keelwatch_kube::{Cluster, Collection, Error, ListVersion, Watch, WatchEvent};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Timeline, objects::LeaseObject};
 use crate::observation::{Lease, Node, Renewal};
 
-const NODE_LEASES: Collection = Collection {
-    path: "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases",
-    label_selector: None,
-};
-
 /// Even a single kubelet renews sooner than this.
 const MAX_SILENCE: Duration = Duration::from_secs(12);
+
+fn node_leases() -> Collection {
+    Collection::namespaced::<coordination::Lease>("kube-node-lease")
+}
 
 pub struct LeaseLog<'a> {
     cluster: &'a Cluster,
@@ -31,7 +31,7 @@ pub struct LeaseLog<'a> {
 impl<'a> LeaseLog<'a> {
     pub async fn list(cluster: &'a Cluster, timeline: &'a Timeline) -> Result<Self, Error> {
         let asked = Instant::now();
-        let (objects, listed_at) = cluster.list(NODE_LEASES).await?;
+        let (objects, listed_at) = cluster.list(&node_leases()).await?;
         let mut log = Self { cluster, timeline, listed_at, leases: HashMap::new(), deleted: HashSet::new() };
         log.record_list(objects, asked);
         Ok(log)
@@ -40,8 +40,8 @@ impl<'a> LeaseLog<'a> {
     /// Succeeds only if no renewal up to `until` can have gone unnoticed.
     pub async fn watch_until(&mut self, until: Instant) -> Result<(), Error> {
         let began = Instant::now();
-        let mut watch =
-            Watch::<LeaseObject>::new(self.cluster, NODE_LEASES, self.listed_at.clone(), MAX_SILENCE);
+        let leases = node_leases();
+        let mut watch = Watch::<LeaseObject>::new(self.cluster, &leases, self.listed_at.clone(), MAX_SILENCE);
         while let Ok(event) = timeout_at(until, watch.next()).await {
             match event? {
                 WatchEvent::Changed { object, arrived } => self.record(object, arrived, began),
@@ -51,7 +51,7 @@ impl<'a> LeaseLog<'a> {
         }
         // A watch can fail silently, so no node is called silent on its word alone.
         if self.leases.values().any(|lease| lease.renewals.len() == 1) {
-            self.record_list(self.cluster.list(NODE_LEASES).await?.0, until);
+            self.record_list(self.cluster.list(&node_leases()).await?.0, until);
         }
         Ok(())
     }

@@ -1,6 +1,8 @@
 //! The clock skew that Linkerd's certificates allow for.
 
 use jiff::SignedDuration;
+use k8s_openapi::api::core::v1 as core;
+use keelwatch_kube::ObjectRef;
 use keelwatch_kube::{Cluster, Error};
 use serde::Deserialize;
 
@@ -21,7 +23,9 @@ struct Data {
 
 /// `None` where Linkerd is not installed.
 pub async fn allowance(cluster: &Cluster, namespace: &str) -> Result<Option<Micros>, String> {
-    match cluster.get::<ConfigMap>(&format!("/api/v1/namespaces/{namespace}/configmaps/linkerd-config")).await
+    match cluster
+        .get::<ConfigMap>(&ObjectRef::namespaced::<core::ConfigMap>(namespace, "linkerd-config"))
+        .await
     {
         Ok(map) => {
             map.and_then(|map| map.data?.values).map_or(Ok(None), |values| from_values(&values).map(Some))

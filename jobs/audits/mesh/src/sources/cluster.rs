@@ -2,6 +2,11 @@
 
 use std::cell::RefCell;
 
+use k8s_openapi::api::{
+    apps::v1::{DaemonSet, Deployment, StatefulSet},
+    batch::v1::{CronJob, Job},
+    core::v1::{ConfigMap, Namespace, Pod, Secret, Service},
+};
 use keelwatch_kube::{Cluster, Collection, Error};
 use keelwatch_results::Severity;
 use serde_json::{Value, value::RawValue};
@@ -12,27 +17,36 @@ use crate::{
 };
 
 /// Pods come last: one is judged by itself only if its controller is none of these.
-const LISTS: [(&str, &str); 11] = [
-    ("Service", "/api/v1/services"),
-    ("Deployment", "/apis/apps/v1/deployments"),
-    ("StatefulSet", "/apis/apps/v1/statefulsets"),
-    ("DaemonSet", "/apis/apps/v1/daemonsets"),
-    ("CronJob", "/apis/batch/v1/cronjobs"),
-    ("Job", "/apis/batch/v1/jobs"),
-    ("Workflow", "/apis/argoproj.io/v1alpha1/workflows"),
-    ("WorkflowTemplate", "/apis/argoproj.io/v1alpha1/workflowtemplates"),
-    ("CronWorkflow", "/apis/argoproj.io/v1alpha1/cronworkflows"),
-    ("ClusterIssuer", "/apis/cert-manager.io/v1/clusterissuers"),
-    ("Pod", "/api/v1/pods"),
-];
+fn kinds_in_all_namespaces() -> [Collection; 11] {
+    let argo = |kind| Collection::custom("argoproj.io", "v1alpha1", kind, None);
+    [
+        Collection::all::<Service>(),
+        Collection::all::<Deployment>(),
+        Collection::all::<StatefulSet>(),
+        Collection::all::<DaemonSet>(),
+        Collection::all::<CronJob>(),
+        Collection::all::<Job>(),
+        argo("Workflow"),
+        argo("WorkflowTemplate"),
+        argo("CronWorkflow"),
+        cert_manager("ClusterIssuer", None),
+        Collection::all::<Pod>(),
+    ]
+}
+
+fn cert_manager(kind: &str, namespace: Option<&str>) -> Collection {
+    Collection::custom("cert-manager.io", "v1", kind, namespace)
+}
 
 pub async fn read(cluster: &Cluster, options: &Options) -> Result<Objects, Error> {
     let home = &options.linkerd_namespace;
     let reader =
         Reader { cluster, home, objects: RefCell::new(Objects { is_live: true, ..Objects::default() }) };
-    if !reader.get("ConfigMap", CONFIG).await? {
+    let config_maps = Collection::namespaced::<ConfigMap>(home);
+    let everywhere = kinds_in_all_namespaces();
+    if !reader.get(&config_maps, CONFIG).await? {
         let note = format!("Linkerd is not installed: there is no ConfigMap {home}/{CONFIG}");
-        let measured = LISTS.iter().map(|(kind, _)| *kind).chain([
+        let measured = everywhere.iter().map(Collection::kind).chain([
             "Namespace",
             "ConfigMap",
             "Secret",
@@ -46,18 +60,15 @@ pub async fn read(cluster: &Cluster, options: &Options) -> Result<Objects, Error
         });
     }
     // Without these no verdict can be right.
-    reader.list("Namespace", "/api/v1/namespaces").await?;
-    let of_cert_manager = [("Certificate", "certificates"), ("Issuer", "issuers")]
-        .map(|(kind, plural)| (kind, format!("/apis/cert-manager.io/v1/namespaces/{home}/{plural}")));
-    for (kind, path) in
-        LISTS.into_iter().chain(of_cert_manager.iter().map(|(kind, path)| (*kind, path.as_str())))
-    {
-        let listed = reader.list(kind, path).await;
-        reader.note(&format!("source/{}s", kind.to_lowercase()), listed.err());
+    reader.list(&Collection::all::<Namespace>()).await?;
+    let of_cert_manager = ["Certificate", "Issuer"].map(|kind| cert_manager(kind, Some(home)));
+    for collection in everywhere.iter().chain(&of_cert_manager) {
+        let listed = reader.list(collection).await;
+        reader.note(&format!("source/{}s", collection.kind().to_lowercase()), listed.err());
     }
-    let roots = reader.get("ConfigMap", TRUST_ROOTS).await;
+    let roots = reader.get(&config_maps, TRUST_ROOTS).await;
     reader.note(&format!("configmap/{home}/{TRUST_ROOTS}"), roots.err());
-    match reader.get("Secret", ISSUER).await {
+    match reader.get(&Collection::namespaced::<Secret>(home), ISSUER).await {
         // To read it is opt-in.
         Err(Error::Forbidden(_)) => {}
         issuer => reader.note(&format!("secret/{home}/{ISSUER}"), issuer.err()),
@@ -73,15 +84,14 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     /// Whether it exists.
-    async fn get(&self, kind: &str, name: &str) -> Result<bool, Error> {
-        let object = self
-            .cluster
-            .get::<Value>(&format!("/api/v1/namespaces/{}/{}s/{name}", self.home, kind.to_lowercase()))
-            .await?;
+    async fn get(&self, collection: &Collection, name: &str) -> Result<bool, Error> {
+        let kind = collection.kind();
+        let object = self.cluster.get::<Value>(&collection.object(name)).await?;
         Ok(object.is_some_and(|object| self.objects.borrow_mut().add(kind, &object, self.home, None).is_ok()))
     }
 
-    async fn list(&self, kind: &str, path: &str) -> Result<(), Error> {
+    async fn list(&self, collection: &Collection) -> Result<(), Error> {
+        let kind = collection.kind();
         // The API server has no nameless object, which is all that `add` refuses.
         let add = |raw: Box<RawValue>| {
             drop(self.objects.borrow_mut().add(
@@ -91,7 +101,7 @@ impl Reader<'_> {
                 None,
             ))
         };
-        match self.cluster.list_as(Collection { path, label_selector: None }, add).await {
+        match self.cluster.list_as(collection, add).await {
             Err(error) if !error.is_status(404) => return Err(error),
             _ => self.objects.borrow_mut().measured.push(format!("{}/*", kind.to_lowercase())),
         }

@@ -3,8 +3,9 @@
 use keelwatch_results::{Finding, Severity};
 
 use super::{
-    Subject,
-    injection::{INJECT, Injection, VALUES, WEBHOOKS},
+    injection::Injection,
+    keys::{AWAIT, INJECT, NATIVE_SIDECAR, OPAQUE, SKIP_INBOUND, SKIP_OUTBOUND, VALUES, WEBHOOKS, boolean},
+    subject::Subject,
 };
 use crate::{
     objects::{Meta, ObjectLocation, Service},
@@ -12,23 +13,6 @@ use crate::{
 };
 
 const CODE: &str = "mesh.annotation";
-pub const OPAQUE: &str = "config.linkerd.io/opaque-ports";
-pub const SKIP_INBOUND: &str = "config.linkerd.io/skip-inbound-ports";
-pub const SKIP_OUTBOUND: &str = "config.linkerd.io/skip-outbound-ports";
-pub const AWAIT: &str = "config.linkerd.io/proxy-await";
-pub const NATIVE_SIDECAR: [&str; 3] = [
-    "config.linkerd.io/proxy-enable-native-sidecar",
-    "config.beta.linkerd.io/proxy-enable-native-sidecar",
-    "config.alpha.linkerd.io/proxy-enable-native-sidecar",
-];
-
-/// As Go reads one.
-pub fn boolean(text: &str) -> Option<bool> {
-    let is_one_of = |words: [&str; 6]| words.contains(&text);
-    is_one_of(["1", "t", "T", "true", "True", "TRUE"])
-        .then_some(true)
-        .or(is_one_of(["0", "f", "F", "false", "False", "FALSE"]).then_some(false))
-}
 
 pub fn of_namespace(meta: &Meta, place: &ObjectLocation) -> Vec<Finding> {
     // A name here is looked up in each pod, so any name may be right.

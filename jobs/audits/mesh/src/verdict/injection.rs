@@ -2,12 +2,11 @@
 
 use keelwatch_results::{Finding, Severity};
 
-use super::Subject;
+use super::{
+    keys::{INJECT, VALUES, WEBHOOKS},
+    subject::Subject,
+};
 use crate::objects::{Container, Meta, PROXY};
-
-pub const INJECT: &str = "linkerd.io/inject";
-pub const WEBHOOKS: &str = "config.linkerd.io/admission-webhooks";
-pub const VALUES: [&str; 3] = ["enabled", "disabled", "ingress"];
 
 pub struct Injection {
     pub decision: InjectionDecision,

@@ -3,9 +3,8 @@
 use keelwatch_results::{Finding, Severity};
 
 use super::{
-    Subject,
-    annotations::{AWAIT, NATIVE_SIDECAR, boolean},
-    injection::INJECT,
+    keys::{AWAIT, INJECT, NATIVE_SIDECAR, boolean},
+    subject::Subject,
 };
 use crate::objects::PROXY;
 

@@ -3,10 +3,12 @@
 mod annotations;
 mod identity;
 mod injection;
+mod keys;
 mod lifecycle;
 mod policy;
 mod protocols;
 mod running;
+mod subject;
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -19,21 +21,12 @@ use keelwatch_results::{
 };
 use serde_json::Value;
 
-use self::injection::Injection;
+use self::{injection::Injection, subject::Subject};
 use crate::{
     Options,
     config::Config,
-    objects::{CONFIG, Meta, Objects, Service, Workload},
-    ports::Ports,
+    objects::{CONFIG, Objects, Service, Workload},
 };
-
-/// A workload, with all that bears on it.
-struct Subject<'a> {
-    workload: &'a Workload,
-    /// `None` if it is not in the input.
-    namespace: Option<&'a Meta>,
-    config: &'a Config,
-}
 
 pub fn decide(objects: &Objects, options: &Options, now: Timestamp) -> (Vec<Finding>, MeshData) {
     let mut findings = objects.findings.clone();
@@ -101,28 +94,6 @@ fn values(objects: &Objects, options: &Options, findings: &mut Vec<Finding>) -> 
         ));
         Value::Null
     })
-}
-
-impl Subject<'_> {
-    /// The pod's own, or else its namespace's.
-    fn setting(&self, key: &str) -> Option<&str> {
-        let inherited = || self.namespace.filter(|_| !key.starts_with("config.beta."))?.annotations.get(key);
-        self.workload.pod.annotations.get(key).or_else(inherited).map(String::as_str)
-    }
-
-    fn ports(&self, key: &str, default: &Ports) -> Ports {
-        let resolve = |name: &str| self.workload.port_named(name).filter(|_| key == annotations::OPAQUE);
-        self.setting(key).map_or(default.clone(), |text| Ports::read(text, &resolve).0)
-    }
-
-    /// A remedy.
-    fn annotate(&self, key: &str, value: impl std::fmt::Display) -> String {
-        let path = self.workload.pod_path;
-        format!(
-            "Set `{key}: \"{value}\"` in {}.",
-            if path.contains(' ') { path.to_owned() } else { format!("`{path}.annotations`") }
-        )
-    }
 }
 
 /// By namespace and one label of their selector, so that thousands in a namespace are not each tried on all.

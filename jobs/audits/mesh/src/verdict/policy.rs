@@ -3,9 +3,9 @@
 use keelwatch_results::{Finding, Severity};
 
 use super::{
-    Subject,
-    annotations::SKIP_OUTBOUND,
-    injection::{INJECT, inject_of},
+    injection::inject_of,
+    keys::{INJECT, SKIP_OUTBOUND},
+    subject::Subject,
 };
 use crate::{
     Options,

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use keelwatch_results::{Finding, Severity};
 
 use super::{
-    Subject,
-    annotations::{OPAQUE, SKIP_INBOUND},
+    keys::{OPAQUE, SKIP_INBOUND},
+    subject::Subject,
 };
 use crate::{
     objects::{Service, ServicePort, Workload},

@@ -7,7 +7,7 @@ use std::{
 };
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use keelwatch_kube::{Cluster, Node};
+use keelwatch_kube::{Cluster, Node, ObjectRef};
 use keelwatch_node_jobs::{Agent, AgentPlacement, Backend, Fleet, agent_name};
 use keelwatch_results::{
     network::{Check, Network},
@@ -188,8 +188,10 @@ async fn find_services(cluster: &Cluster, fleet: &Fleet, options: &Options, site
 
 /// The address that kubeadm gives to joining nodes. The kubeconfig's own may be a tunnel that no node can reach.
 async fn advertised_address(cluster: &Cluster) -> Option<Endpoint> {
-    let info =
-        cluster.get::<ConfigMap>("/api/v1/namespaces/kube-public/configmaps/cluster-info").await.ok()??;
+    let info = cluster
+        .get::<ConfigMap>(&ObjectRef::namespaced::<ConfigMap>("kube-public", "cluster-info"))
+        .await
+        .ok()??;
     let kubeconfig: serde_yaml::Value = serde_yaml::from_str(info.data?.get("kubeconfig")?).ok()?;
     let endpoint: Endpoint = kubeconfig["clusters"][0]["cluster"]["server"].as_str()?.parse().ok()?;
     let is_local =

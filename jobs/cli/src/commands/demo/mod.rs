@@ -9,7 +9,8 @@ use keelwatch_agent::{
     Agent, AgentConfig, Key,
     faults::{Faults, Relay},
 };
-use keelwatch_input::Source;
+use keelwatch_audit::Audit;
+use keelwatch_input::{Source, files::read_source};
 use keelwatch_network::Peer;
 use keelwatch_results::Name;
 
@@ -64,16 +65,18 @@ pub async fn run(settings: &Settings, storage: &Storage) -> Result<Gate> {
     )?;
 
     let peers: Vec<_> = hosts.iter().map(|(peer, _, _)| peer.clone()).collect();
-    let options = settings.network_options()?;
+    let options = settings.network.options(&settings.shared())?;
     let outcome = shutdown
         .interrupt(async { Ok(keelwatch_network::audit_peers(&peers, &key, &options, &progress).await) })
         .await?;
     let mut batch = Batch::new(settings, storage);
     batch.add(Name::resembling("demo"), None, outcome);
-    let certs = keelwatch_certs::audit_offline(&[Source::Folder(pki)], &settings.certs_options()).await;
-    batch.add(Name::resembling("demo"), None, certs.map_err(anyhow::Error::msg)?);
-    let (mesh, _) = keelwatch_mesh::audit_files(&[files::read_source(&shop)?], &settings.mesh_options());
-    batch.add(Name::resembling("demo"), None, mesh);
+    let context = settings.audit_context();
+    let certs = settings.certs.audit_files(&[Source::Folder(pki)], true, &context).await?;
+    let mesh = settings.mesh.audit_files(&[read_source(&shop)?], true, &context).await?;
+    for outcome in certs.into_iter().chain(mesh) {
+        batch.add(Name::resembling("demo"), None, outcome);
+    }
     batch.keep(output::print_runs, &mut shutdown).await?;
 
     let site = Path::new(FOLDER).join("report");

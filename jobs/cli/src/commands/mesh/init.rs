@@ -4,12 +4,12 @@ use std::{fs::File, io::Write, os::unix::fs::OpenOptionsExt, path::PathBuf};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
 use clap::Args;
+use keelwatch_input::files::read_document;
 use keelwatch_input::{ObjectName, Span};
 use keelwatch_mesh::anchor::{self, Homes, Present};
 use keelwatch_results::{text, to_reviewable_json};
 
 use crate::{
-    files::read_document,
     gate::Gate,
     output,
     settings::{Format, Settings},
@@ -44,10 +44,8 @@ pub async fn run(args: &InitArgs, settings: &Settings) -> Result<Gate> {
             .map_err(|cause| anyhow!("{} cannot be the trust anchor: {cause}", file.display()))
     });
     let restored = restored.transpose()?;
-    let linkerd = args
-        .linkerd_namespace
-        .as_ref()
-        .map_or(settings.mesh_options().linkerd_namespace, ObjectName::to_string);
+    let linkerd =
+        args.linkerd_namespace.as_ref().map_or(settings.shared().linkerd_namespace, ObjectName::to_string);
     let secrets_home = args.anchor_namespace.as_ref().map_or(linkerd.clone(), ObjectName::to_string);
     let cluster = settings.connect().await?;
     let homes = Homes { linkerd: &linkerd, anchor: &secrets_home };

@@ -5,12 +5,13 @@ use std::{num::NonZeroUsize, path::PathBuf};
 use anyhow::Result;
 use clap::{Args, Subcommand, builder::PossibleValuesParser, builder::TypedValueParser};
 use jiff::civil::Date;
+use keelwatch_input::files::read_document;
 use keelwatch_input::{ObjectName, Span};
 use keelwatch_kubeadm::{Exclusions, NewCa, Pace, Request, Window};
 use keelwatch_results::{Name, rotation::Stage};
 use keelwatch_x509::Subject;
 
-use crate::{files::read_document, settings::AgentSettings};
+use crate::settings::AgentSettings;
 
 #[derive(Subcommand)]
 pub enum RotateCommand {

@@ -116,17 +116,15 @@ impl<'a> Session<'a> {
         let settings = self.settings;
         let tools = Tools {
             agents: settings.agent_options(&self.cluster).context("cannot rotate")?,
-            clock: keelwatch_clock::Options {
-                watch_time: None,
-                node_selector: None,
-                ..settings.clock_options()
-            },
-            certs: keelwatch_certs::Options {
-                at: None,
-                secrets: false,
-                endpoints: Vec::new(),
-                node_selector: None,
-                ..settings.certs_options()
+            clock: Box::new(settings.clock.for_preflight()),
+            certs: Box::new(settings.certs.for_preflight()),
+            context: keelwatch_audit::Context {
+                shared: keelwatch_audit::SharedSettings {
+                    node_selector: None,
+                    at: None,
+                    ..settings.shared()
+                },
+                progress: |_| {},
             },
         };
         if !is_confirmed {
@@ -165,7 +163,7 @@ impl<'a> Session<'a> {
         );
         eprint!(
             "{}\nChange {} up to {}? Type yes: ",
-            output::described(&self.history.as_run(forecast)),
+            keelwatch_report::terminal::described(&self.history.as_run(forecast)),
             self.cluster.address(),
             request.until
         );

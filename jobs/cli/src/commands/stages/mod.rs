@@ -11,11 +11,12 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use clap::{Args, Subcommand, ValueEnum};
+use keelwatch_input::files::read_text;
 use keelwatch_results::{Name, to_reviewable_json};
 use keelwatch_stages::{Command, Plan, argo, journal, parse_plan};
 pub use run::run;
 
-use crate::{files::read_text, settings::Settings};
+use crate::settings::Settings;
 
 #[derive(Subcommand)]
 pub enum StagesCommand {

@@ -7,7 +7,7 @@ use keelwatch_results::{
     Name, Run,
     stages::{JOB, RunState, StagesData},
 };
-use keelwatch_stages::{Host, RecordError, journal};
+use keelwatch_stages::{RecordError, RunContext, journal};
 use keelwatch_store::Error;
 
 use crate::{logging, reading::cannot_read, storage::Storage};
@@ -47,8 +47,8 @@ pub async fn find(
         };
         let mut newest: Option<Run> = None;
         let skipped = snapshot.read_runs_where(None, is_wanted, |run, _| {
-            let is_numbered =
-                run.data["plan"] == plan_name.as_str() && number_of(&run.run, &plan_name).is_some();
+            let is_this_plan = run.data_of::<StagesData>().is_some_and(|journal| journal.plan == plan_name);
+            let is_numbered = is_this_plan && number_of(&run.run, &plan_name).is_some();
             if (file.is_some() || is_numbered)
                 && newest
                     .as_ref()
@@ -68,7 +68,7 @@ pub async fn find(
             file.reason
         );
     }
-    Ok(newest.and_then(|run| run.data_of(JOB).map(|data| (run, data))))
+    Ok(newest.and_then(|run| run.data_of().map(|data| (run, data))))
 }
 
 /// Runs with no `--run-id` are numbered, so that two runners that start at once meet at the same lock.
@@ -100,15 +100,15 @@ impl Recorder<'_> {
         let Some(storage) = self.storage else { return Ok(()) };
         let read = self.read.clone();
         let is_ours = move |stored: &Run, new: &Run| {
-            stored.data["runner"] == new.data["runner"]
-                || read.as_ref().is_some_and(|read| read.data == stored.data)
+            let runner_of = |run: &Run| run.data_of::<StagesData>().map(|journal| journal.runner);
+            runner_of(stored) == runner_of(new) || read.as_ref().is_some_and(|read| read.data == stored.data)
         };
         let saving = storage.call(move |store| store.save_journal(&run, &is_ours));
         saving.await.with_context(|| format!("the journal was not stored in {}", storage.location()))
     }
 }
 
-impl Host for Recorder<'_> {
+impl RunContext for Recorder<'_> {
     async fn nodes(&self, selector: &str) -> Result<Vec<String>, String> {
         let cluster = self.cluster.ok_or("there is no cluster")?;
         let nodes =

@@ -13,7 +13,7 @@ use keelwatch_results::{
     text::{printable, some_of},
 };
 use keelwatch_stages::{
-    Action, Command, Ended, Items, Options, Plan,
+    Action, Command, Items, Options, Plan, RunEnd,
     executors::{Kubernetes, Local},
     journal,
 };
@@ -206,7 +206,7 @@ impl<'a> Invocation<'a> {
 
     async fn finish(
         &self,
-        Ended { journal, logs, stopped_by }: Ended,
+        RunEnd { journal, logs, stopped_by }: RunEnd,
         recorder: &Recorder<'_>,
         jobs: Option<&Kubernetes>,
     ) -> Result<Gate> {

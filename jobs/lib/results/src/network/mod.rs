@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use self::cells::Cell;
-use crate::text;
+use crate::{RunData, data::NodeName, text};
 
 pub const JOB: &str = "network";
 
@@ -32,6 +33,31 @@ pub struct NetworkData {
     pub evidence: Vec<Evidence>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+}
+
+/// The start of a `NetworkData`, which is cheap to read even from a large sweep.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Overview<'a> {
+    pub observations: u64,
+    pub coverage: Coverage,
+    #[serde(borrow)]
+    pub nodes: Vec<NodeName<'a>>,
+}
+
+impl<'a> Overview<'a> {
+    pub fn of(data: &'a Value) -> Self {
+        Self::deserialize(data).unwrap_or_default()
+    }
+}
+
+impl RunData for NetworkData {
+    const JOB: &'static str = JOB;
+    const IS_FLAKY: bool = true;
+
+    fn listed_nodes(data: &Value) -> Vec<&str> {
+        Overview::of(data).nodes.iter().map(|node| node.name).collect()
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -13,6 +13,7 @@ mod tests;
 pub use facts::Facts;
 use jiff::Timestamp;
 use keelwatch_node_files::Root;
+use keelwatch_node_jobs::{HOST_MOUNT, OnNode, SECRET_MOUNT};
 use keelwatch_results::rotation::Stage;
 use keelwatch_x509::{Bundle, Certificate, Request, issue::Authority, seal::Address};
 use serde::{Deserialize, Serialize};
@@ -74,7 +75,29 @@ trait Machine {
     fn settle(&self) -> Result<(), String>;
 }
 
-pub fn execute(order: &Order, host: &Host) -> Result<Facts, String> {
+/// What the Job on a host runs.
+pub fn answer_on_node(node: &OnNode) -> Result<(), String> {
+    let order = serde_json::from_str(&node.order)
+        .map_err(|error| format!("the order is from another version of keelwatch: {error}"))?;
+    let ask = |request: Option<&SigningRequest>| {
+        let Some(request) = request else {
+            return node.end_questions().map(|()| None).map_err(|error| error.to_string());
+        };
+        let reply = node.ask(&serde_json::json!(request).to_string()).map_err(|error| error.to_string())?;
+        let reply = reply.and_then(|reply| serde_json::from_str::<Result<_, String>>(&reply).ok());
+        reply.ok_or("the runner did not answer the request for a certificate")?.map(Some)
+    };
+    let host = Host {
+        root: Root::new(HOST_MOUNT),
+        keys: Root::new(SECRET_MOUNT),
+        address: node.address.clone(),
+        ask: &ask,
+    };
+    let facts = execute(&order, &host)?;
+    node.answer(&serde_json::json!(facts).to_string()).map_err(|error| error.to_string())
+}
+
+fn execute(order: &Order, host: &Host) -> Result<Facts, String> {
     let disk = RealDisk(&host.root);
     match order {
         Order::Survey { key_for } => return Facts::gather(host, key_for.as_ref()),

@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
 use k8s_openapi::api::{batch::v1::Job, coordination::v1::Lease};
-use keelwatch_kube::{Collection, Node, ROTATION_RECORD};
+use keelwatch_kube::{Collection, Node, ObjectRef};
 use keelwatch_node_files::paths;
 use keelwatch_node_jobs::{AgentOptions, Fleet, NodeTask};
 use keelwatch_results::{
-    rotation::{HostRole, Stage},
+    rotation::{HostRole, ROTATION_RECORD, Stage},
     text::some_of,
 };
 use keelwatch_x509::{Bundle, seal::Address};
@@ -72,7 +72,7 @@ impl Rotation<'_> {
         if !is_worker || self.nodes_checked.get().is_none_or(|checked| checked.elapsed() > NODE_CHECK_LIFE) {
             self.require_same_nodes().await?;
         }
-        let Some(node) = self.cluster().get::<Node>(&format!("/api/v1/nodes/{name}")).await? else {
+        let Some(node) = self.cluster().node(name).await? else {
             return Ok(());
         };
         self.last_survey.take();
@@ -127,7 +127,6 @@ impl Rotation<'_> {
 
     /// A runner that was killed may have left a host in the middle of its step.
     pub(super) async fn wait_for_earlier_jobs(&self) -> Result<(), Error> {
-        let path = format!("/apis/batch/v1/namespaces/{}/jobs", self.ledger.namespace());
         let selector = format!("app.kubernetes.io/name=keelwatch,app.kubernetes.io/component={STEP_TASK}");
         let at_work = |job: Job| {
             let has_ended =
@@ -137,7 +136,10 @@ impl Rotation<'_> {
         wait_for(STEP_TIME * 2, async || {
             let (jobs, _) = self
                 .cluster()
-                .list_as(Collection { path: &path, label_selector: Some(&selector) }, at_work)
+                .list_as(
+                    &Collection::namespaced::<Job>(self.ledger.namespace()).with_labels(selector.as_str()),
+                    at_work,
+                )
                 .await?;
             Ok(jobs
                 .into_iter()
@@ -150,7 +152,7 @@ impl Rotation<'_> {
 
     /// Where the leading controller manager runs. It only affects the order, so not to know is no error.
     pub(super) async fn controller_manager_host(&self) -> Option<String> {
-        let url = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/kube-controller-manager";
+        let url = &ObjectRef::namespaced::<Lease>("kube-system", "kube-controller-manager");
         let holder = self.cluster().get::<Lease>(url).await.ok()??.spec?.holder_identity?;
         Some(holder.rsplit_once('_')?.0.to_owned())
     }

@@ -15,8 +15,11 @@ use std::{
 
 use futures::FutureExt;
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_kube::{Cluster, Lease, LeaseError, ROTATION_RECORD};
-use keelwatch_results::{Outcome, rotation::Stage};
+use keelwatch_kube::{Cluster, Lease, LeaseError};
+use keelwatch_results::{
+    Outcome,
+    rotation::{ROTATION_RECORD, Stage},
+};
 use keelwatch_stages::journal;
 use keelwatch_x509::issue::Authority;
 use tokio::{
@@ -174,7 +177,7 @@ impl<'a> Rotation<'a> {
         let old = match chosen {
             Some(record) => record.old(),
             None => {
-                keelwatch_workloads::published(cluster, "/namespaces/kube-system")
+                keelwatch_workloads::published(cluster, Some("kube-system"))
                     .await?
                     .into_values()
                     .next()

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use http::Method;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use keelwatch_kube::ObjectRef;
 use keelwatch_node_files::Kubeconfig;
 use keelwatch_results::rotation::Stage;
 use keelwatch_x509::Bundle;
@@ -12,22 +13,31 @@ use serde_json::{Value, json};
 use super::{Rotation, wait_for};
 use crate::Error;
 
-const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
-const CLIENT_CAS: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
+fn cluster_info() -> ObjectRef {
+    ObjectRef::namespaced::<ConfigMap>("kube-public", "cluster-info")
+}
+
+fn client_cas() -> ObjectRef {
+    ObjectRef::namespaced::<ConfigMap>("kube-system", "extension-apiserver-authentication")
+}
+
 /// An encrypted copy of the CAs, from which a joining control-plane host would take the old one.
-const UPLOADED_CERTS: &str = "/api/v1/namespaces/kube-system/secrets/kubeadm-certs";
+fn uploaded_certs() -> ObjectRef {
+    ObjectRef::namespaced::<Secret>("kube-system", "kubeadm-certs")
+}
+
 const RETURN_TIME: Duration = Duration::from_secs(90);
 
 impl Rotation<'_> {
     /// What a joining node will trust.
     pub(super) async fn publish(&self, cas: &Bundle) -> Result<(), Error> {
-        self.cluster().delete(UPLOADED_CERTS).await?;
+        self.cluster().delete(&uploaded_certs()).await?;
         let Some(before) = self.cluster_info().await? else { return Ok(()) };
         let mut after = before.clone();
         before.cluster_names().iter().for_each(|name| after.set_authority(name, cas));
         if after != before {
             let patch = json!({"data": {"kubeconfig": after.expose_yaml()?}});
-            self.cluster().request::<IgnoredAny>(Method::PATCH, CLUSTER_INFO, Some(&patch)).await?;
+            self.cluster().patch::<IgnoredAny>(&cluster_info(), &patch).await?;
         }
         Ok(())
     }
@@ -37,7 +47,7 @@ impl Rotation<'_> {
         let old = self.record()?.old();
         wait_for(RETURN_TIME, async || match self.client_cas().await? {
             Some(cas) if cas.overlaps(&old) => {
-                self.cluster().delete(CLIENT_CAS).await?;
+                self.cluster().delete(&client_cas()).await?;
                 Ok(
                     Err("an API server still puts the old CA in extension-apiserver-authentication"
                         .to_owned()),
@@ -72,7 +82,7 @@ impl Rotation<'_> {
     }
 
     async fn cluster_info(&self) -> Result<Option<Kubeconfig>, Error> {
-        let object = self.cluster().get::<Value>(CLUSTER_INFO).await?.unwrap_or_default();
+        let object = self.cluster().get::<Value>(&cluster_info()).await?.unwrap_or_default();
         let read = |text: &str| {
             Kubeconfig::read(text.as_bytes()).map_err(|cause| Error::Failed(format!("cluster-info: {cause}")))
         };
@@ -80,7 +90,7 @@ impl Rotation<'_> {
     }
 
     async fn client_cas(&self) -> Result<Option<Bundle>, Error> {
-        let object = self.cluster().get::<Value>(CLIENT_CAS).await?.unwrap_or_default();
+        let object = self.cluster().get::<Value>(&client_cas()).await?.unwrap_or_default();
         Ok(object["data"]["client-ca-file"].as_str().and_then(|pem| Bundle::read(pem.as_bytes()).ok()))
     }
 }

@@ -8,7 +8,7 @@ use keelwatch_results::{
     stages::StagesData,
 };
 use keelwatch_stages::{
-    Action, Host, Items, Plan, RecordError,
+    Action, Items, Plan, RecordError, RunContext,
     executors::{Cancel, Executor, StepFailure, Try},
 };
 
@@ -200,7 +200,7 @@ impl Executor<Step> for Rotation<'_> {
     }
 }
 
-impl Host for Rotation<'_> {
+impl RunContext for Rotation<'_> {
     /// `selector` is a stage and a role.
     async fn nodes(&self, selector: &str) -> Result<Vec<String>, String> {
         let (stage, role) = selector.split_once(' ').unwrap_or_default();

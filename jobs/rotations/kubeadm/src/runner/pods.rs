@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 use keelwatch_results::{rotation::Stage, text::some_of};
-use keelwatch_workloads::{Due, WorkloadSnapshot, advance, published};
+use keelwatch_workloads::{Due, RestartProgress, WorkloadSnapshot, advance, published};
 
 use super::{Rotation, wait_for};
 use crate::{Error, status};
@@ -24,7 +24,14 @@ impl Rotation<'_> {
         tracing::info!("Restarting {subject}");
         let pace = &self.request.pace;
         wait_for(pace.workload_timeout, async || {
-            Ok(advance(self.cluster(), subject, &pace.exclusions, WorkloadSnapshot::root_ca_changed).await?)
+            Ok(
+                match advance(self.cluster(), subject, &pace.exclusions, WorkloadSnapshot::root_ca_changed)
+                    .await?
+                {
+                    RestartProgress::Done => Ok(()),
+                    RestartProgress::Waiting(awaited) => Err(awaited),
+                },
+            )
         })
         .await
     }
@@ -59,7 +66,7 @@ impl Rotation<'_> {
         let Some(reason) = published.err().or((!stale.is_empty())
             .then(|| format!("these have pods from before the bundle changed: {}", some_of(&stale))))
         else {
-            return Ok(blockers);
+            return Ok(blockers.iter().map(ToString::to_string).collect());
         };
         self.note(|record, _| record.send_back(None, stage)).await?;
         Err(Error::Failed(format!("{stage} must be done again, since {reason}")))
@@ -67,7 +74,7 @@ impl Rotation<'_> {
 
     async fn bundle_is_out(&self, stage: Stage) -> Result<Result<(), String>, Error> {
         let record = self.record()?;
-        let all = published(self.cluster(), "").await?;
+        let all = published(self.cluster(), None).await?;
         let is_right = |cas: &keelwatch_x509::Bundle| {
             cas.contains(&record.to) && (stage == Stage::PodsTrustBothCas || !cas.overlaps(&record.old()))
         };

@@ -110,8 +110,13 @@ impl Rotation<'_> {
     async fn audit(&self) -> Result<Vec<String>, Error> {
         let cluster = self.cluster();
         let fleet = Fleet::new(self.cluster(), self.agent_options());
-        let clock = keelwatch_clock::audit(cluster, None, &self.tools.clock, &|_| {}).await;
-        let certs = keelwatch_certs::audit_cluster(cluster, Some(&fleet), &self.tools.certs, &|_| {}).await;
+        let clock = self.tools.clock.audit_cluster(cluster, None, &self.tools.context).await;
+        let certs = self
+            .tools
+            .certs
+            .audit_cluster(cluster, Some(&fleet), &self.tools.context)
+            .await
+            .map_err(|error| error.to_string());
         fleet.remove().await.map_err(|error| error.to_string())?;
         let stands_in_the_way = |finding: &&Finding| {
             finding.counts()

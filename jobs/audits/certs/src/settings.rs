@@ -1,13 +1,17 @@
+//! The audit's flags, which are also its section of the config file.
+
 use std::{str::FromStr, time::Duration};
 
 use clap::{Args, builder::BoolishValueParser};
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
-use keelwatch_certs::{Endpoint, Options};
+use keelwatch_audit::SharedSettings;
 use keelwatch_input::{Parsed, SpanOrZero};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Settings, fall_back};
+use keelwatch_input::fall_back;
+
+use crate::{Endpoint, Options};
 
 #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
 #[serde(
@@ -72,22 +76,27 @@ impl FromStr for Moment {
 }
 
 impl CertsSettings {
-    pub(super) fn or(self, fallback: Self) -> Self {
+    pub fn or(self, fallback: Self) -> Self {
         fall_back!(self, fallback: secrets, hosts, endpoints, fail_within, warn_within, warn_ca_within, at)
     }
-}
 
-impl Settings {
     /// Endpoints need no cluster, so where there is none to be found they are audited alone.
-    pub fn has_only_endpoints(&self) -> bool {
-        let wants_cluster = self.certs.secrets == Some(true) || self.certs.hosts == Some(true);
-        self.certs.endpoints.as_ref().is_some_and(|all| !all.is_empty())
-            && !wants_cluster
-            && !self.connect_options().names_a_cluster()
+    pub(crate) fn has_only_endpoints(&self, shared: &SharedSettings) -> bool {
+        let wants_cluster = self.secrets == Some(true) || self.hosts == Some(true);
+        self.endpoints.as_ref().is_some_and(|all| !all.is_empty()) && !wants_cluster && !shared.has_cluster
     }
 
-    pub fn certs_options(&self) -> Options {
-        let certs = self.certs.clone();
+    pub fn at(&self) -> Option<Timestamp> {
+        self.at.map(|at| at.0.0)
+    }
+
+    /// The same thresholds, for a check of the cluster's own certificates on every host.
+    pub fn for_preflight(&self) -> Self {
+        Self { hosts: Some(true), secrets: Some(false), endpoints: None, ..self.clone() }
+    }
+
+    pub fn options(&self, shared: &SharedSettings) -> Options {
+        let certs = self.clone();
         let or_days = |span: Option<Parsed<SpanOrZero>>, days: u64| {
             span.map_or(Duration::from_secs(days * 86_400), |span| span.0.0)
         };
@@ -95,10 +104,10 @@ impl Settings {
             fail_within: or_days(certs.fail_within, 7),
             warn_within: or_days(certs.warn_within, 30),
             warn_ca_within: or_days(certs.warn_ca_within, 180),
-            at: certs.at.map(|at| at.0.0),
+            at: shared.at,
             secrets: certs.secrets == Some(true),
             endpoints: certs.endpoints.into_iter().flatten().map(|endpoint| endpoint.0).collect(),
-            node_selector: self.node_selector(),
+            node_selector: shared.node_selector.clone(),
         }
     }
 }

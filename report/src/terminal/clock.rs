@@ -2,14 +2,14 @@
 
 use keelwatch_results::{
     Run, Status,
-    clock::{ClockData, JOB, Offset},
+    clock::{ClockData, Offset},
     text,
 };
 
 use super::table;
 
 pub fn measurements(run: &Run) -> Option<String> {
-    let data = run.data_of::<ClockData>(JOB)?;
+    let data = run.data_of::<ClockData>()?;
     let nodes = data.nodes.iter().map(|node| {
         let method = node.method.map_or("", |m| m.as_str());
         let status = node.status.map_or("", Status::as_str);

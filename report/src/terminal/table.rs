@@ -82,7 +82,7 @@ pub fn changes(changes: &[Change]) -> String {
     format!("{table}{} changed, {} unchanged.\n", changed.len(), same.len())
 }
 
-pub fn of_section(table: &keelwatch_report::Table) -> String {
+pub fn of_section(table: &crate::Table) -> String {
     let numbers: Vec<_> = (0..table.columns.len()).filter(|column| table.is_numeric(*column)).collect();
     let rows = table.rows.iter().map(|row| row.iter().map(|cell| cell.text.clone()).collect());
     aligned(table.columns.iter().map(|name| name.to_uppercase()).collect(), &numbers, rows)

@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
+use keelwatch_http::{Error, Http, Repeat};
 use keelwatch_results::{
     Run,
     announce::News,
@@ -10,8 +11,6 @@ use keelwatch_results::{
 use reqwest::Method;
 use serde_json::json;
 use url::Url;
-
-use crate::{Error, Http, http::Repeat};
 
 const MAX_LINES: usize = 15;
 

@@ -1,3 +1,5 @@
+//! The audit's flags, which are also its section of the config file.
+
 use std::{
     path::{Path, PathBuf},
     time::Duration,
@@ -5,13 +7,15 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, builder::BoolishValueParser};
+use keelwatch_audit::SharedSettings;
+use keelwatch_input::files::read_text;
 use keelwatch_input::{Parsed, Span, SpanOrZero, span_or};
-use keelwatch_network::{Checks, Endpoint, Options, Pool, nwpd};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Settings, fall_back};
-use crate::files::read_text;
+use keelwatch_input::fall_back;
+
+use crate::{Checks, Endpoint, Options, Pool, nwpd};
 
 const DEFAULT_PERIOD: Duration = Duration::from_secs(5);
 const POD_WARM_UP: Duration = Duration::from_secs(60);
@@ -47,13 +51,13 @@ pub struct NetworkSettings {
 
     /// Nodes with this label are not meant to reach the others
     #[arg(long, env = "KEELWATCH_ISOLATED", value_name = "KEY[=VALUE]", value_delimiter = ',')]
-    pub(super) isolated: Option<Vec<Parsed<Pool>>>,
+    pub isolated: Option<Vec<Parsed<Pool>>>,
 
     /// Sweep the host network as well as the pod network [default: true]
     #[arg(long, env = "KEELWATCH_HOST_NETWORK", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
-    pub(super) host_network: Option<bool>,
+    pub host_network: Option<bool>,
 
     /// Ping the nodes too [default: true]
     #[arg(long, env = "KEELWATCH_PING", value_name = "BOOL")]
@@ -101,7 +105,7 @@ pub struct NetworkSettings {
 }
 
 impl NetworkSettings {
-    pub(super) fn or(self, fallback: Self) -> Self {
+    pub fn or(self, fallback: Self) -> Self {
         fall_back!(self, fallback: peers, targets, target_ca_file, api_server, nwpd_config, isolated, host_network, ping,
             all_pairs, duration, period, scale_period, warm_up, probe_timeout, max_latency, node_conditions)
     }
@@ -122,15 +126,13 @@ impl NetworkSettings {
         }
         Ok(checks)
     }
-}
 
-impl Settings {
     /// Reads the files that the settings name.
-    pub fn network_options(&self) -> Result<Options> {
-        let network = self.network.clone();
+    pub fn options(&self, shared: &SharedSettings) -> Result<Options> {
+        let network = self.clone();
         Ok(Options {
             checks: network.checks()?,
-            node_selector: self.node_selector(),
+            node_selector: shared.node_selector.clone(),
             isolated: network.isolated.into_iter().flatten().map(|pool| pool.0).collect(),
             host_network: network.host_network != Some(false),
             api_server: network.api_server.map(|endpoint| endpoint.0),

@@ -2,15 +2,15 @@
 
 use keelwatch_results::{
     Run,
-    network::{JOB, JobData, NetworkData},
+    network::{JobData, NetworkData},
     text,
 };
 
 use super::table;
-use crate::commands::query::Row;
+use crate::query::EdgeRow;
 
 pub fn measurements(run: &Run) -> Option<String> {
-    let data = run.data_of::<NetworkData>(JOB)?;
+    let data = run.data_of::<NetworkData>()?;
     let row = |job: &JobData| {
         let [median, p95] =
             job.latency_us.map(|us| [us.median, us.p95].map(text::latency)).unwrap_or_default();
@@ -25,8 +25,8 @@ pub fn measurements(run: &Run) -> Option<String> {
     Some(out + &table::notes(&data.notes))
 }
 
-pub fn edges(rows: &[Row]) -> String {
-    let row = |Row { cluster, time, edge, exact, .. }: &Row| {
+pub fn edges(rows: &[EdgeRow]) -> String {
+    let row = |EdgeRow { cluster, time, edge, exact, .. }: &EdgeRow| {
         let about = if *exact { "" } else { "~" };
         [
             time.to_string(),

@@ -21,7 +21,7 @@ impl Error {
     }
 
     /// It may work a moment later. The request that failed may also have taken effect.
-    pub(crate) fn is_transient(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         matches!(self, Self::Transport { .. } | Self::Status { code: 500.., .. })
     }
 }

@@ -1,91 +1,29 @@
 //! What goes to stdout, which carries nothing else.
 
-mod clock;
-mod network;
-mod table;
-
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result, bail};
-use keelwatch_report::{Edges, markdown};
-use keelwatch_results::{
-    ClusterStatus, Finding, Run,
-    certs::{self, CertsData},
-    compare::Change,
-    mesh::{self, MeshData},
-    rotation::{self, RotationData, Stage},
-    stages::{self, StagesData},
-    text::printable,
-    to_reviewable_json,
-};
+use keelwatch_report::{Edges, markdown, query::EdgeRow, terminal};
+use keelwatch_results::{ClusterStatus, Finding, Run, compare::Change, to_reviewable_json};
 
 use crate::{
-    commands::query::Row,
     reading::Stored,
     settings::{FailOn, Format, Settings},
 };
 
 /// Runs that have just been made, each with its measurements.
 pub fn print_runs(runs: &[Run], statuses: &[ClusterStatus], settings: &Settings) -> Result<()> {
-    print_as(runs, statuses, settings, || runs.iter().map(described).collect())
-}
-
-pub fn described(run: &Run) -> String {
-    let parts = [clock::measurements, network::measurements, certificates, workloads, stages, rotation]
-        .map(|part| part(run));
-    Vec::from_iter(parts.into_iter().flatten().chain([table::verdict(run)])).join("\n")
-}
-
-fn rotation(run: &Run) -> Option<String> {
-    let data: RotationData = run.data_of(rotation::JOB)?;
-    let tables = keelwatch_report::rotation::tables(&data);
-    let bundle = data.bundle.as_ref().filter(|_| data.done >= Some(Stage::PodsTrustBothCas));
-    let parts = tables
-        .iter()
-        .map(table::of_section)
-        .chain(bundle.map(|pem| format!("The bundle for clients outside the cluster:\n{pem}")));
-    let summary = format!(
-        "{}{}.\n",
-        table::notes(&data.advice),
-        printable(&keelwatch_report::rotation::summary(&data))
-    );
-    Some(Vec::from_iter(parts.chain([summary])).join("\n"))
-}
-
-fn certificates(run: &Run) -> Option<String> {
-    const ROWS: usize = 100;
-    let data: CertsData = run.data_of(certs::JOB)?;
-    let rest = data.certificates.len().saturating_sub(ROWS);
-    let more = if rest > 0 { format!("And {rest} more, which `-o json` lists.\n") } else { String::new() };
-    let table = table::of_section(&keelwatch_report::certs::table(&data, ROWS));
-    Some(table + &more + &table::notes(&data.notes))
-}
-
-fn workloads(run: &Run) -> Option<String> {
-    const ROWS: usize = 50;
-    let data: MeshData = run.data_of(mesh::JOB)?;
-    let table = match data.workloads.len() {
-        0 => String::new(),
-        1..=ROWS => table::of_section(&keelwatch_report::mesh::workload_table(&data, ROWS)),
-        _ => table::of_section(&keelwatch_report::mesh::coverage_table(&data)),
-    };
-    Some(table + &table::notes(&data.notes))
-}
-
-fn stages(run: &Run) -> Option<String> {
-    let data: StagesData = run.data_of(stages::JOB)?;
-    let table = table::of_section(&keelwatch_report::stages::stage_table(&data));
-    Some(format!("{table}Run {}: {}.\n", run.run, data.state.as_str()))
+    print_as(runs, statuses, settings, || runs.iter().map(terminal::described).collect())
 }
 
 /// Each run's status and findings alone, with its time, since it may be an old one.
 pub fn print_verdicts(runs: &[Run], statuses: &[ClusterStatus], settings: &Settings) -> Result<()> {
-    print_as(runs, statuses, settings, || runs.iter().map(table::dated_verdict).collect())
+    print_as(runs, statuses, settings, || runs.iter().map(terminal::dated_verdict).collect())
 }
 
 pub fn print_statuses(statuses: &[ClusterStatus], settings: &Settings) -> Result<()> {
     let runs: Vec<_> = statuses.iter().flat_map(|cluster_status| cluster_status.runs.clone()).collect();
-    print_as(&runs, statuses, settings, || statuses.iter().flat_map(table::cluster_status).collect())
+    print_as(&runs, statuses, settings, || statuses.iter().flat_map(terminal::cluster_status).collect())
 }
 
 fn print_as(
@@ -129,17 +67,17 @@ pub fn print_aggregates(stored: &Stored) -> Result<()> {
                 run.cluster,
                 run.job,
                 aggregate.title,
-                table::of_section(aggregate)
+                terminal::of_section(aggregate)
             ))?;
         }
     }
     Ok(())
 }
 
-pub fn print_edges(rows: &[Row], format: Format) -> Result<()> {
+pub fn print_edges(rows: &[EdgeRow], format: Format) -> Result<()> {
     print(&match format {
         Format::Json => to_reviewable_json(&rows),
-        Format::Table => network::edges(rows),
+        Format::Table => terminal::edges(rows),
         _ => bail!("a query prints only a table or JSON: `keelwatch report` has the other formats"),
     })
 }
@@ -147,7 +85,7 @@ pub fn print_edges(rows: &[Row], format: Format) -> Result<()> {
 pub fn print_changes(changes: &[Change], format: Format) -> Result<()> {
     print(&match format {
         Format::Json => to_reviewable_json(&changes),
-        Format::Table => table::changes(changes),
+        Format::Table => terminal::changes(changes),
         Format::Markdown => markdown::render_changes(changes),
         _ => bail!("a diff prints only a table, JSON or Markdown"),
     })

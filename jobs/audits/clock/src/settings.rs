@@ -1,12 +1,16 @@
+//! The audit's flags, which are also its section of the config file.
+
 use std::time::Duration;
 
 use clap::{Args, builder::BoolishValueParser};
-use keelwatch_clock::{NtpServer, Options};
+use keelwatch_audit::SharedSettings;
 use keelwatch_input::{ObjectName, Parsed, Span, span_or};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Settings, fall_back};
+use keelwatch_input::fall_back;
+
+use crate::{NtpServer, Options};
 
 /// Two renewals from every kubelet, at up to 10.4 s apart.
 const WATCH_TIME: Duration = Duration::from_secs(22);
@@ -52,22 +56,29 @@ pub struct ClockSettings {
 }
 
 impl ClockSettings {
-    pub(super) fn or(self, fallback: Self) -> Self {
+    pub fn or(self, fallback: Self) -> Self {
         fall_back!(self, fallback: quick, agents, warn_skew, max_skew, ntp, watch_time, report_interval, linkerd_namespace)
     }
-}
 
-impl Settings {
-    pub fn clock_options(&self) -> Options {
-        let clock = self.clock.clone();
+    pub fn linkerd_namespace(&self) -> String {
+        self.linkerd_namespace.as_ref().map_or("linkerd".to_owned(), |name| name.to_string())
+    }
+
+    /// The same limits, for a check that takes one look and does not watch.
+    pub fn for_preflight(&self) -> Self {
+        Self { quick: Some(true), agents: Some(false), ..self.clone() }
+    }
+
+    pub fn options(&self, shared: &SharedSettings) -> Options {
+        let clock = self.clone();
         Options {
             watch_time: (clock.quick != Some(true)).then(|| span_or(clock.watch_time, WATCH_TIME)),
             warn_skew: span_or(clock.warn_skew, Duration::from_secs(1)),
             max_skew: span_or(clock.max_skew, Duration::from_secs(10)),
             report_interval: span_or(clock.report_interval, Duration::from_secs(300)),
             ntp: clock.ntp.map(|server| server.0),
-            node_selector: self.node_selector(),
-            linkerd_namespace: clock.linkerd_namespace.map_or("linkerd".to_owned(), |name| name.to_string()),
+            node_selector: shared.node_selector.clone(),
+            linkerd_namespace: shared.linkerd_namespace.clone(),
             own_node: std::env::var("KEELWATCH_NODE_NAME").ok(),
         }
     }

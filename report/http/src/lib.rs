@@ -1,5 +1,7 @@
 //! HTTP with one deadline, which waits out rate limits and repeats only what is safe to repeat.
 
+mod error;
+
 use std::{error::Error as _, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
@@ -14,7 +16,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use url::Url;
 
-use crate::Error;
+pub use crate::error::Error;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const TRIES: u32 = 4;
@@ -29,14 +31,14 @@ pub struct Http {
     deadline: Instant,
 }
 
-pub(crate) struct Answer {
+pub struct Answer {
     pub headers: HeaderMap,
     pub body: Vec<u8>,
 }
 
 /// Whether doing it twice is the same as doing it once.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Repeat {
+pub enum Repeat {
     Safe,
     Unsafe,
 }
@@ -69,11 +71,11 @@ impl Http {
         })
     }
 
-    pub(crate) fn request(&self, method: Method, url: Url) -> RequestBuilder {
+    pub fn request(&self, method: Method, url: Url) -> RequestBuilder {
         self.client.request(method, url)
     }
 
-    pub(crate) async fn send(&self, request: RequestBuilder, repeat: Repeat) -> Result<Answer, Error> {
+    pub async fn send(&self, request: RequestBuilder, repeat: Repeat) -> Result<Answer, Error> {
         let request = request.build().map_err(|error| Error::Setting(error.without_url().to_string()))?;
         let host = request.url().origin().ascii_serialization();
         let mut failures = 0;
@@ -113,7 +115,7 @@ impl Http {
     }
 
     /// Waits before another try, if there is to be one.
-    pub(crate) async fn back_off(&self, failures: u32) -> bool {
+    pub async fn back_off(&self, failures: u32) -> bool {
         failures < TRIES && self.wait(Duration::from_millis(250 << failures)).await
     }
 

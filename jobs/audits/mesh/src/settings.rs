@@ -1,10 +1,14 @@
+//! The audit's flags, which are also its section of the config file.
+
 use clap::{Args, ValueEnum};
+use keelwatch_audit::SharedSettings;
 use keelwatch_input::Parsed;
-use keelwatch_mesh::{Options, Version};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Settings, fall_back};
+use keelwatch_input::fall_back;
+
+use crate::{Options, Version};
 
 #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping of mesh settings")]
@@ -30,21 +34,19 @@ enum Policy {
 }
 
 impl MeshSettings {
-    pub(super) fn or(self, fallback: Self) -> Self {
+    pub fn or(self, fallback: Self) -> Self {
         fall_back!(self, fallback: linkerd_version, policies)
     }
-}
 
-impl Settings {
-    pub fn mesh_options(&self) -> Options {
-        let has = |policy| self.mesh.policies.iter().flatten().any(|own| *own == policy);
+    pub fn options(&self, shared: &SharedSettings) -> Options {
+        let has = |policy| self.policies.iter().flatten().any(|own| *own == policy);
         Options {
-            linkerd_namespace: self.clock_options().linkerd_namespace,
-            version: self.mesh.linkerd_version.clone().map(|version| version.0),
-            default_namespace: self.namespace.as_ref().map_or("default".to_owned(), |name| name.to_string()),
+            linkerd_namespace: shared.linkerd_namespace.clone(),
+            version: self.linkerd_version.clone().map(|version| version.0),
+            default_namespace: shared.namespace.clone().unwrap_or("default".to_owned()),
             keep_monitoring_out: has(Policy::UnmeshedMonitoring),
             skip_outbound_443: has(Policy::SkipOutbound443),
-            at: self.certs_options().at,
+            at: shared.at,
         }
     }
 }

@@ -1,18 +1,22 @@
 //! The ConfigMap in which a Job leaves results that Git would not take.
 
+mod entries;
+
 use std::{fmt, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use http::Method;
+
 use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use keelwatch_kube::{Cluster, Error};
+use keelwatch_kube::{Cluster, Collection, Error, ObjectRef};
 use keelwatch_results::{Run, text};
+use keelwatch_store::{AsyncStore, Error as StoreError};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::parked::{self, Entries};
+use crate::entries::Entries;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
+const DEFAULT_NAME: &str = "keelwatch-parked";
 const TRIES: usize = 20;
 
 pub struct Parking {
@@ -21,19 +25,42 @@ pub struct Parking {
 }
 
 impl Parking {
-    pub fn new(cluster: &Cluster, name: &str) -> Self {
-        Self { cluster: cluster.clone(), name: name.to_owned() }
+    /// A pod parks results by default. Anywhere else, the ConfigMap must be named.
+    pub fn of(cluster: &Cluster, name: Option<&str>) -> Option<Self> {
+        let is_in_a_pod = cluster.context().is_none();
+        let name = name.or(is_in_a_pod.then_some(DEFAULT_NAME))?;
+        Some(Self { cluster: cluster.clone(), name: name.to_owned() })
+    }
+
+    /// Commits `runs` together with those that earlier Jobs parked, and then clears the parked ones.
+    pub async fn commit_with_parked(&self, store: &AsyncStore, runs: &[Run]) -> Result<(), StoreError> {
+        let Some(first) = runs.first() else { return Ok(()) };
+        let parked = self.runs().await;
+        // The parked runs belong to this cluster, even if it had another name then.
+        let renamed = parked.iter().map(|run| Run { cluster: first.cluster.clone(), ..run.clone() });
+        let all: Vec<_> = renamed.chain(runs.iter().cloned()).collect();
+        store.call(move |store| store.save(&all)).await?;
+        if !parked.is_empty() {
+            tracing::info!("Committed {}", text::count(parked.len(), "parked result"));
+            self.release(&parked).await;
+        }
+        Ok(())
+    }
+
+    /// A run that Git will refuse again would hold up every run parked after it.
+    pub fn helps_with(failure: &StoreError) -> bool {
+        !matches!(failure, StoreError::OtherCluster { .. } | StoreError::TooLarge)
     }
 
     /// Oldest first. A failure here must not keep the new run out of Git, so it is only logged.
-    pub async fn runs(&self) -> Vec<Run> {
+    async fn runs(&self) -> Vec<Run> {
         let map = self.read().await.unwrap_or_else(|error| {
             tracing::warn!("cannot look for parked results in the ConfigMap {self}: {error}");
             None
         });
         let entries = map.and_then(|map| map.binary_data).unwrap_or_default();
         let unpack = |(key, entry)| {
-            parked::unpack(entry)
+            entries::unpack(entry)
                 .inspect_err(|problem| tracing::warn!("skipped {key} in the ConfigMap {self}: {problem}"))
                 .ok()
         };
@@ -41,13 +68,15 @@ impl Parking {
     }
 
     pub async fn park(&self, runs: &[Run]) -> Result<()> {
-        let new =
-            runs.iter().map(|run| Ok((parked::key(run), parked::pack(run)?))).collect::<Result<Entries>>()?;
-        ensure!(parked::make_fit(&mut new.clone(), parked::CAPACITY).is_empty(), "it is too large");
+        let new = runs
+            .iter()
+            .map(|run| Ok((entries::key(run), entries::pack(run)?)))
+            .collect::<Result<Entries>>()?;
+        ensure!(entries::make_fit(&mut new.clone(), entries::CAPACITY).is_empty(), "it is too large");
         let dropped = self
             .update(|entries| {
                 entries.extend(new.clone());
-                parked::make_fit(entries, parked::CAPACITY)
+                entries::make_fit(entries, entries::CAPACITY)
             })
             .await?;
         if !dropped.is_empty() {
@@ -60,9 +89,9 @@ impl Parking {
     }
 
     /// Runs that stay parked do no harm: saving a run twice changes nothing.
-    pub async fn release(&self, runs: &[Run]) {
+    async fn release(&self, runs: &[Run]) {
         let remove =
-            |entries: &mut Entries| runs.iter().for_each(|run| drop(entries.remove(&parked::key(run))));
+            |entries: &mut Entries| runs.iter().for_each(|run| drop(entries.remove(&entries::key(run))));
         if let Err(error) = self.update(remove).await {
             tracing::warn!("cannot clear the ConfigMap {self}: {error}");
         }
@@ -76,11 +105,14 @@ impl Parking {
             let metadata = ObjectMeta { name: Some(self.name.clone()), ..Default::default() };
             let mut map = existing.unwrap_or(ConfigMap { metadata, ..Default::default() });
             let outcome = change(map.binary_data.get_or_insert_default());
-            let (method, url) =
-                if is_new { (Method::POST, self.collection()) } else { (Method::PUT, self.url()) };
-            let written = in_time(self.cluster.request::<IgnoredAny>(method, &url, Some(&json!(map)))).await;
+            let written = match is_new {
+                true => in_time(self.cluster.create_new::<IgnoredAny>(&self.collection(), &json!(map)))
+                    .await
+                    .map(drop),
+                false => in_time(self.cluster.replace(&self.object(), &json!(map))).await,
+            };
             match written {
-                Ok(_) => return Ok(outcome),
+                Ok(()) => return Ok(outcome),
                 Err(error) if error.is_status(409) => {
                     tokio::time::sleep(Duration::from_millis(fastrand::u64(..300))).await
                 }
@@ -91,15 +123,15 @@ impl Parking {
     }
 
     async fn read(&self) -> Result<Option<ConfigMap>, Error> {
-        in_time(self.cluster.get(&self.url())).await
+        in_time(self.cluster.get(&self.object())).await
     }
 
-    fn collection(&self) -> String {
-        format!("/api/v1/namespaces/{}/configmaps", self.cluster.namespace())
+    fn collection(&self) -> Collection {
+        Collection::namespaced::<ConfigMap>(self.cluster.namespace())
     }
 
-    fn url(&self) -> String {
-        format!("{}/{}", self.collection(), self.name)
+    fn object(&self) -> ObjectRef {
+        self.collection().object(&self.name)
     }
 }
 

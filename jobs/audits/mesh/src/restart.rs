@@ -1,0 +1,121 @@
+//! `mesh restart`: chooses workloads, and restarts them one at a time.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Namespace;
+use keelwatch_kube::{Cluster, ObjectRef};
+use keelwatch_results::mesh::MeshData;
+use keelwatch_workloads::{Exclusions, RestartProgress, WorkloadSnapshot, advance};
+use serde::{Deserialize, Serialize, Serializer, de::IgnoredAny};
+use tokio::time::{Instant, sleep};
+
+use crate::{Options, audit_cluster, objects::UNREADABLE};
+
+#[derive(Serialize)]
+pub struct WorkloadRestart {
+    pub subject: String,
+    pub state: RestartState,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RestartState {
+    Planned,
+    Restarted,
+    Failed,
+    Blocked,
+}
+
+impl RestartState {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Planned => "planned",
+            Self::Restarted => "restarted",
+            Self::Failed => "failed",
+            Self::Blocked => "blocked",
+        }
+    }
+}
+
+impl Serialize for RestartState {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
+/// No namespace means all of them. With `only_stale`, an audit with those options picks the workloads.
+pub async fn plan(
+    cluster: &Cluster,
+    namespaces: &[String],
+    only_stale: Option<&Options>,
+) -> Result<Vec<WorkloadRestart>> {
+    for name in namespaces {
+        let namespace = cluster.get::<IgnoredAny>(&ObjectRef::cluster_scoped::<Namespace>(name)).await?;
+        ensure!(namespace.is_some(), "there is no namespace {name}");
+    }
+    let stale = match only_stale {
+        Some(options) => Some(stale_workloads(cluster, options).await?),
+        None => None,
+    };
+    let only_namespace = if let [only] = namespaces { Some(only.as_str()) } else { None };
+    let snapshot = WorkloadSnapshot::read(cluster, only_namespace).await?;
+    let due = snapshot.due(&Exclusions::default(), |pod| {
+        let (kind, name) = pod.owner.clone().unwrap_or(("pod".to_owned(), pod.name.clone()));
+        let subject = format!("{kind}/{}/{name}", pod.namespace);
+        let is_chosen = stale.as_ref().map_or(kind != "job", |stale| stale.contains(&subject));
+        is_chosen && (namespaces.is_empty() || namespaces.contains(&pod.namespace))
+    });
+    let planned = due.restarts.iter().map(|restart| WorkloadRestart {
+        subject: restart.workload.subject(),
+        state: RestartState::Planned,
+        detail: format!("by {}", restart.method.as_str()),
+    });
+    let blocked = due.blockers.iter().map(|blocker| WorkloadRestart {
+        subject: blocker.subject.clone(),
+        state: RestartState::Blocked,
+        detail: blocker.reason.clone(),
+    });
+    Ok(planned.chain(blocked).collect())
+}
+
+/// It stops at the first failure, because whatever broke that workload is likely to break the next.
+pub async fn execute(
+    cluster: &Cluster,
+    plan: &mut [WorkloadRestart],
+    timeout: Duration,
+    progress: &dyn Fn(&str),
+) -> Result<()> {
+    let cutoff = cluster.date().await?.unwrap_or(Timestamp::now());
+    for workload in plan.iter_mut().filter(|workload| workload.state == RestartState::Planned) {
+        progress(&format!("Restarting {}", workload.subject));
+        if let Err(cause) = restart(cluster, &workload.subject, cutoff, timeout).await {
+            workload.state = RestartState::Failed;
+            workload.detail = cause.to_string();
+            break;
+        }
+        workload.state = RestartState::Restarted;
+    }
+    Ok(())
+}
+
+async fn stale_workloads(cluster: &Cluster, options: &Options) -> Result<Vec<String>> {
+    let outcome = audit_cluster(cluster, options).await?;
+    if let Some(unread) = outcome.findings.iter().find(|finding| finding.code == UNREADABLE) {
+        bail!("cannot tell what is stale: {}", unread.message);
+    }
+    let workloads = MeshData::deserialize(&outcome.data)?.workloads.into_iter();
+    Ok(workloads.filter(|workload| workload.stale).map(|workload| workload.subject).collect())
+}
+
+async fn restart(cluster: &Cluster, subject: &str, cutoff: Timestamp, timeout: Duration) -> Result<()> {
+    let deadline = Instant::now() + timeout;
+    while let RestartProgress::Waiting(awaited) =
+        advance(cluster, subject, &Exclusions::default(), |_, _| Some(cutoff)).await?
+    {
+        ensure!(Instant::now() < deadline, "after {} s, {awaited}", timeout.as_secs());
+        sleep(Duration::from_secs(1)).await;
+    }
+    Ok(())
+}

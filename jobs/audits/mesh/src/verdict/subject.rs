@@ -1,0 +1,37 @@
+//! A workload, with everything that affects how Linkerd treats it.
+
+use super::keys::OPAQUE;
+use crate::{
+    config::Config,
+    objects::{Meta, Workload},
+    ports::Ports,
+};
+
+pub struct Subject<'a> {
+    pub workload: &'a Workload,
+    /// `None` if it is not in the input.
+    pub namespace: Option<&'a Meta>,
+    pub config: &'a Config,
+}
+
+impl Subject<'_> {
+    /// The pod's own, or else its namespace's.
+    pub fn setting(&self, key: &str) -> Option<&str> {
+        let inherited = || self.namespace.filter(|_| !key.starts_with("config.beta."))?.annotations.get(key);
+        self.workload.pod.annotations.get(key).or_else(inherited).map(String::as_str)
+    }
+
+    pub fn ports(&self, key: &str, default: &Ports) -> Ports {
+        let resolve = |name: &str| self.workload.port_named(name).filter(|_| key == OPAQUE);
+        self.setting(key).map_or(default.clone(), |text| Ports::read(text, &resolve).0)
+    }
+
+    /// A remedy.
+    pub fn annotate(&self, key: &str, value: impl std::fmt::Display) -> String {
+        let path = self.workload.pod_path;
+        format!(
+            "Set `{key}: \"{value}\"` in {}.",
+            if path.contains(' ') { path.to_owned() } else { format!("`{path}.annotations`") }
+        )
+    }
+}

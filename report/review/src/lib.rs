@@ -1,0 +1,209 @@
+//! Keeps one pull request open in the results repo for each cluster whose findings differ from its baseline.
+
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
+use keelwatch_forge::{Forge, MAX_BODY_BYTES, Marker, Pull};
+use keelwatch_report::{Archive, Section, markdown::Summary};
+use keelwatch_results::{Baseline, ClusterStatus, Name, text::count};
+use keelwatch_store::{AsyncStore, Change, Skipped};
+
+/// Forges stop rendering a file at around half a megabyte.
+const MAX_REPORT_BYTES: usize = 400_000;
+const CLOSING_WORDS: &str =
+    "**Closed by keelwatch: the findings are back at the baseline.** What follows is out of date.";
+
+pub struct Reviewer<'a> {
+    pub forge: Forge,
+    pub store: &'a AsyncStore,
+    pub archive: &'a Archive,
+    /// The files of the repo that could not be read.
+    pub skipped: &'a [Skipped],
+    pub results_branch: Option<&'a str>,
+    pub report_url: Option<&'a str>,
+}
+
+/// What to do about one cluster's pull request.
+#[derive(Debug, PartialEq)]
+enum Action {
+    Nothing,
+    Open,
+    /// It already shows these findings.
+    Keep,
+    /// Another review read the repo after this one did.
+    KeepNewer,
+    Update,
+    Close,
+}
+
+/// `shown` is `None` with no open pull request, and `Some(None)` for one whose marker was edited away.
+fn decide(differs: bool, wanted: &Marker, shown: Option<Option<&Marker>>) -> Action {
+    match shown {
+        None if differs => Action::Open,
+        None => Action::Nothing,
+        Some(_) if !differs => Action::Close,
+        Some(Some(shown)) if shown.fingerprint == wanted.fingerprint => Action::Keep,
+        Some(Some(shown)) if shown.as_of > wanted.as_of => Action::KeepNewer,
+        Some(_) => Action::Update,
+    }
+}
+
+/// The summary as the body of a comment or pull request, under the marker by which a later run recognises it.
+pub fn marked(cluster_status: &ClusterStatus, summary: &Summary) -> (Marker, String) {
+    let newest = cluster_status.runs.iter().map(|run| (run.started, run.run.clone())).max();
+    let as_of = newest.unwrap_or((Timestamp::UNIX_EPOCH, Name::resembling("")));
+    let marker =
+        Marker { cluster: cluster_status.cluster.clone(), as_of, fingerprint: summary.fingerprint() };
+    let first_line = marker.to_string();
+    let rest = summary.render(MAX_BODY_BYTES - first_line.len());
+    (marker, first_line + &rest)
+}
+
+pub fn differs(cluster_status: &ClusterStatus) -> bool {
+    cluster_status.proposed != cluster_status.baseline.clone().unwrap_or_default()
+}
+
+impl Reviewer<'_> {
+    /// One cluster's trouble does not keep the others from their review.
+    pub async fn review_all(&self, statuses: &[ClusterStatus]) -> Result<()> {
+        let mut troubles = Vec::new();
+        for cluster_status in statuses {
+            match self.review(cluster_status).await {
+                Ok(outcome) => tracing::info!("{}: {outcome}", cluster_status.cluster),
+                Err(error) => troubles
+                    .push(format!("cannot keep the review of {} current: {error:#}", cluster_status.cluster)),
+            }
+        }
+        if !troubles.is_empty() {
+            bail!(troubles.join("; "));
+        }
+        Ok(())
+    }
+
+    async fn review(&self, cluster_status: &ClusterStatus) -> Result<String> {
+        let path = Baseline::path(&cluster_status.cluster);
+        ensure!(
+            self.skipped.iter().all(|file| file.path != path),
+            "{path} cannot be read: fix it or delete it"
+        );
+        let branch = format!("keelwatch-review/{}", cluster_status.cluster);
+        let (wanted, _) = marked(cluster_status, &Summary::for_review(cluster_status, None));
+        let open = self
+            .forge
+            .find_pull(&branch)
+            .await
+            .with_context(|| format!("cannot list the pull requests of {}", self.forge.repo().name))?;
+        let shown = open.as_ref().map(|pull| Marker::of(&pull.body));
+        match (decide(differs(cluster_status), &wanted, shown.as_ref().map(Option::as_ref)), &open) {
+            (Action::Keep, Some(pull)) => Ok(format!("{} is current", pull.url)),
+            (Action::KeepNewer, Some(pull)) => Ok(format!("{} shows a newer run", pull.url)),
+            (Action::Close, Some(pull)) => self.close(pull, branch).await,
+            (Action::Open | Action::Update, _) => self.propose(cluster_status, branch, open).await,
+            _ => Ok(why_nothing_is_open(cluster_status)),
+        }
+    }
+
+    /// The branch is pushed first, so a body that is current means that the branch is too.
+    async fn propose(
+        &self,
+        cluster_status: &ClusterStatus,
+        branch: String,
+        open: Option<Pull>,
+    ) -> Result<String> {
+        let sections =
+            cluster_status.runs.iter().map(|run| self.archive.section(run)).collect::<Result<Vec<_>, _>>()?;
+        let folder = format!("{}/report", cluster_status.cluster);
+        let title = title(cluster_status);
+        let change = proposal(cluster_status, &sections, &folder, &title);
+        let pushed = branch.clone();
+        let commit = self.store.call(move |store| store.propose(&pushed, &change)).await?;
+
+        let kind = self.forge.repo().kind();
+        let web_url = self.forge.project().await?.web_url;
+        let in_the_branch = kind.page_url(&web_url, &commit, &format!("{folder}/README.md"));
+        let report_url = self.report_url.unwrap_or(&in_the_branch);
+        let mut summary = Summary::for_review(cluster_status, Some(report_url));
+        summary.add_charts(&sections, |file| kind.image_url(&web_url, &commit, &format!("{folder}/{file}")));
+        let (_, body) = marked(cluster_status, &summary);
+        match open {
+            Some(pull) => {
+                self.forge.edit_pull(&pull, &title, &body).await?;
+                Ok(format!("updated {}", pull.url))
+            }
+            None => {
+                let base = self.results_branch.context("the results branch is not known")?;
+                Ok(format!("opened {}", self.forge.open_pull(&branch, base, &title, &body).await?.url))
+            }
+        }
+    }
+
+    async fn close(&self, pull: &Pull, branch: String) -> Result<String> {
+        self.forge.close_pull(pull, &format!("{CLOSING_WORDS}\n\n{}", pull.body)).await?;
+        if let Err(error) = self.store.call(move |store| store.withdraw(&branch)).await {
+            tracing::warn!("The branch of {} stays: {error:#}", pull.url);
+        }
+        Ok(format!("closed {}", pull.url))
+    }
+}
+
+fn why_nothing_is_open(cluster_status: &ClusterStatus) -> String {
+    match cluster_status.open().filter(|item| cluster_status.is_new(item)).count() {
+        0 => "the findings match the baseline".to_owned(),
+        new => format!("no review yet: waiting for more runs to confirm {}", count(new, "new finding")),
+    }
+}
+
+fn proposal(cluster_status: &ClusterStatus, sections: &[Section], folder: &str, title: &str) -> Change {
+    let mut report = Summary::for_review(cluster_status, None);
+    report.add_charts(sections, str::to_owned);
+    report.add_tables(sections);
+    let charts = sections.iter().flat_map(|section| &section.figures).flat_map(|figure| &figure.charts);
+    let files = charts.map(|chart| (format!("{folder}/{}", chart.file), chart.standalone.clone())).chain([
+        (format!("{folder}/README.md"), report.render(MAX_REPORT_BYTES)),
+        (Baseline::path(&cluster_status.cluster), cluster_status.proposed.encode()),
+    ]);
+    Change { files: files.collect(), removed: [folder.to_owned()].into(), message: format!("{title}\n") }
+}
+
+/// Holds no text from the cluster.
+fn title(cluster_status: &ClusterStatus) -> String {
+    let accepted = cluster_status.baseline.clone().unwrap_or_default();
+    let proposed = &cluster_status.proposed;
+    let above = |a: &Baseline, b: &Baseline| {
+        a.0.iter().filter(|(key, severity)| Some(**severity) > b.severity_of(key)).count()
+    };
+    let parts = [
+        (above(proposed, &accepted), "new finding"),
+        (above(&accepted, proposed), "resolved or eased finding"),
+    ];
+    let parts: Vec<_> =
+        parts.iter().filter(|(number, _)| *number > 0).map(|(number, noun)| count(*number, noun)).collect();
+    format!("{}: {}", cluster_status.cluster, parts.join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use keelwatch_results::testing::hour;
+
+    use super::*;
+
+    #[test]
+    fn a_pull_request_follows_the_findings_and_never_goes_back_to_an_older_run() {
+        let marker = |at, fingerprint: &str| Marker {
+            cluster: Name::resembling("prod"),
+            as_of: (hour(at), Name::resembling("run")),
+            fingerprint: fingerprint.to_owned(),
+        };
+        let wanted = marker(2, "a");
+        for (differs, shown, expected) in [
+            (false, None, Action::Nothing),
+            (true, None, Action::Open),
+            (true, Some(Some(marker(1, "a"))), Action::Keep),
+            (true, Some(Some(marker(1, "b"))), Action::Update),
+            (true, Some(Some(marker(3, "b"))), Action::KeepNewer),
+            (true, Some(None), Action::Update),
+            (false, Some(Some(marker(1, "b"))), Action::Close),
+        ] {
+            assert_eq!(decide(differs, &wanted, shown.as_ref().map(Option::as_ref)), expected);
+        }
+    }
+}
