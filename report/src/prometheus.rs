@@ -19,9 +19,10 @@ const STATUS: Metric =
     gauge("keelwatch_run_status", "1 for the status that the run has, and 0 for the others.");
 const FINISHED: Metric = gauge("keelwatch_run_finished_timestamp_seconds", "When the run finished.");
 const FINDING: Metric = gauge("keelwatch_finding", "1 for each finding.");
-const OFFSET: Metric = gauge("keelwatch_clock_offset_seconds", "A node's clock less the API server's.");
+const OFFSET: Metric =
+    gauge("keelwatch_clock_offset_seconds", "A node's clock minus the API server's clock.");
 const UNCERTAINTY: Metric =
-    gauge("keelwatch_clock_uncertainty_seconds", "How far the offset may be from the truth.");
+    gauge("keelwatch_clock_uncertainty_seconds", "The maximum error of the measured offset.");
 const COVERAGE: Metric =
     gauge("keelwatch_network_coverage_ratio", "The share of node pairs that were probed.");
 const EXPIRY: Metric = gauge("keelwatch_certificate_expiry_timestamp_seconds", "When a certificate expires.");

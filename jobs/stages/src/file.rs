@@ -231,7 +231,7 @@ impl<'de> Deserialize<'de> for Item {
 
             // YAML reads the version 1.10 as the number 1.1.
             fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a text, a whole number or a mapping; put anything else in quotes")
+                f.write_str("a string, a whole number or a mapping; put anything else in quotes")
             }
 
             fn visit_str<E>(self, text: &str) -> Result<Item, E> {

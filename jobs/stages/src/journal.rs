@@ -63,7 +63,7 @@ pub fn changes(earlier: &StagesData, now: &StagesData) -> Vec<String> {
             .stages
             .iter()
             .filter(|stage| before.contains_key(&stage.name))
-            .map(|stage| format!("`{}` is gone", stage.name)),
+            .map(|stage| format!("`{}` was removed", stage.name)),
     );
     changes.extend(
         (earlier.executor != now.executor).then(|| format!("it ran with --executor {}", earlier.executor)),
@@ -113,9 +113,8 @@ pub fn outcome(journal: &StagesData, run: &Name, [started, finished]: [Timestamp
     let of_stage = |stage: &StageRecord| match &stage.problem {
         Some(problem) => {
             let code = if problem.past_deadline { "stages.deadline" } else { "stages.failed" };
-            let remedy = format!(
-                "Read the runner's log, mend the cause, and {again}. Finished steps are not repeated."
-            );
+            let remedy =
+                format!("Fix the error in the runner's log, then {again}. Finished steps are not repeated.");
             Some(Finding::new(
                 code,
                 Severity::Fail,
@@ -125,12 +124,12 @@ pub fn outcome(journal: &StagesData, run: &Name, [started, finished]: [Timestamp
             ))
         }
         None => (stage.state == StageState::Waiting).then(|| {
-            let remedy = format!("To go on, {again} and `--approve {}`.", stage.name);
+            let remedy = format!("To continue, {again} and `--approve {}`.", stage.name);
             Finding::new(
                 "stages.approval",
                 Severity::Info,
                 subject(stage),
-                format!("{} waits for an approval", stage.name),
+                format!("{} is waiting for approval", stage.name),
                 remedy,
             )
         }),
@@ -139,8 +138,8 @@ pub fn outcome(journal: &StagesData, run: &Name, [started, finished]: [Timestamp
     let mut findings: Vec<_> = journal.stages.iter().filter_map(of_stage).collect();
     findings.extend(
         match journal.state {
-            RunState::Running | RunState::Undoing => Some((Severity::Info, "is under way")),
-            RunState::Stopped => Some((Severity::Unknown, "was stopped before its end")),
+            RunState::Running | RunState::Undoing => Some((Severity::Info, "is in progress")),
+            RunState::Stopped => Some((Severity::Unknown, "was stopped before it finished")),
             _ => None,
         }
         .map(|(severity, how)| {
@@ -149,7 +148,7 @@ pub fn outcome(journal: &StagesData, run: &Name, [started, finished]: [Timestamp
                 severity,
                 &whole,
                 format!("The run {run} {how}"),
-                format!("If no runner is at work, {again}."),
+                format!("If the runner is no longer running, {again}."),
             )
         }),
     );

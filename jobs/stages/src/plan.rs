@@ -218,7 +218,7 @@ impl<A> Plan<A> {
                 && (source.items != Items::None || matches!(source.action, Action::Barrier))
             {
                 let message = format!(
-                    "`{}` must be one step, with an action and no items, to give a list",
+                    "`{}` must be one step, with an action and no items, to print a list for `withParam`",
                     source.name
                 );
                 return refuse("withParam", None, message);

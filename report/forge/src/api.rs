@@ -69,7 +69,7 @@ impl Forge {
             Kind::Gitea => ("authorization", "token "),
         };
         let mut value = HeaderValue::from_str(&format!("{scheme}{}", token.expose_secret()))
-            .map_err(|_| Error::Setting("the forge token holds a character that no token has".to_owned()))?;
+            .map_err(|_| Error::Setting("the forge token contains an invalid character".to_owned()))?;
         value.set_sensitive(true);
         Ok(Self { http, repo, auth: (header, value) })
     }
@@ -91,7 +91,9 @@ impl Forge {
             }
             other => other.map(|user| user.login.or(user.username))?,
         };
-        name.ok_or_else(|| Error::Unexpected("the forge did not say whose the token is".to_owned()))
+        name.ok_or_else(|| {
+            Error::Unexpected("the forge did not return the name of the token's user".to_owned())
+        })
     }
 
     pub(crate) async fn comments(&self, pull: u64) -> Result<Vec<Comment>, Error> {
@@ -323,7 +325,7 @@ fn next_page(first: &str, answer: &Answer) -> Option<String> {
 fn parse<T: DeserializeOwned>(answer: &Answer) -> Result<T, Error> {
     serde_json::from_slice(&answer.body).map_err(|error| {
         Error::Unexpected(format!(
-            "the answer is not what this forge's API gives ({error}): check --forge and --api-url"
+            "the response is not from this forge's API ({error}): check --forge and --api-url"
         ))
     })
 }

@@ -58,7 +58,7 @@ pub async fn keep_current(
             other => return other.map(|()| Posted::Updated),
         }
     }
-    Err(Error::Unexpected("the comment kept vanishing".to_owned()))
+    Err(Error::Unexpected("the comment was deleted each time that keelwatch posted it".to_owned()))
 }
 
 /// The one to keep comes first, by a rule on which racing runs agree.

@@ -180,7 +180,7 @@ fn rate_limit_wait(
 
 fn message_in(status: StatusCode, answer: &Answer, request: &Request) -> String {
     if status.is_redirection() {
-        return "it has moved: give its new address or name".to_owned();
+        return "it has moved: use its new URL or name".to_owned();
     }
     let json: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
     let parts =

@@ -10,7 +10,7 @@ use keelwatch_store::{AsyncStore, Change, Skipped};
 /// Forges stop rendering a file at around half a megabyte.
 const MAX_REPORT_BYTES: usize = 400_000;
 const CLOSING_WORDS: &str =
-    "**Closed by keelwatch: the findings are back at the baseline.** What follows is out of date.";
+    "**Closed by keelwatch: the findings match the baseline again.** The text below is out of date.";
 
 pub struct Reviewer<'a> {
     pub forge: Forge,
@@ -69,8 +69,10 @@ impl Reviewer<'_> {
         for cluster_status in statuses {
             match self.review(cluster_status).await {
                 Ok(outcome) => tracing::info!("{}: {outcome}", cluster_status.cluster),
-                Err(error) => troubles
-                    .push(format!("cannot keep the review of {} current: {error:#}", cluster_status.cluster)),
+                Err(error) => troubles.push(format!(
+                    "cannot update the review pull request of {}: {error:#}",
+                    cluster_status.cluster
+                )),
             }
         }
         if !troubles.is_empty() {
@@ -139,7 +141,7 @@ impl Reviewer<'_> {
     async fn close(&self, pull: &Pull, branch: String) -> Result<String> {
         self.forge.close_pull(pull, &format!("{CLOSING_WORDS}\n\n{}", pull.body)).await?;
         if let Err(error) = self.store.call(move |store| store.withdraw(&branch)).await {
-            tracing::warn!("The branch of {} stays: {error:#}", pull.url);
+            tracing::warn!("Could not delete the branch of {}: {error:#}", pull.url);
         }
         Ok(format!("closed {}", pull.url))
     }
@@ -173,7 +175,7 @@ fn title(cluster_status: &ClusterStatus) -> String {
     };
     let parts = [
         (above(proposed, &accepted), "new finding"),
-        (above(&accepted, proposed), "resolved or eased finding"),
+        (above(&accepted, proposed), "resolved or less severe finding"),
     ];
     let parts: Vec<_> =
         parts.iter().filter(|(number, _)| *number > 0).map(|(number, noun)| count(*number, noun)).collect();

@@ -72,7 +72,8 @@ fn add_rows(
         if at == most || rows.len() >= MAX_ROWS {
             return rows.push(Row { depth, text: format!("and {} more", siblings.len() - at), status: None });
         }
-        let unseen = own.signed_by.is_none().then(|| format!(", from {}, which was not found", own.issuer));
+        let unseen =
+            own.signed_by.is_none().then(|| format!(", issued by {}, which was not found", own.issuer));
         let end = format!("until {}", own.not_after.strftime("%Y-%m-%d"));
         rows.push(Row {
             depth,

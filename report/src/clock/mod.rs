@@ -54,7 +54,8 @@ pub fn section(latest: &Run, trend: &Trend) -> Result<Section, Error> {
             offsets::chart(&charted, data.limits)?,
         ));
     }
-    let caption = "From the API server, on a log scale. Lines follow the nodes that strayed furthest.";
+    let caption =
+        "Offsets from the API server, on a log scale. The lines show the nodes with the largest offsets.";
     figures.extend(
         trend.chart(data.limits)?.map(|svg| Figure::of("Offsets over time", caption, "clock-history", svg)),
     );

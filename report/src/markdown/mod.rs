@@ -61,7 +61,7 @@ impl Summary {
             jobs.map(|run| format!("{} {}", sign(advice.status_of(run)), plain(run.job.as_str()))),
         );
         if !jobs.is_empty() {
-            let line = format!("As advice, the live cluster: {}\n\n", jobs.join(" · "));
+            let line = format!("Live cluster (does not block this PR): {}\n\n", jobs.join(" · "));
             self.essence += &line;
             self.head += &line;
         }
@@ -109,7 +109,8 @@ impl Summary {
         summary.add_changes("Resolved or better", false, &eased);
         summary.add_rest(cluster_status, "Accepted, or not yet confirmed", |item| !is_proposed(item));
         summary.tail = format!(
-            "Merging accepts these findings as {}. If they return to the baseline, this closes by itself.\n\n",
+            "Merge this pull request to accept these findings into {}. It closes automatically if the \
+             findings match the baseline again.\n\n",
             code(&Baseline::path(&cluster_status.cluster))
         );
         summary.essence = accepted.encode() + &proposed.encode();
@@ -238,11 +239,9 @@ impl Summary {
         let mut text = format!("#### Root CA\n\n{}.\n\n", plain(&crate::rotation::summary(data)));
         let alone = data.plan.iter().flat_map(|plan| &plan.workloads).filter(|workload| workload.one_replica);
         let alone: Vec<_> = alone.map(|workload| code(&workload.subject)).collect();
-        text.extend(
-            (!alone.is_empty()).then(|| {
-                format!("- With one replica, and so possibly down meanwhile: {}\n", some_of(&alone))
-            }),
-        );
+        text.extend((!alone.is_empty()).then(|| {
+            format!("- These have one replica, so they may be down while they restart: {}\n", some_of(&alone))
+        }));
         text.extend(data.advice.iter().take(MAX_ADVICE).map(|advice| format!("- {}\n", with_code(advice))));
         text += "\n";
         text.extend(crate::rotation::tables(data).iter().map(table));

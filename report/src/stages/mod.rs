@@ -63,7 +63,7 @@ pub fn section(latest: &Run) -> Result<Section, Error> {
 fn state_in_words(data: &StagesData) -> &'static str {
     match data.state {
         RunState::Succeeded => "done",
-        RunState::Failed => "held up by a failure",
+        RunState::Failed => "stopped by a failure",
         RunState::Waiting => "waiting for an approval",
         RunState::Undoing => "being undone",
         other => other.as_str(),

@@ -63,7 +63,10 @@ async fn audit_cluster(
     outcome.trouble = refusal
         .filter(|_| !is_explained)
         .map(|error| format!("the API server could not be used, and no certificate explains why: {error}"));
-    Ok(outcome.unknown_if_in_trouble("certs.unreadable", "Mend the credentials, and run the audit again."))
+    Ok(outcome.unknown_if_in_trouble(
+        "certs.unreadable",
+        "Fix the credentials in the kubeconfig, then run the audit again.",
+    ))
 }
 
 /// The subjects of the webhooks, APIServices and CRDs whose caBundle has one of `cas`.
@@ -84,7 +87,10 @@ async fn audit_offline(files: &[Source], options: &Options) -> Result<Outcome, S
     sources::endpoints::read(&options.endpoints, &mut seen).await;
     let is_empty = seen.cert_sources.is_empty();
     if is_empty && seen.findings.is_empty() {
-        seen.unreadable(&CertLocation::new(Rank::File, "source/files"), "they hold no certificate");
+        seen.unreadable(
+            &CertLocation::new(Rank::File, "source/files"),
+            "the given files contain no certificate",
+        );
     }
     let mut outcome =
         conclude(seen, &[(Scope::FILES, !files.is_empty())], options, [started, Timestamp::now()]);

@@ -113,7 +113,8 @@ impl Observation {
     }
 
     pub fn unreadable(&mut self, place: &CertLocation, cause: &str) {
-        let remedy = "Mend the cause and run the audit again. Until then, what it holds has not been judged.";
+        let remedy =
+            "Fix this error, then run the audit again. Until then, the certificates there are not checked.";
         self.findings.push(place.finding(
             "certs.unreadable",
             Severity::Unknown,

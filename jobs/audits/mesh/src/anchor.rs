@@ -42,7 +42,7 @@ pub fn generate(lifetime: Duration) -> Result<Authority, String> {
         Ok(params.self_signed(&key)?.pem() + &key.serialize_pem())
     };
     Authority::read(
-        make().map_err(|error: rcgen::Error| format!("cannot make a trust anchor: {error}"))?.as_bytes(),
+        make().map_err(|error: rcgen::Error| format!("cannot create a trust anchor: {error}"))?.as_bytes(),
     )
 }
 
@@ -69,7 +69,9 @@ impl Present {
         let secret = get(ObjectRef::namespaced::<Secret>(homes.anchor, SECRET)).await?;
         let roots = get(ObjectRef::namespaced::<ConfigMap>(homes.linkerd, TRUST_ROOTS)).await?;
         let cannot = |name: &'static str| {
-            move |cause| format!("{name} exists and cannot be used, and is never overwritten: {cause}")
+            move |cause| {
+                format!("{name} exists but cannot be used, and keelwatch never overwrites it: {cause}")
+            }
         };
         Ok(Self {
             anchor: secret.map(|secret| in_secret(&secret).map_err(cannot(SECRET))).transpose()?,
@@ -140,7 +142,9 @@ impl Present {
             if creating.await.map_err(|error| format!("cannot create {subject}: {error}"))?["data"]
                 != object["data"]
             {
-                return Err(format!("{subject} was made by another just now, and is never overwritten"));
+                return Err(format!(
+                    "something else has just created {subject}, and keelwatch never overwrites it"
+                ));
             }
             made.push(subject);
         }

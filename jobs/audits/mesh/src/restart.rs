@@ -103,7 +103,7 @@ pub async fn execute(
 async fn stale_workloads(cluster: &Cluster, options: &Options) -> Result<Vec<String>> {
     let outcome = audit_cluster(cluster, options).await?;
     if let Some(unread) = outcome.findings.iter().find(|finding| finding.code == UNREADABLE) {
-        bail!("cannot tell what is stale: {}", unread.message);
+        bail!("cannot find out which workloads are stale: {}", unread.message);
     }
     let workloads = MeshData::deserialize(&outcome.data)?.workloads.into_iter();
     Ok(workloads.filter(|workload| workload.stale).map(|workload| workload.subject).collect())

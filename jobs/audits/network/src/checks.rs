@@ -204,7 +204,9 @@ impl FromStr for Endpoint {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if text.contains('@') {
-            return Err("an endpoint must hold no credentials: it is written to the results".to_owned());
+            return Err(
+                "an endpoint must not contain credentials, because it is written to the results".to_owned()
+            );
         }
         let bad = |problem: &str| format!("{text:?} {problem}");
         let forms =

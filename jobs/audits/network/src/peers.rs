@@ -44,7 +44,7 @@ fn parse_line<'a>(
 ) -> Result<Peer, String> {
     if !is_host_name(name) || name.parse::<IpAddr>().is_ok() {
         return Err(format!(
-            "{name:?} is not a host's name: a line is NAME, then its addresses, parted by spaces"
+            "{name:?} is not a host name: write NAME, then its addresses, separated by spaces"
         ));
     }
     let mut peer = Peer { name: name.to_owned(), ..Default::default() };
@@ -88,8 +88,8 @@ mod tests {
         for (text, expected) in [
             ("a\n\na", "3: a is already on line 1"),
             ("a\nb 10.0.0.256", "2: \"10.0.0.256\" is not ADDRESS"),
-            ("a,10.0.0.1", "1: \"a,10.0.0.1\" is not a host's name"),
-            ("10.0.0.1 a", "1: \"10.0.0.1\" is not a host's name"),
+            ("a,10.0.0.1", "1: \"a,10.0.0.1\" is not a host name"),
+            ("10.0.0.1 a", "1: \"10.0.0.1\" is not a host name"),
             ("a rack=1", "1: \"rack=1\" is not zone="),
             ("# none", "1: it lists no host"),
         ] {

@@ -173,8 +173,7 @@ fn edge(sweep: &Sweep, at: EdgeRef) -> published::Edge {
     let tally = &edge.tally;
     let problem = edge.tally.problem.as_deref();
     let detail = problem.map(|problem| {
-        let lost =
-            if problem.answer_lost { "; the probe arrived, so it is the answer that is lost" } else { "" };
+        let lost = if problem.answer_lost { "; the probe arrived, but the response was lost" } else { "" };
         let bracket =
             problem.bracket.map(|(passes, stalls)| format!("; {passes} bytes pass, {stalls} do not"));
         format!("{}{lost}{}", problem.failure.detail, bracket.unwrap_or_default())

@@ -173,7 +173,9 @@ fn an_override_lets_anything_pass_and_is_stored_only_when_it_did() {
     audit("--max-skew 1h").exits(0);
     assert!(!user.path("keelwatch-results/fake/pipeline").exists());
     audit("").exits(0);
-    assert!(recorded().contains("mend-ntp. It would have stopped at clock.node-skew node/n3"));
+    assert!(recorded().contains(
+        "mend-ntp. Without the override, the pipeline would have stopped at clock.node-skew node/n3"
+    ));
     cluster.change(|scenario| scenario.forbidden = vec!["/"]);
     audit("").exits(0).says("A gate was overridden");
     audit("--results /dev/null/repo").exits(2).says("not stored");

@@ -57,7 +57,7 @@ fn a_truncated_file_is_named_and_costs_only_its_tail_and_random_loss_is_no_findi
     let bytes = fs::read(&file).unwrap();
     fs::write(&file, &bytes[..bytes.len() - 3]).unwrap();
 
-    let ran = user.run(IMPORT).exits(0).says("node-0003").says("cut short");
+    let ran = user.run(IMPORT).exits(0).says("node-0003").says("truncated");
     assert_eq!(
         (ran.result()["data"]["observations"].as_u64(), ran.findings().len()),
         (Some(observations - 1), 0)

@@ -257,7 +257,10 @@ fn rounds_catch_a_fault_that_comes_and_goes() {
     );
     let ran = hosts.sweep("--duration 7s --period 500ms").exits(0);
     assert_eq!(ran.findings(), ["warn network.node-unreachable node/b"]);
-    assert!(message(&ran).contains("came and went") && ran.result()["data"]["rounds"].as_u64() > Some(2));
+    assert!(
+        message(&ran).contains("the latest probes succeeded")
+            && ran.result()["data"]["rounds"].as_u64() > Some(2)
+    );
 }
 
 #[test]

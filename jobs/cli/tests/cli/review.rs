@@ -120,7 +120,7 @@ fn a_lasting_finding_opens_a_pull_request_that_closes_itself_or_is_accepted_by_m
 
     team.git("pull", "main");
     (0..2).for_each(|_| team.audit(&[SKEW]));
-    assert_eq!(team.review()[0]["title"], "prod: 1 resolved or eased finding");
+    assert_eq!(team.review()[0]["title"], "prod: 1 resolved or less severe finding");
 }
 
 #[test]

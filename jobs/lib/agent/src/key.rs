@@ -25,8 +25,8 @@ impl Key {
         let token = match file {
             Some(file) => read_text(file)?,
             None => std::env::var("KEELWATCH_AGENT_TOKEN").context(
-                "agents and their coordinator need one shared token: set KEELWATCH_AGENT_TOKEN on each, \
-             for example to the output of `openssl rand -hex 16`",
+                "keelwatch and its agents need one shared token: set KEELWATCH_AGENT_TOKEN to the same \
+                 value for each, such as the output of `openssl rand -hex 16`",
             )?,
         };
         ensure!(

@@ -126,7 +126,7 @@ pub async fn read_payload(from: &mut (impl AsyncRead + Unpin), bytes: u32) -> io
     for expected in PAYLOAD[..bytes as usize].chunks(buffer.len()) {
         from.read_exact(&mut buffer[..expected.len()]).await?;
         if buffer[..expected.len()] != *expected {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "the payload arrived changed"));
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "the payload was corrupted in transit"));
         }
     }
     Ok(())

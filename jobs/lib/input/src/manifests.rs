@@ -38,9 +38,7 @@ pub fn documents(text: &str) -> impl Iterator<Item = Document> {
                 _ if told.contains("duplicate") => "repeats a key",
                 _ if limits::caused(&error) => limits::EXCEEDED,
                 text if text.contains("{{") => "is a template that has not been rendered",
-                text if text.contains('\t') => {
-                    "is not valid YAML, which is indented with spaces and not tabs"
-                }
+                text if text.contains('\t') => "is not valid YAML: indent with spaces, not tabs",
                 _ => "is not valid YAML",
             };
             format!("line {} {cause} (column {column})", first_line + row)

@@ -151,7 +151,7 @@ async fn build_client(connector: Arc<dyn Connector>, config: Config) -> Result<k
             other => other,
         }),
         Ok(Err(error)) => Err(Error::Kubeconfig(error.to_string())),
-        Err(_) => Err(Error::Kubeconfig("the kubeconfig's exec plugin did not finish".to_owned())),
+        Err(_) => Err(Error::Kubeconfig("the kubeconfig's exec plugin did not finish in time".to_owned())),
     }
 }
 

@@ -95,7 +95,7 @@ impl NodeJobs {
             .create(&Collection::namespaced::<Job>(&self.namespace), name, &manifest(job, &self.run))
             .await?;
         if created["metadata"]["labels"][RUN_LABEL] != self.run {
-            return Err(Error::from_status(409, &format!("the Job {name} is another run's"), None));
+            return Err(Error::from_status(409, &format!("the Job {name} belongs to another run"), None));
         }
         let uid = created["metadata"]["uid"].as_str().unwrap_or_default();
         self.names().insert(uid.to_owned(), name.to_owned());

@@ -101,7 +101,9 @@ async fn dial(url: &Uri, proxy: Option<&Uri>) -> Result<TcpStream, Error> {
         Some(proxy) if proxy.scheme_str() != Some("https") => {
             call(SocksV5::new(proxy.clone(), direct), url).await?
         }
-        Some(_) => return Err(Error::Untrusted("it cannot be read through an HTTPS proxy".to_owned())),
+        Some(_) => {
+            return Err(Error::Untrusted("the certificate cannot be read through an HTTPS proxy".to_owned()));
+        }
     };
     Ok(stream.into_inner())
 }

@@ -158,7 +158,7 @@ impl Connection {
             let Some(last_newline) = data.iter().rposition(|byte| *byte == b'\n') else {
                 self.partial_line.extend_from_slice(data);
                 if self.partial_line.len() > MAX_EVENT_BYTES {
-                    return Err(Error::Malformed("a watch event has no end".to_owned()));
+                    return Err(Error::Malformed("a watch event is too large".to_owned()));
                 }
                 continue;
             };

@@ -35,7 +35,7 @@ impl Root {
             };
             links += 1;
             if links > MAX_LINKS {
-                return Err(io::Error::other("it is a loop of links"));
+                return Err(io::Error::other("it has too many levels of symbolic links"));
             } else if target.is_absolute() {
                 reached.clear();
             }
@@ -114,6 +114,9 @@ mod tests {
         let root = Root::new(mount.path());
         assert_eq!(root.read("/pki/near").unwrap(), b"pair");
         assert_eq!(root.resolve("/pki/out").unwrap(), mount.path().join("etc/passwd"));
-        assert_eq!(root.read("/pki/loop").unwrap_err().to_string(), "it is a loop of links");
+        assert_eq!(
+            root.read("/pki/loop").unwrap_err().to_string(),
+            "it has too many levels of symbolic links"
+        );
     }
 }

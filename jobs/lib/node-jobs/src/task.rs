@@ -106,7 +106,7 @@ impl Fleet {
                 if let Some(reply) = task.reply.filter(|_| is_first_sight) {
                     let talk = timeout(CONVERSATION_TIME, self.converse(&pod, reply)).await;
                     if let Err(cause) = talk.unwrap_or(Err("no answer".to_owned())) {
-                        return Some(Err(format!("its pod could not be attached to: {cause}")));
+                        return Some(Err(format!("keelwatch could not attach to its pod: {cause}")));
                     }
                 }
                 let is_late = Instant::now() > start_by + task.working_time;

@@ -211,7 +211,9 @@ fn silence(job: &JobHistory, policy: &Policy) -> Option<Finding> {
             Severity::Warn,
             format!("job/{name}"),
             format!("The {name} audit last reported {age_text} ago, at {finished}, and is expected within {allowed_text}"),
-            format!("Look at its CronJob and the log of its last Job: `kubectl get cronjobs,jobs -A -l app.kubernetes.io/name=keelwatch`. Until it runs, the {name} results are out of date."),
+            format!("Check the CronJob and the log of its last Job: `kubectl get cronjobs,jobs -A -l \
+                 app.kubernetes.io/name=keelwatch`. Until it runs again, the {name} results are out of \
+                 date."),
         )
     })
 }
@@ -225,7 +227,7 @@ fn abandonment(run: &Run, now: Timestamp) -> Option<Finding> {
             "The run {} is unfinished, and its runner has not reported since {}",
             run.run, run.finished
         );
-        let remedy = format!("Start the runner again with `--run-id {}`, and it goes on.", run.run);
+        let remedy = format!("To resume it, run the same command again with `--run-id {}`.", run.run);
         Finding::new(SILENT, Severity::Warn, format!("job/{}", run.job), message, remedy)
     })
 }

@@ -16,7 +16,8 @@ pub fn failed_step(name: &str, log: &str, severity: Severity) -> Finding {
         tail if tail.is_empty() => format!("The step {name} did not finish, and left no log"),
         tail => format!("The step {name} did not finish. Its log ends: {tail}"),
     };
-    let remedy = "Read the build's log. What this step checks has not been checked.";
+    let remedy = "Read the build's log, fix the error, then run the build again. Until then, this step's checks \
+         have not run.";
     Finding::new("pipeline.step-failed", severity, format!("step/{name}"), message, remedy)
 }
 
@@ -24,7 +25,10 @@ pub fn failed_step(name: &str, log: &str, severity: Severity) -> Finding {
 pub fn overridden(reason: &str, obstacles: &[String]) -> Finding {
     let reason = text::clipped(reason.trim(), MAX_CHARS);
     let obstacles = text::some_of(obstacles);
-    let message = format!("A gate was overridden: {reason}. It would have stopped at {obstacles}");
+    let message = format!(
+        "A gate was overridden: {reason}. Without the override, the pipeline would have stopped at \
+         {obstacles}"
+    );
     Finding::new("pipeline.override", Severity::Info, "gate", message, "")
 }
 

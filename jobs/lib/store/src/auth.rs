@@ -7,7 +7,7 @@ use crate::{Error, location::RemoteUrl};
 
 /// GitHub Apps need this user name with a token. Gitea and GitLab's access tokens take any.
 const TOKEN_USER: &str = "x-access-token";
-const TOKEN_ADVICE: &str = "give a token that may push in KEELWATCH_GIT_TOKEN or --git-token-file";
+const TOKEN_ADVICE: &str = "set KEELWATCH_GIT_TOKEN or --git-token-file to a token with push access";
 const DEFAULT_KEYS: [&str; 3] = ["id_ed25519", "id_ecdsa", "id_rsa"];
 
 /// With none set, the user's own Git credential helper, SSH agent and default keys are tried.
@@ -34,7 +34,7 @@ impl Credentials {
                 return Cred::username(ssh_user);
             }
             let (mut offers, advice) = if wanted.contains(CredentialType::SSH_KEY) {
-                (self.ssh_offers(ssh_user), "give a key that may push with --git-ssh-key")
+                (self.ssh_offers(ssh_user), "set --git-ssh-key to a key with push access")
             } else {
                 (self.http_offers(remote), TOKEN_ADVICE)
             };
@@ -94,13 +94,15 @@ pub fn explain(error: git2::Error) -> Error {
         (ErrorCode::Certificate, _) => {
             "for a private CA, use --git-ca-file; otherwise check this machine's clock"
         }
-        (_, ErrorClass::Http) if error.message().ends_with("403") => "the token may not do this",
+        (_, ErrorClass::Http) if error.message().ends_with("403") => {
+            "the token does not have permission for this"
+        }
         (_, ErrorClass::Http) if error.message().ends_with("404") => {
             "check the URL, and that the token can see the repo"
         }
         // A dropped connection ends the same way, so this one is retried.
         (code, ErrorClass::Ssh) if error.message().ends_with("exchange encryption keys") => {
-            let advice = "--git-known-hosts may hold only a kind of key that the server does not have";
+            let advice = "check that --git-known-hosts has a key of a type that the server offers";
             return Error::Git(git2::Error::new(
                 code,
                 ErrorClass::Ssh,

@@ -17,7 +17,7 @@ pub enum Error {
     TakenOver(String),
     #[error("it is a path, and a pull request needs the repo's URL on its forge")]
     NotRemote,
-    #[error("it is not a Git repo, and not an empty folder in which to make one")]
+    #[error("it is not a Git repo, and keelwatch creates one only in an empty folder")]
     NotARepo,
     #[error("it does not exist: run `keelwatch audit` first, or name the results repo with --results")]
     Missing,

@@ -112,7 +112,7 @@ fn update_work_tree(repo: &Repository, reference: &str, change: &Change) -> Resu
 fn remove_if_abandoned(lock: &Path) {
     let age = fs::metadata(lock).and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
     if age > Some(ABANDONED_AFTER) && fs::remove_file(lock).is_ok() {
-        tracing::warn!("Removed {}, which a killed program had left", lock.display());
+        tracing::warn!("Removed {}, a stale lock left by a killed process", lock.display());
     }
 }
 

@@ -40,7 +40,7 @@ pub async fn advance(
         Some(Restart { method: Method::Rollout, pods, .. }) => {
             roll_out(cluster, workload, cutoff).await?;
             format!(
-                "these pods are still there: {}",
+                "these old pods have not been replaced yet: {}",
                 some_of(&Vec::from_iter(pods.iter().map(|pod| &pod.name)))
             )
         }

@@ -182,7 +182,7 @@ impl Authority {
 impl Template<'_> {
     fn sign(self, issuer: &Subject, key: &PrivateKey) -> Result<Certificate, String> {
         let mut serial = [0; 8];
-        aws_lc_rs::rand::fill(&mut serial).map_err(|_| "the system gives no random numbers")?;
+        aws_lc_rs::rand::fill(&mut serial).map_err(|_| "the system has no source of randomness")?;
         let mut body = vec![
             der::explicit(0, &der::integer(&[2])),
             der::integer(&serial),

@@ -107,7 +107,7 @@ impl FromStr for Subject {
 /// As Go does: a PrintableString where that can hold it.
 fn encode(key: &str, value: &str) -> Result<Vec<u8>, String> {
     if key == "C" && (value.len() != 2 || !value.bytes().all(|byte| byte.is_ascii_alphabetic())) {
-        return Err(format!("C must be a country's two letters, and not {value:?}"));
+        return Err(format!("C must be a two-letter country code, not {value:?}"));
     } else if !(1..=MAX_VALUE_CHARS).contains(&value.chars().count()) {
         return Err(format!("{key} must have 1 to {MAX_VALUE_CHARS} characters"));
     }

@@ -70,7 +70,7 @@ impl Material {
     }
 
     fn add_block(&mut self, block: &str) -> Result<(), String> {
-        let (label, rest) = block.split_once(DASHES).ok_or("the BEGIN line is cut short")?;
+        let (label, rest) = block.split_once(DASHES).ok_or("the BEGIN line is truncated")?;
         let is_certificate = ["CERTIFICATE", "X509 CERTIFICATE", "TRUSTED CERTIFICATE"].contains(&label);
         if label == "PKCS7" {
             return Err("PKCS#7 is not read: convert it with `openssl pkcs7 -print_certs`".to_owned());

@@ -124,7 +124,7 @@ impl Executor<Command> for Kubernetes {
         if (ended.is_err() || attempt.is_check)
             && let Err(error) = self.jobs.remove(&name).await
         {
-            tracing::warn!("The Job {name} is left to end by itself: {error}");
+            tracing::warn!("Could not delete the Job {name}, so it runs until it ends by itself: {error}");
         }
         Err(StepFailure::with_log(problem, &log))
     }

@@ -14,7 +14,7 @@ use serde_json::Value;
 /// The most of a step's output that is read as a list of items.
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
 const TAIL_LINES: usize = 20;
-const OUT_OF_TIME: &str = "it was ended at its deadline";
+const OUT_OF_TIME: &str = "it was stopped at its deadline";
 
 pub trait Executor<A> {
     /// Gives what the try printed, if that is wanted. It must end soon after `cancel` does.

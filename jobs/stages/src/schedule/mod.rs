@@ -233,7 +233,7 @@ impl<'p, A> Scheduler<'p, A> {
                 let source = self.plan.source_of(at).and_then(|source| self.stages[source].steps.first());
                 self.listed(
                     at,
-                    source.and_then(|step| step.output.clone()).ok_or(format!("{name} has given no list")),
+                    source.and_then(|step| step.output.clone()).ok_or(format!("{name} did not print a list")),
                 );
             }
         }

@@ -38,10 +38,7 @@ impl fmt::Display for Endpoint {
 pub async fn read(endpoints: &[Endpoint], seen: &mut Observation) {
     let chain_of = async |Endpoint { host, port }| {
         let handshake = timeout(TIMEOUT, spawn_blocking(move || tls::served_chain(&host, port))).await;
-        handshake
-            .ok()
-            .and_then(Result::ok)
-            .unwrap_or(Err("its name could not be looked up in time".to_owned()))
+        handshake.ok().and_then(Result::ok).unwrap_or(Err("the DNS lookup timed out".to_owned()))
     };
     let chains: Vec<_> =
         stream::iter(endpoints.iter().cloned().map(chain_of)).buffered(AT_ONCE).collect().await;

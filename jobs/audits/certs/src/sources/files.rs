@@ -202,12 +202,9 @@ fn kubeconfig_entries(
     };
     let mut entries = kubeconfig.entries(path, &load);
     entries.retain(|entry| !entry.stored_in.as_ref().is_some_and(|named| elsewhere.borrow().contains(named)));
-    seen.notes.extend(
-        elsewhere
-            .borrow()
-            .first()
-            .map(|named| format!("{path} names {named} on its own host, which was not followed")),
-    );
+    seen.notes.extend(elsewhere.borrow().first().map(|named| {
+        format!("{path} refers to {named} on the host that it was copied from, so that file was not read")
+    }));
     entries
 }
 

@@ -34,7 +34,10 @@ pub async fn read(
         return Err("there is no Linux node to read, or none matches the selector".to_owned());
     } else if !others.is_empty() {
         let names: Vec<_> = others.into_iter().map(Node::name).collect();
-        seen.notes.push(format!("Not Linux, or being removed, and so not read: {}", some_of(&names)));
+        seen.notes.push(format!(
+            "Skipped these nodes, which are not Linux or are being removed: {}",
+            some_of(&names)
+        ));
     }
     let task = NodeTask {
         name: TASK,
@@ -45,7 +48,9 @@ pub async fn read(
     let answers = fleet.run_task(&nodes, &task).await.map_err(|error| error.to_string())?;
     let mut unread: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (node, answer) in nodes.iter().zip(answers) {
-        let unknown_form = |_| "its answer cannot be read: use the image of this version".to_owned();
+        let unknown_form = |_| {
+            "the Job's output cannot be read: use the image that matches this version of keelwatch".to_owned()
+        };
         match answer.and_then(|answer| serde_json::from_str(&answer).map_err(unknown_form)) {
             Ok(inventory) => add(node.name(), &inventory, seen),
             Err(reason) => unread.entry(reason).or_default().push(node.name()),

@@ -111,7 +111,8 @@ fn add_config_map(
             Family::live(authority).filter(|_| is_live),
         );
         let entries = match (key.as_str(), Kubeconfig::read(text.as_bytes())) {
-            ("kubeconfig", Ok(kubeconfig)) => kubeconfig.entries("", &|_| Err("it names a file".to_owned())),
+            ("kubeconfig", Ok(kubeconfig)) => kubeconfig
+                .entries("", &|_| Err("it refers to a file, which is not available here".to_owned())),
             ("kubeconfig", Err(problem)) => vec![Entry::of("", Err(problem))],
             _ => vec![Entry::of("", Ok(text.into()))],
         };
@@ -137,7 +138,8 @@ fn add_secret(object: &Value, place: &CertLocation, origin: &Origin, seen: &mut 
     let entry = Entry::of("", own).with_key(content("tls.key").or(has_key_field.then(|| Ok(Vec::new()))));
     if entry.leaf() != entry.certificates.first() {
         let message = format!(
-            "In {}, the server's own certificate is not the first, so Go and OpenSSL take it for another's key",
+            "In {}, the server's certificate is not the first, so Go and OpenSSL compare the key with the \
+             wrong certificate",
             place.at("tls.crt")
         );
         seen.findings.push(place.finding(

@@ -56,7 +56,8 @@ pub fn judge(cert_sources: &[CertSource], rotation: Option<&Rotation>) -> Agreem
     }
     agreement.findings.extend(rotation.map(|rotation| {
         let message = format!("{}. Until it completes, hosts and objects may hold different CAs", rotation.description);
-        let remedy = "See `keelwatch rotate status`, then finish it or roll it back. Do not upgrade, or run `kubeadm certs renew`, until then.";
+        let remedy = "Run `keelwatch rotate status`, then finish the rotation or roll it back. Until then, do not \
+             upgrade the cluster or run `kubeadm certs renew`.";
         Finding::new("certs.rotation-incomplete", Severity::Warn, "cluster", message, remedy)
     }));
     agreement
@@ -89,7 +90,8 @@ impl Agreement {
                 count(broken.len(), "certificate"),
                 some_of(&broken)
             );
-            let remedy = "Put back the CA that signed them, from another control-plane host or a backup. To change the CA, use `keelwatch rotate`.";
+            let remedy = "Restore the CA that signed them, from another control-plane host or a backup. To change \
+                 the CA, use `keelwatch rotate`.";
             self.findings.push(issuers[0].place.finding("certs.chain", Severity::Fail, message, remedy));
             self.swapped.extend(issuers.iter().map(|issuer| issuer.place.subject.clone()));
             explained.extend(broken);
@@ -124,7 +126,8 @@ fn usual_camp<'a>(camps: &'a [Camp<'a>], evidence: &[&CertSource]) -> Option<&'a
 fn stray(leaf: &CertSource, cas: &Bundle) -> Finding {
     let message =
         format!("{}, in {}, is not signed by {}", leaf.certificates[0].label(), leaf.place, cas.labels());
-    let remedy = "Reissue it from the right CA: with `kubeadm certs renew` on the control plane, or by joining the node again.";
+    let remedy = "Reissue the certificate from the cluster's CA: run `kubeadm certs renew` on a control-plane \
+         host, or join a worker node again.";
     leaf.place.finding("certs.chain", Severity::Fail, message, remedy)
 }
 
@@ -161,14 +164,15 @@ fn disagreement(
         ),
     };
     let message = format!(
-        "The bundle in {} {}, unlike that in {}{harm}",
+        "The bundle in {} {}, unlike the bundle in {}{harm}",
         places(&members),
         Vec::from_iter(differences.into_iter().flatten()).join(" and "),
         usual.members[0].place
     );
     let remedy = match members[0].place.subject.ends_with("/extension-apiserver-authentication") {
         true => {
-            "Once no API server trusts the old CA, delete this ConfigMap. It comes back with the current CA alone."
+            "Once no API server trusts the old CA, delete this ConfigMap. The API server recreates it \
+             with only the current CA."
         }
         false => "Give it the same CAs as the rest of the cluster, and restart whatever reads it.",
     };

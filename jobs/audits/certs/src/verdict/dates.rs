@@ -46,14 +46,13 @@ pub fn judge(
             (Some(verdict), _)
                 if known.cert_sources.iter().all(|cert_source| cert_source.renewal == Renewal::NotNeeded) =>
             {
-                (verdict.code == EXPIRED)
-                    .then(|| verdict.excused("It is the kubelet's own, which nothing verifies"))
+                (verdict.code == EXPIRED).then(|| {
+                    verdict.excused("It is the kubelet's self-signed certificate, which nothing verifies")
+                })
             }
-            (Some(verdict), _) if is_spare(known, catalogue, at) => {
-                Some(verdict.excused(
-                    "Its bundle also has a good certificate, and nothing that was found depends on it",
-                ))
-            }
+            (Some(verdict), _) if is_spare(known, catalogue, at) => Some(verdict.excused(
+                "Its bundle also has a valid certificate, and no certificate in this audit depends on it",
+            )),
             (verdict, _) => verdict,
         }
     };
@@ -170,12 +169,13 @@ fn remedy(known: &Known, code: &str, severity: Severity) -> &'static str {
             || h.role == Role::Issuer && h.place.subject.ends_with("pki/ca.crt")
     });
     match () {
-        _ if severity == Severity::Info => "Nothing need be done.",
+        _ if severity == Severity::Info => "No action is needed.",
         _ if code == NOT_YET_VALID => {
             "Check this machine's clock and the issuer's, with `keelwatch audit clock`."
         }
         _ if known.cert_sources.iter().any(|h| matches!(h.renewal, Renewal::Automatic { .. })) => {
-            "Find out why it is not being renewed: describe its Certificate, or look for pending CertificateSigningRequests."
+            "Find out why it is not being renewed: run `kubectl describe certificate` for cert-manager, \
+             or look for pending requests in `kubectl get csr` for a kubelet."
         }
         _ if is_cluster_ca && code == EXPIRED => {
             "Follow \"Expired certificates\" in docs/rotation.md, or your provider's procedure."

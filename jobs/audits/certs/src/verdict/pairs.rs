@@ -4,13 +4,13 @@ use keelwatch_results::{Finding, Severity};
 use keelwatch_x509::Bundle;
 
 use super::catalogue::{Catalogue, Known};
-use crate::observation::CertSource;
+use crate::{observation::CertSource, sources::access::API_SERVER};
 
 /// A swapped CA no longer fits its key either, and is one finding already.
 pub fn wrong_keys(cert_sources: &[CertSource], swapped: &[String]) -> Vec<Finding> {
     let finding = |cert_source: &CertSource| {
         let message = format!(
-            "The private key kept with {} is not that of {}",
+            "The private key stored with {} does not match {}",
             cert_source.place,
             cert_source.certificates[0].label()
         );
@@ -46,16 +46,36 @@ pub fn wrong_chains(cert_sources: &[CertSource]) -> Vec<Finding> {
             }
             _ => return None,
         };
+        if cert_source.place.subject == API_SERVER && has_ca_named_like_issuer(cert_source) {
+            return Some(outdated_kubeconfig(cert_source, severity, &cas));
+        }
         let message = format!(
-            "{}, in {}, was issued by {} and does not verify against {cas}",
+            "{}, in {}, was issued by {} and is not signed by {cas}",
             leaf.label(),
             cert_source.place,
             leaf.issuer
         );
-        let remedy = "Put the CA that signed it, with any intermediates, where its clients look; or reissue it from the CA that they trust.";
+        let remedy = "Add the CA that signed this certificate, with any intermediates, to the bundle that its \
+             clients use. Or reissue the certificate from a CA that they trust.";
         Some(cert_source.place.finding("certs.chain", severity, message, remedy))
     };
     cert_sources.iter().filter_map(finding).collect()
+}
+
+/// A rotation usually keeps the CA's name, so a CA with the right name and the wrong key is likely the old one.
+fn has_ca_named_like_issuer(cert_source: &CertSource) -> bool {
+    let issuer = &cert_source.certificates[0].issuer;
+    let mut trusted = cert_source.given_cas.iter().flat_map(|(cas, _)| cas.iter());
+    trusted.any(|ca| ca.subject == *issuer)
+}
+
+fn outdated_kubeconfig(api_server: &CertSource, severity: Severity, trusted: &str) -> Finding {
+    let message = format!(
+        "Your kubeconfig has the cluster's previous CA, or the CA of another cluster. It trusts {trusted}, \
+         but the API server's certificate is signed by a different CA with the same name"
+    );
+    let remedy = "Get a new kubeconfig, or update `certificate-authority-data` in this one.";
+    api_server.place.finding("certs.chain", severity, message, remedy)
 }
 
 pub fn stale_servers(cert_sources: &[CertSource]) -> Vec<Finding> {

@@ -48,7 +48,7 @@ pub async fn measure(
         .map(async |anchor| Some((anchor.address, api_offset(&mut anchor.link, &api).await?)));
     let anchors: Vec<_> = join_all(read_api).await.into_iter().flatten().collect();
     if anchors.is_empty() {
-        return Err("none could read the API server's clock".to_owned());
+        return Err("no agent could read the API server's clock".to_owned());
     }
     let offsets = members
         .iter_mut()

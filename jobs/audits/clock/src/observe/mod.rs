@@ -123,7 +123,7 @@ async fn observe_leases(
         Ok(mut leases) => {
             if let Some(time) = options.watch_time {
                 progress(&format!(
-                    "Watching {} renew for {} s",
+                    "Watching the Lease renewals of {} for {} s",
                     text::count(nodes.len(), "node"),
                     time.as_secs()
                 ));
@@ -155,8 +155,14 @@ async fn watch(leases: &mut LeaseLog<'_>, prober: &mut Prober<'_>, time: Duratio
 
 /// With TLS broken, the certificate and the `Date` header are all that can be had without credentials.
 async fn observe_from_outside(cluster: &Cluster, timeline: &Timeline) -> Result<Observation, Error> {
-    let failed =
-        |cause| Error::new("check the certificate, whose dates are not valid by this clock,", cluster, cause);
+    let failed = |cause| {
+        Error::new(
+            "check the API server's certificate, which this machine's clock says is expired or not yet \
+             valid,",
+            cluster,
+            cause,
+        )
+    };
     let certificate = cluster.served_certificate().await.map_err(failed)?;
     let anonymous = cluster.anonymous().await.map_err(failed)?;
     let mut prober = Prober::new(&anonymous, timeline);

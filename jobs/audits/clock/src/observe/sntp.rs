@@ -57,8 +57,8 @@ impl fmt::Display for NtpServer {
 pub async fn query(server: &NtpServer, now: impl Fn() -> Micros) -> Result<Bounds, String> {
     let lookup = timeout(LOOKUP_TIMEOUT, lookup_host((server.host.as_str(), server.port))).await;
     let addresses: Vec<_> =
-        lookup.map_err(|_| "its name was not resolved in time")?.map_err(|e| e.to_string())?.collect();
-    let mut problem = "its name has no address".to_owned();
+        lookup.map_err(|_| "the DNS lookup timed out")?.map_err(|e| e.to_string())?.collect();
+    let mut problem = "the DNS lookup returned no address".to_owned();
     for address in addresses.iter().cycle().take(TRIES) {
         problem = match timeout(ANSWER_TIMEOUT, exchange(*address, &now)).await {
             // A server that answers with a refusal is not asked again.

@@ -16,8 +16,8 @@ use crate::{
 
 pub const APISERVER: &str = "apiserver";
 pub const AUDITOR: &str = "auditor";
-pub const DATE_NOT_USED: &str = "The Date header is missing or is not from the clock that stamps Leases, \
-    so the API server's clock was read from those stamps, to about a second.";
+pub const DATE_NOT_USED: &str = "The Date header is missing, or comes from another clock than the timestamps on Leases. The API \
+     server's clock was read from those timestamps instead, to about one second.";
 
 const SET_AUDITOR_CLOCK: &str = "Set the clock of the machine that ran keelwatch.";
 
@@ -89,8 +89,9 @@ pub fn auditor_step(size: Micros) -> Finding {
 fn step(subject: String, clock: &str, size: Micros, place: &str) -> Finding {
     let direction = if size > 0 { "forwards" } else { "backwards" };
     let message = format!("{clock} jumped {direction} by about {} during the audit", span(size));
-    let remedy =
-        format!("Look in the time service's log on {place} for what set the clock, then audit again.");
+    let remedy = format!(
+        "Check the time service's log on {place} to see what set the clock, then run the audit again."
+    );
     Finding::new("clock.step", Severity::Warn, subject, message, remedy)
 }
 
@@ -127,15 +128,17 @@ pub fn all_inconclusive(nodes: &[(&str, &Measurement)], limits: &Limits) -> Find
 fn inconclusive(subject: String, whose: &str, offset: Bounds, method: Method, limits: &Limits) -> Finding {
     let (cause, remedy) = match method {
         Method::Heartbeat => (
-            "With no Lease to read, there is only the Ready heartbeat to go by",
+            "There is no Lease to read, so only the Ready heartbeat was used",
             "Check that the kubelet writes a Lease in kube-node-lease, and that keelwatch may list and watch them.",
         ),
-        Method::LeaseAge | Method::List => {
-            ("One reading can tell no more", "Run without --quick, from close to the cluster.")
-        }
-        Method::Agent | Method::Watch => {
-            ("Responses were too slow to tell more", "Run again, from inside the cluster if you can.")
-        }
+        Method::LeaseAge | Method::List => (
+            "A single reading cannot be more precise",
+            "Run the audit without --quick, from a machine close to the cluster.",
+        ),
+        Method::Agent | Method::Watch => (
+            "Responses were too slow for a more precise result",
+            "Run again, from inside the cluster if you can.",
+        ),
     };
     let [low, high] = [offset.low, offset.high].map(|end| keelwatch_results::text::offset(end / MILLISECOND));
     let message = format!("{whose} between {low} and {high}, and the limit is {}. {cause}", span(limits.max));
@@ -158,7 +161,7 @@ pub fn certificate_dates(served: ServedCertificate, now: Micros, confirmed: bool
     } else {
         (
             format!("is not valid until {}", served.not_before),
-            "Reissue the API server's certificate: it was made while a clock was fast.",
+            "Reissue the API server's certificate: it was issued while a clock was ahead.",
         )
     };
     let now = Timestamp::from_microsecond(now).unwrap_or(Timestamp::UNIX_EPOCH);

@@ -116,7 +116,7 @@ impl Reader<'_> {
                 UNREADABLE,
                 Severity::Unknown,
                 format!("Cannot read {subject}: {error}"),
-                "Give the access that docs/mesh.md lists.",
+                "Grant the permissions that docs/mesh.md lists, then run the audit again.",
             )),
             None => objects.measured.push(place.subject),
         }

@@ -94,7 +94,7 @@ impl Reader<'_> {
             UNREADABLE,
             Severity::Unknown,
             message,
-            "Mend the file. The other documents have been judged.",
+            "Fix the file, then run the audit again. The other documents were checked.",
         ));
     }
 }

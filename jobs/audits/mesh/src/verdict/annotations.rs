@@ -83,7 +83,7 @@ pub fn of_workload(subject: &Subject, injection: &Injection) -> Vec<Finding> {
             (true, is_meshed) if is_meshed == (value != "disabled") => {
                 (Severity::Info, ", though it makes no difference here")
             }
-            (true, true) => (Severity::Fail, ", so its pods are injected all the same"),
+            (true, true) => (Severity::Fail, ", so its pods are still injected"),
             (true, false) => (Severity::Fail, ", so its pods are not injected"),
             (false, true) if subject.setting(key) != Some(value) => (Severity::Warn, ""),
             (false, _) => continue,

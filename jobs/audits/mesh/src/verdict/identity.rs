@@ -59,7 +59,8 @@ pub fn judge(
     };
 
     let (is_missing, place) = absent(format!("configmap/{home}/{TRUST_ROOTS}"));
-    let remedy = "Follow Linkerd's procedure to rotate the trust anchor. For a new mesh, `keelwatch mesh init` makes one.";
+    let remedy = "Follow Linkerd's procedure to rotate the trust anchor. For a new mesh, create one with \
+         `keelwatch mesh init`.";
     match objects
         .control
         .get(&place.subject)
@@ -76,7 +77,7 @@ pub fn judge(
         ),
         None if is_missing => tell(
             &place,
-            vec![(Severity::Fail, "Linkerd is installed, and its trust anchors are missing".to_owned())],
+            vec![(Severity::Fail, "Linkerd is installed, but its trust anchors are missing".to_owned())],
             remedy,
         ),
         None => {}
@@ -87,12 +88,14 @@ pub fn judge(
     };
     let managed = objects.control.iter().find(is_the_issuers).map(|(_, found)| found);
     if let Some((certificate, place)) = managed {
-        let remedy = "Set `isCA: true` and `privateKey: {algorithm: ECDSA, rotationPolicy: Always}` in its spec, and see `kubectl describe` of it and of its issuer.";
+        let remedy = "Set `isCA: true` and `privateKey: {algorithm: ECDSA, rotationPolicy: Always}` in the \
+             Certificate's spec. Run `kubectl describe` on the Certificate and on its issuer.";
         tell(place, cert_manager_faults(certificate, objects, home), remedy);
     }
 
     let (is_missing, place) = absent(format!("secret/{home}/{ISSUER}"));
-    let remedy = "Issue a new ECDSA P-256 issuer from a current anchor: with cert-manager, `cmctl renew`. Then look for the event IssuerUpdated.";
+    let remedy = "Create a new ECDSA P-256 issuer certificate from a current trust anchor (with cert-manager, run \
+         `cmctl renew`). Then look for the event IssuerUpdated.";
     match objects.control.get(&place.subject) {
         Some((secret, place)) => {
             let renewal = managed
@@ -113,12 +116,12 @@ pub fn judge(
         }
         None if is_missing => tell(
             &place,
-            vec![(Severity::Fail, "Linkerd is installed, and its issuer is missing".to_owned())],
+            vec![(Severity::Fail, "Linkerd is installed, but its issuer is missing".to_owned())],
             remedy,
         ),
         None if objects.is_live => {
             let remedy =
-                "To have it checked, allow `get` on that one Secret: in the chart, `mesh.readIssuer: true`.";
+                "To check the issuer, allow `get` on that Secret: set `mesh.readIssuer: true` in the chart.";
             tell(
                 &place,
                 vec![(
@@ -233,7 +236,7 @@ fn cert_manager_faults(certificate: &Value, objects: &Objects, home: &str) -> Ve
         (
             spec["privateKey"]["rotationPolicy"] == "Never",
             Severity::Warn,
-            "The issuer's Certificate keeps its key for ever".to_owned(),
+            "The issuer's Certificate never rotates its private key".to_owned(),
         ),
         (is_unready(certificate), Severity::Warn, "The issuer's Certificate is not Ready".to_owned()),
         (

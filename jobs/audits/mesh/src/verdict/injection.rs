@@ -86,7 +86,8 @@ impl Injection {
             }
             (InjectionDecision::Blocked, false) => {
                 let message = format!("It gets no proxy: {}", self.reason);
-                let remedy = format!("Remove that obstacle, or say that this is meant. {opt_out}");
+                let remedy =
+                    format!("To mesh this workload, fix that cause. Otherwise, opt it out. {opt_out}");
                 Some(workload.place.finding("mesh.not-injected", Severity::Warn, message, remedy))
             }
             _ => None,
@@ -108,12 +109,13 @@ fn obstacle(Subject { workload, namespace, config }: &Subject) -> Option<String>
     } else if let Some(label) = is_linkerds {
         Some(format!("the webhook skips pods with the label {label}"))
     } else if workload.spec.host_network {
-        Some("it is on the host's network".to_owned())
+        Some("it uses the host network".to_owned())
     } else if let Some(sidecar) = sidecar {
         Some(format!("it already has the sidecar {}", sidecar.name))
     } else {
-        (workload.spec.mounts_no_token && !config.projects_tokens)
-            .then(|| "it mounts no ServiceAccount token, and Linkerd is set to project none".to_owned())
+        (workload.spec.mounts_no_token && !config.projects_tokens).then(|| {
+            "it mounts no ServiceAccount token, and Linkerd's serviceAccountTokenProjection is off".to_owned()
+        })
     }
 }
 

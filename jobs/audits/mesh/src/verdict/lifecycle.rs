@@ -44,7 +44,8 @@ fn never_ends(subject: &Subject) -> Option<Finding> {
         }
         None => (
             Severity::Info,
-            "It finishes only with a native sidecar, the default from Linkerd 2.20, which is assumed: give --linkerd-version",
+            "It finishes only with a native sidecar, the default from Linkerd 2.20, which is assumed \
+             here: set --linkerd-version to check",
             either,
         ),
         Some(_) => (

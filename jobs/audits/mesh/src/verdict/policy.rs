@@ -40,7 +40,7 @@ pub fn in_kube_system(place: &ObjectLocation, remedy: &str) -> Finding {
     place.finding(
         CODE,
         Severity::Warn,
-        "kube-system must not be meshed: Linkerd itself needs what runs there in order to start",
+        "kube-system must not be meshed: Linkerd cannot start without the pods that run there",
         remedy,
     )
 }
@@ -62,11 +62,12 @@ pub fn judge(subject: &Subject, options: &Options) -> Option<Finding> {
             return None;
         }
         _ if options.keep_monitoring_out && (has_its_image || workload.namespace == "monitoring") => (
-            "Monitoring is meshed, so it would fail together with the mesh that it watches",
+            "This monitoring workload is meshed, so it would fail together with the mesh that it monitors",
             subject.annotate(INJECT, "disabled"),
         ),
         _ if options.skip_outbound_443 && !skipped.has(443) => (
-            "Its outbound port 443 goes through the proxy, and policy is to skip it",
+            "Its outbound port 443 goes through the proxy, but --mesh-policy requires that port to be \
+             skipped",
             subject.annotate(SKIP_OUTBOUND, skipped.with([443])),
         ),
         _ => return None,

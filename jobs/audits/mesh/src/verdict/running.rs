@@ -41,7 +41,7 @@ pub fn judge(
         let (what, first) = match injection.is_meshed() {
             true => (
                 "have no proxy",
-                "Check that the proxy injector is up, since a pod made while it is down gets none. ",
+                "Check that the proxy injector is running: pods created while it is down get no proxy. ",
             ),
             false => ("still have a proxy", ""),
         };
@@ -64,7 +64,7 @@ pub fn judge(
         }
         _ if !outdated.is_empty() => Some((
             Severity::Warn,
-            "carry other trust anchors than the current bundle, so the old anchor is still needed",
+            "have trust anchors that differ from the current bundle, so the old anchor is still needed",
             &outdated,
         )),
         _ if !earlier.is_empty() => Some((

@@ -45,7 +45,8 @@ pub fn explain(sweep: &Sweep, explained: &mut Vec<Explained>) {
     }
     findings.extend(sweep.host_network_refused.iter().map(|reason| {
         let message = format!("Agents may not use the host network, so only the pod network was swept: {reason}");
-        let remedy = "To sweep it, use an agent namespace that allows hostNetwork. To stop trying, set --host-network=false.";
+        let remedy = "To sweep the host network, use an agent namespace that allows hostNetwork. To skip it, set \
+             --host-network=false.";
         Finding::new(CODE, Severity::Info, "network/host", message, remedy)
     }));
     explained.extend(findings.into_iter().map(|finding| Explained {
@@ -86,10 +87,11 @@ fn one_node(host: &str, kind: GapKind, reason: &str) -> Finding {
 
 fn remedy(kind: GapKind) -> &'static str {
     match kind {
-        GapKind::Churn => "Nothing: the next sweep has the cluster's nodes as they are then.",
-        GapKind::Absent => "Mend what keeps the agent from running, and sweep again.",
+        GapKind::Churn => "No action is needed. The next sweep uses the cluster's current nodes.",
+        GapKind::Absent => "Fix the error that stops the agent from running, then run the audit again.",
         GapKind::Deaf => {
-            "Check the path that orders take: from the API server to the kubelet's port 10250, or to a plain host's agent."
+            "Check that the API server can reach the kubelet on port 10250. With --peers, check that this \
+             machine can reach the host's agent."
         }
     }
 }

@@ -19,7 +19,7 @@ use crate::{
     tally::{State, Tally},
 };
 
-const UNSURE: &str = "cannot tell";
+const UNSURE: &str = "would give the same results";
 
 fn failing(class: ErrorClass) -> Tally {
     let mut tally = Tally::default();
@@ -96,7 +96,10 @@ fn with_two_nodes_the_finding_says_what_else_it_could_be() {
     let verdict = explain(&sweep(2, 1, &[Fault::NodeIn(1, Pod), Fault::NodeOut(1, Pod)], 1));
     assert_eq!(lines(&verdict), ["fail network.node-unreachable node/n1"]);
     assert!(
-        verdict[0].finding.message.contains("cannot tell this from a fault of the link between n0 and n1")
+        verdict[0]
+            .finding
+            .message
+            .contains("would give the same results for a fault of the link between n0 and n1")
     );
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use keelwatch_results::{
     Finding, Severity,
     network::{ErrorClass, Network},
@@ -26,8 +27,9 @@ pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
         Symptom::Mtu => (
             "network.mtu",
             Severity::Fail,
-            "Large packets vanish",
-            "Lower the MTU of the pod network or the interface to what the path carries, and let ICMP \"too big\" messages through.".to_owned(),
+            "Large packets are dropped",
+            "Lower the MTU of the pod network or the interface to the largest size that gets through, and \
+             allow ICMP \"too big\" messages.".to_owned(),
         ),
         Symptom::Loss => (
             "network.loss",
@@ -58,7 +60,8 @@ pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
     message.extend(bracket(sweep, &cause.probes));
     if !cause.rivals.is_empty() {
         let rivals: Vec<_> = cause.rivals.iter().map(|rival| name_of(sweep, *rival, cause)).collect();
-        message += &format!(". The evidence cannot tell this from a fault of {}", rivals.join(", or of "));
+        message +=
+            &format!(". The probes would give the same results for a fault of {}", rivals.join(", or of "));
     }
     let node =
         if let Culprit::Node(host) = cause.culprit { Some((host, cause.networks_of(host))) } else { None };
@@ -122,7 +125,8 @@ impl FaultLocation {
                 )
             }
             Culprit::Partition => {
-                let remedy = "Find what each side has in common, such as a switch, subnet or security group. If it is meant, declare it with --isolated.";
+                let remedy = "Find what the nodes in each group have in common, such as a switch, subnet or \
+                     security group. If the split is intended, declare it with --isolated.";
                 Self::new("network.partition", "cluster", format!("between {}", sides(sweep, cause)), remedy)
             }
             Culprit::Everywhere => match only_family(sweep, cause) {
@@ -150,7 +154,7 @@ impl FaultLocation {
                     "network.link",
                     "link/*",
                     text,
-                    "Suspect one member of a bond or of an ECMP group, or a shared switch.",
+                    "Check for a faulty link in a bond or an ECMP group, or a faulty shared switch.",
                 )
             }
         }
@@ -206,7 +210,7 @@ fn sides(sweep: &Sweep, cause: &Cause) -> String {
     let mut sides: Vec<_> = sides.into_values().collect();
     sides.sort_by_key(Vec::len);
     let each: Vec<_> = sides.iter().map(|names| format!("[{}]", some_of(names))).collect();
-    format!("{} that each work within: {}", count(sides.len(), "group"), some_of(&each))
+    format!("{} that each work internally: {}", count(sides.len(), "group"), some_of(&each))
 }
 
 /// The family that fails, if the sweep has another that does not.
@@ -287,10 +291,23 @@ fn finish(
 ) -> Explained {
     let has_ended = problems(sweep, &edges).all(|problem| !problem.ongoing);
     if has_ended {
-        message += ". It came and went: the last probes worked";
+        message.extend(failure_period(sweep, &edges));
     }
     let severity = if has_ended { severity.min(Severity::Warn) } else { severity };
     Explained { finding: Finding::new(code, severity, subject, message, remedy), edges, node: None }
+}
+
+/// Says when a fault that has ended was seen. Only the first and the last failure of each edge are recorded.
+fn failure_period(sweep: &Sweep, edges: &[EdgeRef]) -> Option<String> {
+    let first = problems(sweep, edges).map(|problem| problem.between[0]).min()?;
+    let last = problems(sweep, edges).map(|problem| problem.between[1]).max()?;
+    let time_of_day = |second| Timestamp::from_second(second).unwrap_or_default().strftime("%H:%M:%S");
+    let period = if first == last {
+        format!("at {}", time_of_day(first))
+    } else {
+        format!("between {} and {}", time_of_day(first), time_of_day(last))
+    };
+    Some(format!(". The failures were {period} UTC, and the latest probes succeeded"))
 }
 
 pub fn wrong_peer(sweep: &Sweep, host: HostId, edges: Vec<EdgeRef>) -> Explained {
@@ -348,7 +365,8 @@ pub fn endpoint(sweep: &Sweep, (is_lookup, subject): Subject, edges: Vec<EdgeRef
         (false, _) => (
             "network.endpoint",
             "The endpoint fails",
-            "Check the endpoint itself, then the egress rules on the way to it. Agents use no proxy.",
+            "Check the endpoint itself, then the egress rules on the path to it. Agents do not use an \
+             HTTP proxy.",
         ),
     };
     let mut message = format!(

@@ -143,7 +143,7 @@ pub fn read_config(
             if !ids.insert(spec.id.clone()) {
                 spec.id = format!("{}-{}", spec.id, from.as_str());
                 if !ids.insert(spec.id.clone()) {
-                    return Err((line_of(&job.id), format!("job {}: its ID is used too often", job.id)));
+                    return Err((line_of(&job.id), format!("job {}: another job has the same ID", job.id)));
                 }
             }
             specs.push(spec);

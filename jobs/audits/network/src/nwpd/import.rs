@@ -106,7 +106,7 @@ impl Hour {
                 Record::Observation(seen) => {
                     let [job, src, dest] = [seen.job, seen.src, seen.dest].map(|id| texts.get(&id).copied());
                     let ((job, src), dest) =
-                        job.zip(src).zip(dest).ok_or("a record uses a name that the file has not given")?;
+                        job.zip(src).zip(dest).ok_or("a record uses a name that the file has not defined")?;
                     self.add(job, (src, dest), from_pod, seen);
                 }
             }

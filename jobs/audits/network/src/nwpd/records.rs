@@ -35,10 +35,10 @@ pub fn read<'a>(
     while !rest.is_empty() {
         let failed_here = |problem| (file.len() - rest.len(), problem);
         let ([marker, low, high], after) =
-            rest.split_first_chunk().ok_or_else(|| failed_here("it is cut short"))?;
+            rest.split_first_chunk().ok_or_else(|| failed_here("it is truncated"))?;
         let (message, after) = after
             .split_at_checked(u16::from_le_bytes([*low, *high]).into())
-            .ok_or_else(|| failed_here("it is cut short"))?;
+            .ok_or_else(|| failed_here("it is truncated"))?;
         if *marker != FILE_OPENED {
             record(*marker, message)
                 .ok_or("a record is damaged")

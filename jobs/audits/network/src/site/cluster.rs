@@ -86,7 +86,8 @@ pub async fn note_changes(
             (Ok(after), Ok(ended)) => (after, ended),
             _ => {
                 return site.notes.push(
-                    "It could not be checked whether nodes or agents went away during the sweep.".to_owned(),
+                    "keelwatch could not check whether nodes or agents were removed during the sweep."
+                        .to_owned(),
                 );
             }
         };

@@ -62,9 +62,9 @@ async fn reach(
             return Err(format!("no agent listens at {control}"));
         }
         Err(error @ (LinkError::Io(_) | LinkError::TimedOut)) => {
-            Err(format!("its agent could not be reached for orders: {error}"))
+            Err(format!("keelwatch could not connect to its agent: {error}"))
         }
-        Err(error) => return Err(format!("what listens at {control} cannot be used: {error}")),
+        Err(error) => return Err(format!("the server at {control} cannot be used: {error}")),
     };
     Ok((addresses, link))
 }

@@ -117,8 +117,10 @@ impl Runner<'_> {
             && trials.iter().any(|trial| is_awaited(&self.sweep, trial))
         {
             if !std::mem::replace(&mut announced, true) {
+                let failing = trials.iter().filter(|trial| is_awaited(&self.sweep, trial)).count();
                 progress(&format!(
-                    "Giving probes that fail up to {} s to start working",
+                    "Waiting for the agents' network to come up: retrying {} (up to {} s)",
+                    count(failing, "probe"),
                     self.options.warm_up.as_secs()
                 ));
             }
@@ -203,7 +205,7 @@ impl Runner<'_> {
         if brackets.is_empty() {
             return;
         }
-        progress("Finding the size at which packets vanish");
+        progress("Finding the largest packet size that gets through");
         let agents: Vec<_> = brackets.iter().map(|(at, _)| self.source(*at)).collect();
         let outcomes =
             dispatch::run(self.site, &agents, |index| brackets[index].1.clone(), self.options.timeout / 2)

@@ -56,7 +56,13 @@ fn a_bad_pull_request_fails_its_fix_deploys_and_a_fault_opens_a_review() {
     let failing = only_comment(
         gitea,
         "failure",
-        &["`lab`: fail", TEMPLATE, "cronjob/default/nightly", "As advice", "hosts-trust-both-cas"],
+        &[
+            "`lab`: fail",
+            TEMPLATE,
+            "cronjob/default/nightly",
+            "Live cluster (does not block this PR)",
+            "hosts-trust-both-cas",
+        ],
     );
 
     println!("3. The fixing commit turns the same comment green.");

@@ -104,7 +104,7 @@ impl Prober<'_> {
                 .map_err(|e| if is_tls_error(&e) { tls_failure(&e) } else { e.into() })
         };
         let tls =
-            self.step(ErrorClass::NoAnswer, "it connected, but the TLS handshake stalled", handshake).await?;
+            self.step(ErrorClass::NoAnswer, "connected, but the TLS handshake timed out", handshake).await?;
         let (sender, connection) = http1::handshake(TokioIo::new(tls)).await.map_err(http_failure)?;
         Ok(Connection { sender, _driver: JoinSet::from_iter([connection]) })
     }

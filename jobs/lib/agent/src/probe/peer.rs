@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use futures::future::join_all;
-use keelwatch_results::network::ErrorClass;
+use keelwatch_results::{network::ErrorClass, text};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::Prober;
@@ -63,13 +63,14 @@ impl Prober<'_> {
             stream.write_all(&greeting.encode(key)).await?;
             wire::read_identity(&mut stream, greeting.nonce, key).await
         };
-        let impostor =
-            match self.step(ErrorClass::NoAnswer, "it connected, and then nothing came", greet).await? {
-                Identity::Proven(given) if name.is_none_or(|name| name == given) => None,
-                Identity::Proven(given) => Some(format!("{given} answered")),
-                Identity::OtherKey => Some("an agent of another run answered".to_owned()),
-                Identity::NotAnAgent => Some("something that is not an agent answered".to_owned()),
-            };
+        let timeout = text::duration(self.timeout.as_millis() as i64);
+        let no_response = format!("connected, but no response within {timeout}");
+        let impostor = match self.step(ErrorClass::NoAnswer, &no_response, greet).await? {
+            Identity::Proven(given) if name.is_none_or(|name| name == given) => None,
+            Identity::Proven(given) => Some(format!("{given} answered")),
+            Identity::OtherKey => Some("an agent of another run answered".to_owned()),
+            Identity::NotAnAgent => Some("something that is not an agent answered".to_owned()),
+        };
         if let Some(who) = impostor {
             return Err(ProbeFailure::new(ErrorClass::WrongPeer, format!("{who} at {to}")));
         }

@@ -36,7 +36,7 @@ impl Prober<'_> {
                 }
             }
         };
-        self.step(ErrorClass::Timeout, "no echo came back", reply).await
+        self.step(ErrorClass::Timeout, "no reply to the ping", reply).await
     }
 }
 

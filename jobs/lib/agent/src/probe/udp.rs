@@ -80,7 +80,7 @@ impl Prober<'_> {
             }
         }
         let (low_us, high_us) =
-            bounds.ok_or_else(|| ProbeFailure::new(ErrorClass::Timeout, "no timestamp came back"))?;
+            bounds.ok_or_else(|| ProbeFailure::new(ErrorClass::Timeout, "no reply to the time request"))?;
         Ok(ProbeResult::of(Reading::Offset { low_us, high_us }))
     }
 
