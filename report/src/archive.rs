@@ -52,7 +52,7 @@ impl Archive {
         }
     }
 
-    /// What a job's section adds up over the time window, for where there are no charts.
+    /// Returns a job's totals over the time window, for outputs that have no charts.
     pub fn aggregates(&self, latest: &Run) -> Vec<Table> {
         let trends =
             self.trends.get(&latest.cluster).filter(|_| latest.job.as_str() == results::network::JOB);

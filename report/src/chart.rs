@@ -119,7 +119,7 @@ pub fn standalone(svg: &str) -> String {
     )
 }
 
-/// The domain is the same for all nodes, and what tells them apart comes before it.
+/// Drops the domain, which is the same for all nodes.
 pub fn host_name(name: &str) -> &str {
     name.split('.').next().filter(|host| !host.bytes().all(|byte| byte.is_ascii_digit())).unwrap_or(name)
 }

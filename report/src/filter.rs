@@ -23,7 +23,7 @@ impl Filter {
         takes(&self.job, job) && takes(&self.src, src) && takes(&self.dest, dest)
     }
 
-    /// In words, for a page that must not be mistaken for the whole.
+    /// Describes the filter, so that a filtered page is not mistaken for the full report.
     pub(crate) fn description(&self) -> String {
         let times = [("since", self.since), ("until", self.until)]
             .map(|(word, time)| Some(format!("{word} {}", text::time(time?))));

@@ -1,4 +1,5 @@
-//! Results for people and for other tools. It reads no repo and no cluster: runs are handed to it.
+//! Renders results for people and for other tools. It reads no repo and no cluster: the caller passes in the
+//! runs.
 
 mod archive;
 pub mod certs;

@@ -26,16 +26,16 @@ const UNCERTAINTY: Metric =
 const COVERAGE: Metric =
     gauge("keelwatch_network_coverage_ratio", "The share of node pairs that were probed.");
 const EXPIRY: Metric = gauge("keelwatch_certificate_expiry_timestamp_seconds", "When a certificate expires.");
-/// These two have the names and labels that NWPD gives them, so that its dashboards go on working.
+/// These two have the names and labels that NWPD uses, so that its dashboards keep working.
 const OBSERVATIONS: Metric =
     Metric { name: "nwpd_aggregated_observations", kind: "counter", help: "Tries in this run." };
 const LATENCY: Metric = gauge("nwpd_aggregated_observations_latency_secs", "The lowest latency in this run.");
 
-/// A metric's samples must stand together, whichever run they come from.
+/// All samples of a metric must be written together, whichever run they come from.
 #[derive(Default)]
 struct Exposition(BTreeMap<Metric, String>);
 
-/// Whether to give NWPD's metrics, which have a series for every edge.
+/// Whether to include NWPD's metrics, which have a series for every edge.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Edges {
     Each,

@@ -29,7 +29,7 @@ pub struct Figure {
     /// CSS classes and their meanings, for charts that have no legend of their own on a page.
     pub legend: Vec<(&'static str, &'static str)>,
     pub charts: Vec<Chart>,
-    /// The page has something richer in its place.
+    /// The page shows a richer version instead, so this figure is only written as a file.
     pub only_as_file: bool,
 }
 
@@ -38,7 +38,7 @@ pub struct Chart {
     /// The file's name, safe in a path.
     pub file: String,
     pub label: String,
-    /// For a page, which styles it.
+    /// The SVG for embedding in a page, which supplies the styles.
     pub svg: String,
     #[serde(skip)]
     pub standalone: String,

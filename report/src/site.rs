@@ -15,7 +15,7 @@ use crate::{Archive, Error, Section, Table, section::Cell, template};
 
 const SCRIPT: &str = include_str!("../templates/page.js");
 const RECENT_RUNS: usize = 60;
-/// More cards than this are no longer read. The table has every finding.
+/// Readers do not get through more cards than this. The table has every finding.
 const CARDS: usize = 20;
 const FLEET_FINDINGS: usize = 200;
 const RESOLVED_ROWS: usize = 200;
@@ -29,7 +29,7 @@ pub struct Unreadable {
 
 #[derive(Serialize)]
 struct Page<'a> {
-    /// The ways from this page to the top of the site, and to its cluster's charts.
+    /// The relative paths from this page to the top of the site, and to its cluster's charts.
     root: &'static str,
     charts: String,
     made: Time,
@@ -93,7 +93,8 @@ struct Card<'a> {
     is_fresh: bool,
     story: String,
     place: Option<String>,
-    /// Of the code's section on this page. A newer keelwatch may have codes that this one lacks.
+    /// The anchor of the code's section on this page. It is `None` for a code that only a newer keelwatch
+    /// knows.
     anchor: Option<String>,
     evidence: Option<Table>,
 }
@@ -116,7 +117,8 @@ struct ManualSection<'a> {
     html: String,
 }
 
-/// Hands each file to `write`, with its path in the site. The entry page comes last, so it never links to nothing.
+/// Calls `write` for each file, with its path in the site. The entry page comes last, so it never links to a
+/// missing file.
 pub fn render_site<E: From<Error>>(
     archive: &Archive,
     statuses: &[ClusterStatus],

@@ -13,11 +13,11 @@ pub const NO_ZONE: &str = "(no zone)";
 pub struct Zone<'a> {
     pub name: &'a str,
     nodes: usize,
-    /// The worst first.
+    /// The nodes that do not pass, the worst first.
     unwell: Vec<(Reverse<Status>, &'a str)>,
 }
 
-/// From each node's zone, name and status.
+/// Groups nodes by zone. Each item is a node's zone, name and status.
 pub fn worst_first<'a>(nodes: impl Iterator<Item = (Option<&'a str>, &'a str, Status)>) -> Vec<Zone<'a>> {
     let mut zones = BTreeMap::new();
     for (zone, node, status) in nodes {

@@ -52,7 +52,8 @@ fn label(name: &str) -> String {
 }
 
 fn tasks(plan: &Plan<Command>, names: &[String]) -> Vec<Value> {
-    // To Argo an `always` task that succeeded is enough. Here, what came before it must have succeeded too.
+    // Argo runs a task once the `always` task before it has succeeded. keelwatch also requires the stages
+    // before that one to succeed.
     let mut must_succeed: Vec<Vec<usize>> = plan.needs.clone();
     for at in plan.in_order.iter().copied() {
         let behind = plan.needs[at]
@@ -149,7 +150,7 @@ fn templates_of(
     Ok([vec![outer], templates].concat())
 }
 
-/// With the arguments that hand it its item.
+/// Also returns the arguments that pass the item to the template.
 fn container_template(
     stage: &Stage<Command>,
     command: &Command,
@@ -196,7 +197,7 @@ fn seconds(time: Duration) -> u64 {
     time.as_secs_f64().ceil().max(1.0) as u64
 }
 
-/// An empty `suspend` means something, and items are the user's.
+/// Keeps an empty `suspend`, which has a meaning, and leaves the user's items unchanged.
 fn without_empty_values(value: Value) -> Value {
     let is_empty = |value: &Value| value.is_null() || *value == json!([]) || *value == json!({});
     match value {

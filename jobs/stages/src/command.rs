@@ -66,7 +66,7 @@ impl Command {
         })
     }
 
-    /// In one pass, so that an item which looks like a placeholder stays as it is.
+    /// Fills placeholders in one pass, so that an item that looks like a placeholder is left unchanged.
     pub(crate) fn filled(
         &self,
         mut value_of: impl FnMut(Placeholder) -> Result<String, String>,
@@ -130,7 +130,7 @@ impl<'a> Placeholder<'a> {
     }
 }
 
-/// The text in pieces, with what is inside each piece that is `{{…}}`.
+/// Splits the text into pieces. Each `{{…}}` piece comes with the text between its braces.
 pub(crate) fn pieces(mut text: &str) -> Vec<(&str, Option<&str>)> {
     let mut pieces = Vec::new();
     while let Some(end) = text.find("}}").map(|close| close + 2) {

@@ -131,7 +131,8 @@ impl StageFile {
         let run = command("run", &self.run)?;
         let until = command("until", &self.until)?;
         let undo = command("undo", &self.undo)?;
-        // Limits and undo are left out: mending those changes nothing that a finished step has done.
+        // The fingerprint leaves out limits and undo, because changing those does not affect what a finished
+        // step has done.
         let listed = self.with_items.iter().flatten().map(|item| &item.0);
         let selector = &self.with_nodes;
         let source = &self.with_param;
@@ -158,7 +159,7 @@ impl StageFile {
         })
     }
 
-    /// A key that would be ignored is more likely a mistake than a wish.
+    /// A key that would be ignored is probably a mistake, so it is refused.
     fn refuse_clashes(&self) -> Result<(), Fault> {
         let sources = [
             ("withItems", self.with_items.is_some()),

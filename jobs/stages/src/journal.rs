@@ -15,7 +15,7 @@ use crate::{
     schedule::{Past, Progress},
 };
 
-/// Of a run that has not started.
+/// Returns the journal of a run that has not started.
 pub fn blank<A>(plan: &Plan<A>, executor: &str) -> StagesData {
     let record = |(stage, needs): (&Stage<A>, &Vec<usize>)| StageRecord {
         name: stage.name.clone(),
@@ -71,7 +71,8 @@ pub fn changes(earlier: &StagesData, now: &StagesData) -> Vec<String> {
     changes
 }
 
-/// A blank journal, with the progress of an earlier one. A changed stage keeps its finished steps, and is looked at again.
+/// Copies the progress of an earlier journal into a blank one. A changed stage keeps its finished steps, but
+/// is evaluated again.
 pub fn continued(mut blank: StagesData, earlier: StagesData) -> StagesData {
     let was: HashMap<_, _> =
         earlier.stages.iter().map(|stage| ((&stage.name, &stage.fingerprint), stage.state)).collect();

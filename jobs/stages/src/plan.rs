@@ -38,13 +38,13 @@ pub struct Stage<A> {
     pub retries: u32,
     /// The wait before the first retry. It doubles each time.
     pub backoff: Duration,
-    /// For all of its steps, from when it may start.
+    /// The timeout for all of the stage's steps, counted from when the stage is ready to start.
     pub timeout: Duration,
     pub try_timeout: Option<Duration>,
     pub approval: bool,
     /// It runs once its dependencies have ended, however they did.
     pub always: bool,
-    /// Whatever changes when the action does, to notice a changed plan.
+    /// A value that changes whenever the action does, to detect a changed plan.
     pub fingerprint: String,
 }
 
@@ -63,11 +63,11 @@ pub enum Items {
     List(Vec<Value>),
     /// The names of the nodes that match this selector when the stage starts.
     Nodes(String),
-    /// The list that this earlier stage gave.
+    /// The list that this earlier stage printed.
     OutputOf(String),
 }
 
-/// With the way to the value at fault, for a file to turn into a line.
+/// It has the path to the invalid value, which the file parser turns into a line number.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct PlanError {
@@ -154,7 +154,8 @@ impl<A> Plan<A> {
         self.dependents[at].iter().any(|dependent| self.source_of(*dependent) == Some(at))
     }
 
-    /// Those that depend on it, at any remove. The search does not go past a stage for which `goes_on` is false.
+    /// Returns the stages that depend on this one, directly or indirectly. The search stops at stages for
+    /// which `should_follow` is false.
     pub(crate) fn downstream(&self, at: usize, goes_on: impl Fn(usize) -> bool) -> BTreeSet<usize> {
         let mut found = BTreeSet::new();
         let mut open = vec![at];
@@ -164,7 +165,8 @@ impl<A> Plan<A> {
         found
     }
 
-    /// An `always` stage that names no dependency comes after everything that does not come after such a stage.
+    /// An `always` stage with no `depends` runs after all other stages, except those that depend on such a
+    /// stage.
     fn implied_needs(&self) -> Vec<(usize, Vec<usize>)> {
         let last: Vec<_> = (0..self.stages.len())
             .filter(|at| self.stages[*at].always && self.needs[*at].is_empty())
@@ -179,7 +181,8 @@ impl<A> Plan<A> {
 
     fn refuse_cycle(&self) -> Result<(), PlanError> {
         let ordered: HashSet<_> = self.in_order.iter().collect();
-        // Each stage that could not be ordered needs another such, so following those must come round.
+        // Each stage that could not be ordered depends on another such stage, so following them must lead to
+        // a cycle.
         let stuck_among = |stages: &[usize]| stages.iter().copied().find(|at| !ordered.contains(at));
         let mut path = Vec::new();
         let mut seen = HashMap::new();

@@ -1,4 +1,4 @@
-//! An undo is a plan too: what finished, backwards, one step at a time.
+//! An undo is also a plan: the finished steps in reverse order, one at a time.
 
 use std::{cmp::Reverse, collections::HashMap, num::NonZeroUsize};
 
@@ -37,7 +37,8 @@ impl<A: Clone> Undo<A> {
                 parallelism: NonZeroUsize::new(1),
                 retries: done.retries,
                 backoff: done.backoff,
-                // What ran side by side now runs in turn, so each step gets the stage's time.
+                // Steps that ran in parallel now run one after another, so each step gets the stage's whole
+                // timeout.
                 try_timeout: Some(done.timeout),
                 timeout: done.timeout.saturating_mul(steps.len() as u32),
                 ..Stage::new(done.name.clone(), done.undo.clone().map_or(Action::Barrier, Action::Run))
@@ -55,7 +56,7 @@ impl<A: Clone> Undo<A> {
         }
     }
 
-    /// Tries go on being counted, since a Job's name holds that number.
+    /// The count of tries continues, because a Job's name contains that number.
     pub fn past(&self, journal: &StagesData) -> Vec<Past> {
         let fresh = |step: &StepRecord| StepRecord {
             tries: step.tries,

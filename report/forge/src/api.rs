@@ -1,4 +1,5 @@
-//! The calls that keelwatch makes, in each forge's dialect. Gitea's is GitHub's unless it is named.
+//! The API calls that keelwatch makes to each forge. Gitea uses the same calls as GitHub, except where the
+//! code says otherwise.
 
 use keelwatch_http::{Answer, Error, Http, Repeat};
 use keelwatch_results::text::clipped;
@@ -81,7 +82,8 @@ impl Forge {
     /// The name under which the token writes.
     pub async fn own_name(&self) -> Result<String, Error> {
         let name = match self.call::<User>(Method::GET, &format!("{}/user", self.repo.api), None).await {
-            // The token of an app, such as GitHub Actions, is no user. Only GraphQL tells its name.
+            // The token of an app, such as GitHub Actions, does not belong to a user. Only GraphQL returns
+            // its name.
             Err(error) if error.is_status(403) && self.repo.kind == Kind::GitHub => {
                 let url = format!("{}/graphql", self.repo.api.strip_suffix("/v3").unwrap_or(&self.repo.api));
                 let answer = self
@@ -97,7 +99,7 @@ impl Forge {
     }
 
     pub(crate) async fn comments(&self, pull: u64) -> Result<Vec<Comment>, Error> {
-        // Oldest first, so that a comment which arrives meanwhile does not shift the pages.
+        // Comments are listed oldest first, so that a new comment does not shift the pages.
         let order = if self.is_gitlab() { "&sort=asc" } else { "" };
         self.list(&format!("{}?per_page=100{order}", self.comments_url(pull))).await
     }
@@ -137,7 +139,7 @@ impl Forge {
             body["target_url"] = url.into();
         }
         let url = self.repo.url(&format!("/statuses/{}", encoded(commit)));
-        // GitLab's answer to two statuses at once.
+        // GitLab returns 409 when two statuses are set at once.
         self.outlasting(409, || self.send(Method::POST, &url, Some(body.clone()), Repeat::Safe))
             .await
             .map(drop)
@@ -148,7 +150,8 @@ impl Forge {
         Ok(Project { web_url: text(&project[self.page_key()], "the repo's page")? })
     }
 
-    /// The open pull request from this branch of the repo itself. Anyone can give a fork's branch that name.
+    /// Finds the open pull request from this branch of the repo itself. Forks are ignored, because anyone can
+    /// use that branch name in one.
     pub async fn find_pull(&self, branch: &str) -> Result<Option<Pull>, Error> {
         let owner = self.repo.name.split('/').next().unwrap_or_default();
         let query = match self.repo.kind {
@@ -162,13 +165,14 @@ impl Forge {
                 pull["head"]["ref"] == branch && pull["head"]["repo"]["id"] == pull["base"]["repo"]["id"]
             }
         };
-        // For a moment after its first push, Gitea takes a repo to be empty and to have no pull requests.
+        // For a moment after the first push, Gitea treats the repo as empty and returns 404 for its pull
+        // requests.
         let url = format!("{}?{query}", self.pulls_url());
         let pulls: Vec<Value> = self.outlasting(404, || self.list(&url)).await?;
         pulls.iter().find(is_ours).map(|pull| self.pull_in(pull)).transpose()
     }
 
-    /// If an earlier try or another run has opened it, that one is given this title and body.
+    /// If an earlier try or another run has already opened the pull request, its title and body are updated.
     pub async fn open_pull(&self, branch: &str, base: &str, title: &str, body: &str) -> Result<Pull, Error> {
         let request = match self.is_gitlab() {
             true => {
@@ -269,7 +273,8 @@ impl Forge {
         }
     }
 
-    /// Goes on only while the server names a next page: Gitea gives the same comments for every page number.
+    /// Continues only while the server names a next page, because Gitea returns the same comments for every
+    /// page number.
     async fn list<T: DeserializeOwned>(&self, first: &str) -> Result<Vec<T>, Error> {
         let mut items = Vec::new();
         let mut url = first.to_owned();

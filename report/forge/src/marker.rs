@@ -1,4 +1,4 @@
-//! The hidden first line by which a comment or a pull request is known again.
+//! The hidden first line that identifies keelwatch's own comment or pull request.
 
 use std::fmt;
 
@@ -10,12 +10,12 @@ pub struct Marker {
     pub cluster: Name,
     /// The start and the name of the newest run in it.
     pub as_of: (Timestamp, Name),
-    /// It differs only if the findings do.
+    /// This changes only when the findings do.
     pub fingerprint: String,
 }
 
 impl Marker {
-    /// One that is quoted further down does not count.
+    /// Reads only the first line, so a marker that is quoted further down is ignored.
     pub fn of(body: &str) -> Option<Self> {
         let words: Vec<_> = body.trim_start().lines().next()?.split_whitespace().collect();
         let ["<!--", "keelwatch", cluster, started, run, fingerprint, "-->"] = words[..] else { return None };

@@ -17,7 +17,7 @@ pub enum Kind {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Repo {
     pub(crate) kind: Kind,
-    /// With no final slash.
+    /// The API's URL, with no final slash.
     pub(crate) api: String,
     /// `OWNER/NAME`; on GitLab also with subgroups, or a project's number.
     pub name: String,

@@ -61,7 +61,7 @@ pub async fn keep_current(
     Err(Error::Unexpected("the comment was deleted each time that keelwatch posted it".to_owned()))
 }
 
-/// The one to keep comes first, by a rule on which racing runs agree.
+/// The comment to keep comes first. Concurrent runs sort the same way, so they agree on it.
 async fn own_comments(
     forge: &Forge,
     pull: u64,

@@ -20,7 +20,7 @@ impl Error {
         matches!(self, Self::Status { code, .. } if *code == wanted)
     }
 
-    /// It may work a moment later. The request that failed may also have taken effect.
+    /// Whether the request may work a moment later. The request that failed may also have taken effect.
     pub fn is_transient(&self) -> bool {
         matches!(self, Self::Transport { .. } | Self::Status { code: 500.., .. })
     }

@@ -1,4 +1,5 @@
-//! HTTP with one deadline, which waits out rate limits and repeats only what is safe to repeat.
+//! An HTTP client with one deadline. It waits for rate limits, and retries only requests that are safe to
+//! repeat.
 
 mod error;
 
@@ -20,7 +21,7 @@ pub use crate::error::Error;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const TRIES: u32 = 4;
-/// What GitHub asks for when it names no time.
+/// GitHub asks clients to wait this long when its response names no time.
 const UNSTATED_WAIT: Duration = Duration::from_secs(60);
 /// Gitea sends all of a pull request's comments at once.
 const MAX_ANSWER_BYTES: usize = 64 << 20;
@@ -44,7 +45,8 @@ pub enum Repeat {
 }
 
 impl Http {
-    /// `extra_cas` is PEM, trusted beside the system's CAs. Every request must end within `timeout` from now.
+    /// `extra_cas` is PEM, trusted in addition to the system's CAs. Every request must end within `timeout`
+    /// from now.
     pub fn new(extra_cas: Option<&str>, timeout: Duration) -> Result<Self, Error> {
         let unusable = |cause: String| Error::Setting(format!("cannot set up TLS: {cause}"));
         let mut roots = RootCertStore::empty();
@@ -94,7 +96,7 @@ impl Http {
                 },
             };
             let may_go_on = match error {
-                // A request that was refused for its rate has had no effect.
+                // A rate-limited request has had no effect, so it is always safe to repeat.
                 Error::RateLimited { wait, .. } => {
                     limits += 1;
                     tracing::info!(
@@ -114,7 +116,7 @@ impl Http {
         }
     }
 
-    /// Waits before another try, if there is to be one.
+    /// Waits before another try. Returns false if there should be no more tries.
     pub async fn back_off(&self, failures: u32) -> bool {
         failures < TRIES && self.wait(Duration::from_millis(250 << failures)).await
     }
@@ -168,7 +170,7 @@ fn rate_limit_wait(
     }
     let number = |name| answer.header(name)?.parse::<i64>().ok();
     let date = |name| Some(jiff::fmt::rfc2822::parse(answer.header(name)?).ok()?.timestamp().as_second());
-    // The server's own clock, since ours may be what is wrong.
+    // This uses the server's clock, because ours may be wrong.
     let from_now = |second: i64| second.saturating_sub(date("date").unwrap_or(now.as_second()));
     let reset = || number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0));
     let stated = number("retry-after").or_else(|| date("retry-after").or_else(reset).map(from_now));

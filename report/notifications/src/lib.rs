@@ -14,7 +14,7 @@ use url::Url;
 
 const MAX_LINES: usize = 15;
 
-/// A URL that is never shown whole, since knowing it is all that it takes to use it.
+/// A URL that is never shown in full, because anyone who knows it can use it.
 #[derive(Clone)]
 pub struct Hook(Url);
 
@@ -38,7 +38,7 @@ pub async fn ping(http: &Http, Hook(url): &Hook) -> Result<(), Error> {
     http.send(http.request(Method::GET, url.clone()), Repeat::Safe).await.map(drop)
 }
 
-/// Replaces the metrics of this cluster and job, so that a finding that is over leaves no series behind.
+/// Replaces the metrics of this cluster and job, so that a resolved finding leaves no series behind.
 pub async fn push_metrics(
     http: &Http,
     Hook(gateway): &Hook,
@@ -53,7 +53,7 @@ pub async fn push_metrics(
     http.send(request, Repeat::Safe).await.map(drop)
 }
 
-/// It is not repeated here: a failure is left for the next run.
+/// The request is not retried here. After a failure, the next run sends the notification.
 pub async fn notify(http: &Http, Hook(url): &Hook, run: &Run, news: &News) -> Result<(), Error> {
     let request = http.request(Method::POST, url.clone()).json(&json!({"text": message(run, news)}));
     http.send(request, Repeat::Unsafe).await.map(drop)
@@ -80,7 +80,8 @@ fn message(run: &Run, News { started, ended }: &News) -> String {
     lines.join("\n")
 }
 
-/// Slack mentions and links with `<…>`. Its imitators also do with `@name` and `[…](…)`.
+/// Escapes mentions and links. Slack uses `<…>` for them, and Slack-compatible servers also use `@name` and
+/// `[…](…)`.
 fn inert(text: &str) -> String {
     let escaped =
         printable(&clipped(text, 400)).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");

@@ -63,7 +63,7 @@ pub fn differs(cluster_status: &ClusterStatus) -> bool {
 }
 
 impl Reviewer<'_> {
-    /// One cluster's trouble does not keep the others from their review.
+    /// An error for one cluster does not stop the review of the others.
     pub async fn review_all(&self, statuses: &[ClusterStatus]) -> Result<()> {
         let mut troubles = Vec::new();
         for cluster_status in statuses {
@@ -166,7 +166,7 @@ fn proposal(cluster_status: &ClusterStatus, sections: &[Section], folder: &str, 
     Change { files: files.collect(), removed: [folder.to_owned()].into(), message: format!("{title}\n") }
 }
 
-/// Holds no text from the cluster.
+/// The title contains no text from the cluster.
 fn title(cluster_status: &ClusterStatus) -> String {
     let accepted = cluster_status.baseline.clone().unwrap_or_default();
     let proposed = &cluster_status.proposed;

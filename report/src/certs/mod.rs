@@ -57,7 +57,7 @@ pub fn section(latest: &Run) -> Result<Section, Error> {
     })
 }
 
-/// The most urgent, up to `rows`.
+/// Lists the most urgent certificates, up to `rows`.
 pub fn table(data: &CertsData, rows: usize) -> Table {
     let row = |own: &CertificateRecord| {
         let days = own.days_left(data.at);
@@ -89,7 +89,8 @@ pub fn by_urgency(data: &CertsData) -> Vec<&CertificateRecord> {
     all
 }
 
-/// Its common name, with the node or object that tells it from others of that name.
+/// Returns the common name, with the node or object that distinguishes it from other certificates with that
+/// name.
 fn short_name(own: &CertificateRecord) -> String {
     let name = own.name().rsplit_once("CN=").map_or(own.name(), |(_, name)| name);
     let place = own.found_in.first().map_or(Vec::new(), |place| place.split('/').collect());

@@ -20,7 +20,7 @@ const INDENT: i32 = 26;
 struct Row {
     depth: i32,
     text: String,
-    /// With its end date. `None` for a line that is not a certificate.
+    /// The status and the expiry date. It is `None` for a line that is not a certificate.
     status: Option<(Status, String)>,
 }
 

@@ -19,7 +19,7 @@ use crate::{
     zones,
 };
 
-/// More rows than this stop being a picture. The table has them all.
+/// A chart with more rows than this is unreadable. The table has all rows.
 const CHARTED_ROWS: usize = 24;
 
 /// One clock.

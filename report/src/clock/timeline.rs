@@ -1,4 +1,4 @@
-//! Offsets over time: the range of all nodes, and a line for each of the few that strayed furthest.
+//! Offsets over time: the range of all nodes, and a line for each of the few nodes with the largest offsets.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -32,7 +32,7 @@ impl Trend {
         self.0.extend(Digest::of(run).map(|digest| ((run.started, run.run.clone()), digest)));
     }
 
-    /// `None` until there are two runs.
+    /// Returns `None` until there are two runs.
     pub fn chart(&self, limits: Option<Limits>) -> Result<Option<String>, Error> {
         chart(&Vec::from_iter(self.0.iter().map(|((started, _), digest)| (*started, digest))), limits)
     }
@@ -50,7 +50,7 @@ impl Digest {
         let offsets = || nodes.iter().map(|node| node.offset.offset_ms);
         let range = [offsets().min()?, offsets().max()?];
         nodes.sort_by_key(|node| Reverse(certain_distance(node.offset)));
-        // Not `into_iter`, whose `collect` would keep the room of all nodes for every run.
+        // This avoids `into_iter`, whose `collect` would keep the capacity for all nodes in every run.
         let furthest = nodes.iter().take(NODES_KEPT).map(|node| (node.name.clone(), node.offset)).collect();
         Some(Self { range, furthest })
     }

@@ -1,4 +1,4 @@
-//! A cluster's standing as Markdown: the verdict, then what is new, and the rest folded.
+//! A cluster's status as Markdown: the verdict, then new findings, then the rest in collapsed sections.
 
 mod text;
 
@@ -39,7 +39,7 @@ struct Group {
 }
 
 struct Row {
-    /// The lowest are dropped first.
+    /// Rows with the lowest priority are dropped first.
     worth: (Option<Severity>, bool),
     text: String,
 }
@@ -49,12 +49,12 @@ impl Summary {
         Self::judged(cluster_status, report_url, &|_| true)
     }
 
-    /// The verdict on a change, which is not to blame for what the baseline has.
+    /// Summarises a pull request. Findings that are already in the baseline do not count against it.
     pub fn of_what_is_new(cluster_status: &ClusterStatus, report_url: Option<&str>) -> Self {
         Self::judged(cluster_status, report_url, &|item| cluster_status.is_new(item))
     }
 
-    /// Findings that are shown and decide nothing.
+    /// Adds findings that are shown but do not affect the verdict.
     pub fn add_advice(&mut self, advice: &ClusterStatus) {
         let jobs = advice.runs.iter().filter(|run| run.is_audit());
         let jobs = Vec::from_iter(
@@ -87,7 +87,7 @@ impl Summary {
         summary
     }
 
-    /// What merging `cluster_status.proposed` would accept.
+    /// Summarises what merging `cluster_status.proposed` would accept.
     pub fn for_review(cluster_status: &ClusterStatus, report_url: Option<&str>) -> Self {
         let accepted = cluster_status.baseline.clone().unwrap_or_default();
         let proposed = &cluster_status.proposed;

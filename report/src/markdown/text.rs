@@ -1,10 +1,12 @@
-//! Text from a cluster as Markdown that can only ever be read: no markup, link, mention or quick action.
+//! Escapes text from a cluster, so that Markdown shows it literally: no markup, link, mention or quick
+//! action.
 
 use keelwatch_results::text::{clipped, printable};
 
 /// No row may crowd out the others.
 const MAX_CHARS: usize = 1_000;
-/// Forges look for mentions and references after they have undone escapes, so those need a break within them.
+/// Forges look for mentions and references after removing escapes, so those are broken up with a zero-width
+/// space.
 const BREAK: char = '\u{200b}';
 
 /// It has no line break, so it can start no block or quick action unless it is put first on a line.
@@ -23,16 +25,16 @@ pub fn plain(text: &str) -> String {
     out
 }
 
-/// Not for a table's cell, where a `|` would end it.
+/// Do not use this in a table cell, where a `|` would end the cell.
 pub fn code(text: &str) -> String {
     let text = printable(&clipped(text, MAX_CHARS)).replace('`', "'").replace('@', &format!("@{BREAK}"));
     if text.trim().is_empty() { String::new() } else { format!("`{text}`") }
 }
 
-/// Our own wording, in which commands stand between backticks.
+/// Formats keelwatch's own text, in which commands are between backticks.
 pub fn with_code(text: &str) -> String {
     let parts: Vec<_> = text.split('`').collect();
-    // Spans that touched would be read as one with a double backtick in it.
+    // Adjacent code spans would be read as one span with a double backtick in it.
     if parts.len() % 2 == 0 || text.len() > MAX_CHARS || text.contains("``") {
         return plain(text);
     }

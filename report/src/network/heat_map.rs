@@ -23,7 +23,7 @@ use crate::{
 const SIDE: f64 = 280.0;
 /// With more nodes, a cell stands for several and shows the worst of them.
 const MAX_CELLS: usize = 100;
-/// With more, only zones and the nodes that findings name are labelled.
+/// With more nodes, only zones and the nodes that findings name are labelled.
 const MAX_LABELS: usize = 20;
 const LABEL_SPACING: f64 = 12.0;
 const LABEL_CHARS: usize = 16;
@@ -54,7 +54,7 @@ pub struct Layout {
 #[derive(Serialize)]
 struct HeatMap<'a> {
     title: &'a str,
-    /// Of the square, and of the room for labels beside it, in pixels.
+    /// The size of the square, and of the margin for labels next to it, in pixels.
     side: f64,
     margin: usize,
     cells: usize,
@@ -88,7 +88,7 @@ impl Layout {
         let mut labelled: Vec<_> =
             order.iter().filter(|node| is_small || named.contains_key(&*nodes[**node].name)).collect();
         labelled.sort_by_key(|node| Reverse(named.get(&*nodes[**node].name)));
-        // Each name with the places where it may stand. Zones come last, since they can make way.
+        // Each name has a list of possible positions. Zones are placed last, because their labels can move.
         let of_nodes = labelled.into_iter().map(|node| (host_name(&nodes[*node].name), vec![*node]));
         let of_zones = by_zone.iter().filter(|_| !is_small && zones.len() > 1);
         let of_zones = of_zones

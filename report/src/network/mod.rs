@@ -53,7 +53,7 @@ pub fn section(latest: &Run, aggregate: &Aggregate, filter: &Filter) -> Result<S
     })
 }
 
-/// Of each node that a finding names, alone or as an end of a link.
+/// Returns the status of each node that a finding names, alone or as an end of a link.
 fn node_statuses(run: &Run) -> HashMap<&str, Status> {
     let mut statuses = HashMap::new();
     for finding in &run.findings {

@@ -48,7 +48,7 @@ struct Row {
 }
 
 impl Strips {
-    /// `None` if no edge failed.
+    /// Returns `None` if no edge failed.
     pub fn of(aggregate: &Aggregate) -> Option<Self> {
         let (cells, cell_of_run) = cells(&aggregate.runs);
         let name = |position: u32| &aggregate.names[position as usize];
@@ -108,7 +108,7 @@ impl Strips {
         )
     }
 
-    /// The worst few, for where there can be no table with strips in it.
+    /// Draws the worst few edges, for outputs that cannot show a table with strips.
     pub fn figure(&self) -> Result<Figure, Error> {
         const LEFT: i32 = 430;
         const LENGTH: i32 = WIDTH - LEFT - 10;

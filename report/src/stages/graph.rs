@@ -12,7 +12,7 @@ use crate::{
 const BOX: Point = (186, 46);
 const ROW_HEIGHT: i32 = 76;
 const PER_ROW: usize = 4;
-/// Beside the boxes, for lines that skip rows.
+/// The space next to the boxes, for lines that skip rows.
 const LANE: i32 = 20;
 
 /// Names are safe as they are: a `Name` has no character that means anything inside Mermaid's quotes.

@@ -17,7 +17,7 @@ use crate::{
     section::{Cell, Figure, Section, Table},
 };
 
-/// More boxes than this are no picture.
+/// A graph with more boxes than this is unreadable.
 pub const MAX_DRAWN_STAGES: usize = 80;
 const STEP_ROWS: usize = 2_000;
 

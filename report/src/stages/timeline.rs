@@ -24,7 +24,7 @@ struct Bar {
     state: StepState,
 }
 
-/// `None` if no step has started. One that has not ended is drawn up to `as_of`.
+/// Returns `None` if no step has started. A step that has not ended is drawn up to `as_of`.
 pub fn chart(data: &StagesData, as_of: Timestamp) -> Result<Option<String>, Error> {
     let mut bars: Vec<_> = match data.steps.len() {
         ..=MAX_ROWS => data.steps.iter().filter_map(|step| Bar::of(step.label(), &[step], as_of)).collect(),

@@ -19,7 +19,8 @@ pub fn dated_verdict(run: &Run) -> String {
     format!("{}, at {}\n", verdict(run).trim_end(), run.finished)
 }
 
-/// The latest runs, and what they leave open by not having measured it.
+/// Lists the latest runs, then the earlier findings that are still open because those runs did not measure
+/// them.
 pub fn cluster_status(cluster_status: &ClusterStatus) -> impl Iterator<Item = String> {
     let unmeasured = cluster_status
         .open()

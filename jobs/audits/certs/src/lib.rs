@@ -1,4 +1,5 @@
-//! The certificate audit: gather what each place holds, then decide whether it all fits together.
+//! The certificate audit: reads the certificates in each place, then checks that they are valid and
+//! consistent.
 //!
 //! Only `sources` does I/O. docs/certs.md explains the rules.
 
@@ -26,14 +27,14 @@ pub struct Options {
     pub fail_within: Duration,
     pub warn_within: Duration,
     pub warn_ca_within: Duration,
-    /// The day to ask about, in place of today.
+    /// The time at which to check the certificates. The default is now.
     pub at: Option<Timestamp>,
     pub secrets: bool,
     pub endpoints: Vec<Endpoint>,
     pub node_selector: Option<String>,
 }
 
-/// With a fleet, each node's own files are read too, and the caller removes it afterwards.
+/// With a fleet, each node's files are read too. The caller must remove the fleet afterwards.
 async fn audit_cluster(
     cluster: &Cluster,
     fleet: Option<&Fleet>,
@@ -69,7 +70,7 @@ async fn audit_cluster(
     ))
 }
 
-/// The subjects of the webhooks, APIServices and CRDs whose caBundle has one of `cas`.
+/// Returns the subjects of the webhooks, APIServices and CRDs whose caBundle contains one of `cas`.
 pub async fn bundles_that_hold(cluster: &Cluster, cas: &Bundle) -> Vec<String> {
     let mut seen = Observation::default();
     sources::api::read(cluster, false, &mut seen).await;
@@ -80,7 +81,7 @@ pub async fn bundles_that_hold(cluster: &Cluster, cas: &Bundle) -> Vec<String> {
     BTreeSet::from_iter(holders.map(|cert_source| cert_source.place.subject)).into_iter().collect()
 }
 
-/// Files, endpoints or both, with no cluster.
+/// Audits files, endpoints or both, without a cluster.
 async fn audit_offline(files: &[Source], options: &Options) -> Result<Outcome, String> {
     let started = Timestamp::now();
     let mut seen = sources::files::read(files)?;
@@ -111,7 +112,7 @@ fn conclude(
         asked.iter().chain(&endpoints).filter(|(_, is_on)| *is_on).map(|(name, _)| (*name).to_owned());
     let (findings, data) = verdict::decide(&seen, options, started);
     let Observation { mut measured, cert_sources, .. } = seen;
-    // So that the JSON below can have their memory.
+    // This frees their memory before the JSON below is built.
     drop(cert_sources);
     measured.sort();
     measured.dedup();

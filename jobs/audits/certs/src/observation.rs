@@ -1,4 +1,4 @@
-//! What was seen, as plain data: each place that holds certificates, and what it holds them for.
+//! What the audit read, as plain data: each place that holds certificates, and what it uses them for.
 
 use jiff::Timestamp;
 use keelwatch_node_files::Entry;
@@ -8,7 +8,7 @@ use keelwatch_x509::{Bundle, Certificate, KeyId};
 #[derive(Default)]
 pub struct Observation {
     pub cert_sources: Vec<CertSource>,
-    /// What could not be read.
+    /// Findings for the places that could not be read.
     pub findings: Vec<Finding>,
     pub measured: Vec<String>,
     pub notes: Vec<String>,
@@ -18,16 +18,16 @@ pub struct Observation {
 /// A root CA rotation that has not completed.
 pub struct Rotation {
     pub description: String,
-    /// The CAs that it may have put anywhere. Empty where that is not known.
+    /// The CAs that the rotation may have installed anywhere. It is empty if they are not known.
     pub cas: Bundle,
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct CertLocation {
-    /// Sorts first, so that a finding names the place where the fault can be mended.
+    /// Locations sort by rank first, so that a finding names the best place to fix the problem.
     pub rank: Rank,
     pub subject: String,
-    /// Within the subject, such as a key of a Secret.
+    /// The part of the subject that holds the certificate, such as a key of a Secret.
     pub field: Option<String>,
     pub location: Option<Location>,
 }
@@ -41,7 +41,7 @@ pub enum Rank {
     Served,
     RootConfigMap,
     Object,
-    /// A copy that something else makes, or that is embedded.
+    /// A copy that is generated from another source, or embedded in another file.
     Copy,
 }
 
@@ -49,14 +49,14 @@ pub enum Rank {
 pub struct CertSource {
     pub place: CertLocation,
     pub role: Role,
-    /// For a `Role::Identity`, its own comes first.
+    /// For a `Role::Identity`, the leaf certificate comes first.
     pub certificates: Vec<Certificate>,
     pub key: Option<KeyId>,
     pub family: Option<Family>,
-    /// The CAs that are kept with it, and whether they are known to be its issuer's.
+    /// The CAs stored with the certificate, and whether they are known to be meant as its issuers.
     pub given_cas: Option<(Bundle, bool)>,
     pub renewal: Renewal,
-    /// For what is served: the file that it should come from, and the certificate there.
+    /// For a served certificate, this is the file that it should come from, and the certificate in that file.
     pub on_disk: Option<(String, Certificate)>,
 }
 
@@ -67,16 +67,17 @@ pub enum Role {
     Identity,
     /// CAs to trust.
     Trust,
-    /// The same, in the file that this host's other certificates are issued from.
+    /// CAs to trust, in the file that this host's other certificates are issued from.
     Issuer,
-    /// The same, where a cluster may rightly use a wholly different CA.
+    /// CAs to trust, in a place where a cluster may validly use a completely different CA.
     TrustOrSeparate,
 }
 
-/// Holdings that must agree.
+/// Identifies a group of certificate sources that must agree on their CAs.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Family {
-    /// Empty for the live cluster. Each copy of /etc/kubernetes has its own.
+    /// The pki folder of a copy of /etc/kubernetes, so that each copy is checked separately. It is empty for
+    /// the live cluster.
     pub realm: String,
     pub authority: Authority,
     pub node: Option<String>,
@@ -133,7 +134,8 @@ impl CertLocation {
         Self { field: Some(field.into()), ..self.clone() }
     }
 
-    /// Every cluster has kube-system, so a finding that names it keeps its subject as namespaces come and go.
+    /// Sorts kube-system first. Every cluster has it, so a finding's subject stays the same when other
+    /// namespaces are created or deleted.
     pub fn order(&self) -> (Rank, bool, &str) {
         (self.rank, !self.subject.contains("/kube-system/"), &self.subject)
     }

@@ -36,12 +36,12 @@ impl Bounds {
         self.low.midpoint(self.high)
     }
 
-    /// The least that the value can be from zero.
+    /// The smallest possible distance from zero.
     pub fn at_least(self) -> Micros {
         self.low.max(-self.high).max(0)
     }
 
-    /// The most that the value can be from zero.
+    /// The largest possible distance from zero.
     pub fn at_most(self) -> Micros {
         self.high.max(-self.low)
     }
@@ -51,17 +51,17 @@ impl Bounds {
         (self - other).at_least()
     }
 
-    /// What both allow; or, for intervals that just miss each other, the space between them.
+    /// Returns the intersection. For intervals that do not overlap, it returns the gap between them.
     pub fn meet(self, other: Self) -> Self {
         Self::new(self.low.max(other.low), self.high.min(other.high))
     }
 
-    /// What either allows.
+    /// Returns the smallest interval that contains both.
     pub fn span(self, other: Self) -> Self {
         Self::new(self.low.min(other.low), self.high.max(other.high))
     }
 
-    /// In whole milliseconds, rounded so that it still covers the interval.
+    /// Converts to whole milliseconds, rounded so that the result still covers the interval.
     pub fn to_offset(self) -> Offset {
         let offset_ms = (self.middle() + MILLISECOND / 2).div_euclid(MILLISECOND);
         let reach = (self - Self::exactly(offset_ms * MILLISECOND)).at_most();

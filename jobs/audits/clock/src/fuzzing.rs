@@ -1,4 +1,4 @@
-//! What must hold for any answer from a time server. ci/fuzz calls this.
+//! Properties that must hold for any response from a time server. ci/fuzz calls this.
 
 use crate::{bounds::SECOND, observe::sntp::read_answer};
 

@@ -23,7 +23,7 @@ pub use settings::ClockSettings;
 
 #[derive(Debug, Clone)]
 pub struct Options {
-    /// How long to watch renewals. `None` is one list and no watch.
+    /// How long to watch Lease renewals. With `None`, Leases are listed once and not watched.
     pub watch_time: Option<Duration>,
     pub warn_skew: Duration,
     pub max_skew: Duration,
@@ -36,8 +36,8 @@ pub struct Options {
     pub own_node: Option<String>,
 }
 
-/// With a fleet, agents measure the nodes too, and the caller removes it afterwards.
-/// `progress` is given a short description of each new step.
+/// With a fleet, agents measure the nodes too, and the caller must remove the fleet afterwards. `progress`
+/// receives a short description of each new step.
 async fn audit_cluster(
     cluster: &Cluster,
     fleet: Option<&Fleet>,

@@ -1,6 +1,6 @@
-//! Everything that the audit saw, as plain data. Each time says whose clock it was read from.
+//! Everything that the audit saw, as plain data. The comment on each time says which clock it was read from.
 //!
-//! "The timeline" is the auditor's clock as it stood at the start, carried forward by its monotonic clock.
+//! "The timeline" is the auditor's wall clock at the start of the audit, advanced by its monotonic clock.
 
 use keelwatch_kube::ServedCertificate;
 
@@ -8,20 +8,20 @@ use crate::bounds::{Bounds, Micros};
 
 #[derive(Debug, Clone, Default)]
 pub struct Observation {
-    /// On the timeline.
+    /// `started` and `finished` are on the timeline.
     pub started: Micros,
     pub finished: Micros,
-    /// How far the auditor's wall clock had left the timeline by the end.
+    /// The difference between the auditor's wall clock and the timeline at the end of the audit.
     pub auditor_step: Micros,
     pub probes: Vec<DateProbe>,
     pub nodes: Vec<Node>,
-    /// On the timeline, just after the nodes were listed.
+    /// The time on the timeline just after the nodes were listed.
     pub nodes_listed: Micros,
-    /// For how long a renewal would certainly have been seen.
+    /// The length of the period in which no renewal could have been missed.
     pub watched_for: Micros,
     pub ntp: Option<NtpAnswer>,
     pub linkerd_allowance: Option<Micros>,
-    /// Set when the certificate's dates kept the audit out, so that there are no nodes.
+    /// This is set when the certificate's dates made TLS fail. There are then no nodes.
     pub certificate: Option<ServedCertificate>,
     pub notes: Vec<String>,
 }
@@ -31,14 +31,14 @@ pub struct Observation {
 pub struct DateProbe {
     pub sent: Micros,
     pub received: Micros,
-    /// Truncated to a second.
+    /// The header's value, which is truncated to a second.
     pub date: Micros,
 }
 
 #[derive(Debug, Clone)]
 pub struct NtpAnswer {
     pub server: String,
-    /// The server's clock less the timeline, or why there is no answer.
+    /// The server's clock minus the timeline, or the reason why there is no answer.
     pub offset: Result<Bounds, String>,
 }
 
@@ -47,15 +47,15 @@ pub struct Node {
     pub name: String,
     pub zone: Option<String>,
     pub control_plane: bool,
-    /// By the API server's clock.
+    /// The creation time, by the API server's clock.
     pub created: Option<Micros>,
     pub being_removed: bool,
-    /// The node controller has given up hearing from it: Ready is Unknown.
+    /// The node controller has stopped hearing from the node, so Ready is Unknown.
     pub silent: bool,
-    /// By the node's clock, truncated to a second.
+    /// The last Ready heartbeat, by the node's clock and truncated to a second.
     pub heartbeat: Option<Micros>,
     pub lease: Option<Lease>,
-    /// Its clock less the API server's, as an agent on it measured that.
+    /// The node's clock minus the API server's, as measured by an agent on the node.
     pub by_agent: Option<Bounds>,
 }
 
@@ -64,18 +64,18 @@ pub struct Lease {
     pub duration: Micros,
     /// Oldest first, and never empty.
     pub renewals: Vec<Renewal>,
-    /// On the timeline: when the last renewal was last known to be the newest.
+    /// The latest time on the timeline at which the last renewal was known to be the newest.
     pub checked: Micros,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Renewal {
-    /// By the node's clock, just before it sent the write.
+    /// The node's clock just before it sent the write.
     pub stamped: Micros,
-    /// By the API server's clock as it took the write, truncated to a second.
+    /// The API server's clock when it accepted the write, truncated to a second.
     pub written: Option<Micros>,
-    /// On the timeline.
+    /// When the auditor saw the renewal, on the timeline.
     pub seen: Micros,
-    /// Seen as it happened, and not in a list or a backlog.
+    /// The renewal was seen as it happened, not in a list or a backlog.
     pub live: bool,
 }

@@ -18,11 +18,11 @@ const BUNDLE: &str = "ca-bundle.crt";
 
 pub struct Homes<'a> {
     pub linkerd: &'a str,
-    /// Where cert-manager's Issuer looks for the Secret.
+    /// The namespace in which cert-manager's Issuer looks for the Secret.
     pub anchor: &'a str,
 }
 
-/// What the cluster has now.
+/// The trust anchor and bundle that the cluster has now.
 pub struct Present {
     pub anchor: Option<Authority>,
     roots: Option<Bundle>,
@@ -46,7 +46,7 @@ pub fn generate(lifetime: Duration) -> Result<Authority, String> {
     )
 }
 
-/// PEM of the certificate and its key, or the Secret as `kubectl get -o yaml` printed it.
+/// Accepts the certificate and its key as PEM, or the Secret as `kubectl get -o yaml` prints it.
 pub fn from_backup(bytes: &[u8]) -> Result<Authority, String> {
     let secret = text::decode(bytes)
         .and_then(|text| manifests::only_document(&text))
@@ -84,7 +84,7 @@ impl Present {
         })
     }
 
-    /// Why `anchor` cannot be the cluster's.
+    /// Returns the reason why `anchor` cannot be used in this cluster, if there is one.
     pub fn objection_to(&self, anchor: &Authority) -> Option<String> {
         let own = anchor.certificate();
         match (self.anchor.as_ref().map(Authority::certificate), &self.roots) {
@@ -100,7 +100,7 @@ impl Present {
         }
     }
 
-    /// Creates what is missing, the Secret first. Gives the subjects of what it made.
+    /// Creates the objects that are missing, the Secret first. Returns the subjects of those that it created.
     pub async fn complete_with(
         &self,
         anchor: &Authority,

@@ -19,7 +19,7 @@ pub struct Version {
 
 pub struct Config {
     pub version: Option<String>,
-    /// `None` where neither the version nor the values are known.
+    /// This is `None` if neither the version nor the Helm values are known.
     pub native_sidecars: Option<bool>,
     pub opaque: Ports,
     pub skip_inbound: Ports,

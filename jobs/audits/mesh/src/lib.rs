@@ -26,13 +26,13 @@ use crate::objects::Objects;
 #[derive(Debug, Clone)]
 pub struct Options {
     pub linkerd_namespace: String,
-    /// In place of what the input says.
+    /// Overrides the Linkerd version found in the input.
     pub version: Option<Version>,
-    /// For manifests that name none.
+    /// The namespace for manifests that do not set one.
     pub default_namespace: String,
     pub keep_monitoring_out: bool,
     pub skip_outbound_443: bool,
-    /// The day on which to judge certificates, in place of today.
+    /// The time at which to check certificates. The default is now.
     pub at: Option<Timestamp>,
 }
 
@@ -42,7 +42,7 @@ async fn audit_cluster(cluster: &Cluster, options: &Options) -> anyhow::Result<O
     Ok(conclude(&objects, "api", options, Timestamp::now() + cluster.clock_correction().await))
 }
 
-/// Also gives whether there was anything to judge.
+/// Also returns whether the files contained anything to check.
 pub fn audit_files(sources: &[Source], options: &Options) -> (Outcome, bool) {
     let objects = sources::files::read(sources, options);
     let mut outcome = conclude(&objects, Scope::FILES, options, Timestamp::now());

@@ -6,7 +6,7 @@ use std::{fmt, ops::RangeInclusive};
 pub struct Ports(Vec<RangeInclusive<u16>>);
 
 impl Ports {
-    /// With the items that are neither a port, a range nor a name that `resolve` knows.
+    /// Also returns the invalid items: those that are not a port, a range or a name that `resolve` knows.
     pub fn read(text: &str, resolve: &dyn Fn(&str) -> Option<u16>) -> (Self, Vec<String>) {
         let mut ports = Vec::new();
         let mut bad = Vec::new();
@@ -49,11 +49,11 @@ impl fmt::Display for Ports {
 
 pub struct Protocol {
     pub name: &'static str,
-    /// In the name of a port or an image.
+    /// Words that identify the protocol in the name of a port or an image.
     words: &'static [&'static str],
-    /// That nothing else is likely to use. The first is its default.
+    /// Ports that nothing else is likely to use. The first is the protocol's default.
     own_ports: &'static [u16],
-    /// That are its only in its own image.
+    /// Ports that mean this protocol only when the image is the protocol's own server.
     shared_ports: &'static [u16],
     /// The client sends nothing at first, so each connection waits for detection to give up.
     pub server_speaks_first: bool,
@@ -91,13 +91,13 @@ static PROTOCOLS: [Protocol; 14] = [
     protocol("Elasticsearch's transport", &[], &[9300], &[]),
 ];
 
-/// Beside a protocol's name, these still mean that protocol.
+/// These words can appear next to a protocol's name without changing its meaning.
 const PLAIN_WORDS: [&str; 20] = [
     "tcp", "tls", "port", "server", "client", "db", "main", "primary", "replica", "cluster", "bus", "gossip",
     "broker", "internal", "external", "native", "xtradb", "stack", "eclipse", "cp",
 ];
 
-/// In a port's name, these outweigh all else.
+/// A port whose name has one of these words is HTTP, whatever its number or image.
 const HTTP_WORDS: [&str; 20] = [
     "http",
     "http2",
@@ -129,13 +129,13 @@ pub fn is_called_http(name: &str) -> bool {
     words(name).any(|word| HTTP_WORDS.contains(&word))
 }
 
-/// `redis` for `registry.example.com:5000/library/redis:7`.
+/// Returns `redis` for `registry.example.com:5000/library/redis:7`.
 pub fn image_name(image: &str) -> &str {
     image.split('@').next().and_then(|name| name.rsplit('/').next()?.split(':').next()).unwrap_or_default()
 }
 
 impl Protocol {
-    /// Only the protocol or its server itself: `kafka-connect` and `mongo-express` are something else.
+    /// Matches only the protocol or its server. `kafka-connect` and `mongo-express` are different programs.
     pub fn named(name: &str) -> Option<&'static Self> {
         let is_a_protocol = |word: &str| PROTOCOLS.iter().any(|protocol| protocol.words.contains(&word));
         let is_plain = words(name)

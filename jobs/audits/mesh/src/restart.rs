@@ -45,7 +45,8 @@ impl Serialize for RestartState {
     }
 }
 
-/// No namespace means all of them. With `only_stale`, an audit with those options picks the workloads.
+/// An empty `namespaces` means all namespaces. With `only_stale`, an audit with those options selects the
+/// workloads.
 pub async fn plan(
     cluster: &Cluster,
     namespaces: &[String],

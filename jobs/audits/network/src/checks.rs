@@ -22,7 +22,7 @@ pub struct Spec {
     pub from: Network,
     pub aim: Aim,
     pub period: Duration,
-    /// Its period grows with the number of hosts, to spare what it probes.
+    /// The period grows with the number of hosts, to limit the load on the destination.
     pub scale_period: bool,
 }
 
@@ -34,9 +34,9 @@ pub enum Aim {
 
 #[derive(Debug, Clone)]
 pub enum Wanted {
-    /// The API server by its Service.
+    /// The API server, through its Service.
     ApiInternal,
-    /// The same, by a short name that needs the search path.
+    /// The API server's Service, by a short name that needs the DNS search path.
     ApiShortName,
     ApiExternal,
     /// The Service in front of the agents.
@@ -58,7 +58,7 @@ pub struct Endpoint {
 }
 
 impl Checks {
-    /// NWPD's default jobs under their IDs, with ping, and what only keelwatch checks.
+    /// Returns NWPD's default jobs with their IDs, plus ping and the checks that only keelwatch has.
     pub fn standard(period: Duration, scale_period: bool) -> Self {
         let mut specs = Vec::new();
         let mut add = |id: String, check, from, aim: Aim| {
@@ -99,7 +99,8 @@ impl Checks {
         Self::around(specs, None)
     }
 
-    /// Adds to NWPD's kinds of job: UDP beside each TCP mesh, a ClusterIP, and DNS by the search path.
+    /// Adds keelwatch's checks to NWPD's jobs: UDP for each TCP mesh, a ClusterIP, and DNS through the search
+    /// path.
     pub(crate) fn around(mut specs: Vec<Spec>, max_peers: Option<usize>) -> Self {
         let beside = |spec: &Spec| match (&spec.aim, spec.check, spec.from) {
             (Aim::Hosts(Mesh { port: None, network, family }), Check::Tcp, from) => {
@@ -133,7 +134,7 @@ impl Checks {
         Self { specs, max_peers }
     }
 
-    /// From both networks. A name goes into NWPD's own lookup job, where there is one.
+    /// Probes the endpoint from both networks. A DNS name is added to NWPD's lookup job, if there is one.
     pub fn add_endpoint(&mut self, endpoint: &Endpoint, period: Duration, scale_period: bool) {
         for from in [Network::Host, Network::Pod] {
             let id = match endpoint.check {
@@ -183,7 +184,7 @@ impl Endpoint {
         }
     }
 
-    /// CAs to trust beside the system's.
+    /// Sets CAs to trust in addition to the system's.
     pub fn trusting(self, ca_pem: Option<String>) -> Self {
         Self { ca_pem, ..self }
     }
@@ -227,7 +228,7 @@ impl FromStr for Endpoint {
                 let statuses =
                     statuses.map_or(Some(Vec::new()), |list| list.split('+').map(status).collect());
                 let statuses = statuses.ok_or_else(|| bad("must end in statuses such as #200+401"))?;
-                // The query may hold a token, so it is sent but is no part of the name.
+                // The query may contain a token, so it is sent but left out of the name.
                 let name = format!("{name}{}", uri.path().trim_end_matches('/'));
                 let path = uri.path_and_query().map_or("/", |path| path.as_str()).to_owned();
                 Self { path, statuses, ..Self::new(Check::Https, &name, host, port.unwrap_or(443)) }

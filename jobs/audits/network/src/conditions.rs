@@ -15,7 +15,7 @@ const CONDITIONS: [(Network, &str); 2] =
 struct Change<'a> {
     node: &'a Node,
     condition: &'static str,
-    /// `None` clears it.
+    /// `None` clears the condition.
     problem: Option<&'a str>,
 }
 
@@ -38,7 +38,7 @@ pub async fn update(
     first_error.map_or(Ok(()), Err)
 }
 
-/// A condition is cleared only on a network of a node that this sweep did measure.
+/// A condition is cleared only if this sweep measured that network of that node.
 fn changes<'a>(nodes: &'a [Node], sweep: &Sweep, verdict: &'a [Explained]) -> Vec<Change<'a>> {
     let mut changes = Vec::new();
     for node in nodes {

@@ -1,4 +1,4 @@
-//! What must hold for any file of NWPD's, or of peers. ci/fuzz calls these.
+//! Properties that must hold for any NWPD file or peers file. ci/fuzz calls these.
 
 use serde_json::json;
 
@@ -8,7 +8,7 @@ use crate::{
     parse_peers,
 };
 
-/// Damage costs nothing before it.
+/// Damage in a file must not affect the records before it.
 pub fn records(bytes: &[u8]) {
     let read = |file| {
         let mut seen = Vec::new();
@@ -23,7 +23,7 @@ pub fn records(bytes: &[u8]) {
     }
 }
 
-/// A job has something to check, or a complaint that names it.
+/// A job must have something to check, or produce an error that names it.
 pub fn command_line(text: &str) {
     let job = json!({"podNetwork": {"jobs": [{"jobID": "j", "args": Vec::from_iter(text.split(' '))}]}});
     match read_config(serde_json::from_value(job).expect("any words are a job"), "", None) {
@@ -34,7 +34,8 @@ pub fn command_line(text: &str) {
     }
 }
 
-/// A host has an address and a name that is one part of a subject. A complaint starts with a line of the file.
+/// Each host must have an address, and a name that can be one part of a subject. An error must start with a
+/// line number in the file.
 pub fn peers(text: &str) {
     match parse_peers(text, 1) {
         Ok(peers) => assert!(peers.iter().all(|peer| !peer.addresses.is_empty() && !peer.name.contains('/'))),

@@ -37,18 +37,18 @@ pub struct Options {
     /// Sets of nodes that are not meant to reach the others.
     pub isolated: Vec<Pool>,
     pub host_network: bool,
-    /// The API server's address from outside, if it is not to be looked up.
+    /// The API server's external address. If it is not set, it is looked up.
     pub api_server: Option<Endpoint>,
-    /// For each step of a probe.
+    /// The timeout for each step of a probe.
     pub timeout: Duration,
-    /// For how long a failure may still be a new pod's network coming up.
+    /// How long to ignore failures while the network of a new pod comes up.
     pub warm_up: Duration,
-    /// For how long to repeat rounds. Zero is one round.
+    /// How long to repeat rounds. Zero means one round.
     pub duration: Duration,
     pub max_latency: Duration,
     pub all_pairs: bool,
     pub node_conditions: bool,
-    /// Turns the ring on which peers are sampled.
+    /// Shuffles the ring from which peers are sampled.
     pub seed: u64,
 }
 

@@ -9,7 +9,7 @@ use crate::tally::Tally;
 /// A position in `Sweep::hosts`.
 pub type HostId = u32;
 
-/// One of a host's two places on the network.
+/// One of a host's two agents: on the host network or the pod network.
 pub type End = (HostId, Network);
 
 pub const CLUSTER_DNS: &str = "cluster-dns";
@@ -22,7 +22,7 @@ pub struct Sweep {
     /// Why there are no agents on the host network, if they were wanted.
     pub host_network_refused: Option<String>,
     pub rounds: u32,
-    /// How many peers each host probed, and the order of the ring, if not all.
+    /// If peers were sampled, this is how many each host probed, and the order of the ring.
     pub ring: Option<(usize, Vec<HostId>)>,
     pub warm_up: Duration,
     pub notes: Vec<String>,
@@ -37,7 +37,7 @@ pub struct Host {
     pub warm_up: Option<Duration>,
 }
 
-/// A host, or one of its agents, that the sweep lacks.
+/// A host, or one of its agents, that the sweep did not cover.
 #[derive(Debug, Clone)]
 pub struct Gap {
     pub host: String,
@@ -48,9 +48,9 @@ pub struct Gap {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GapKind {
-    /// It left or joined during the sweep, which is no fault.
+    /// The node left or joined during the sweep, which is not a fault.
     Churn,
-    /// Its peers probed it, but it could not be told to probe them.
+    /// The agent's peers probed it, but keelwatch could not send it tasks.
     Deaf,
     Absent,
 }
@@ -76,7 +76,7 @@ pub enum Destinations {
 pub struct Mesh {
     pub network: Network,
     pub family: Family,
-    /// A port of the host's own, when the destination is not its agent.
+    /// Another port on the host, when the destination is not the host's agent.
     pub port: Option<u16>,
 }
 
@@ -90,15 +90,15 @@ pub enum Family {
 #[derive(Debug, Clone, Default)]
 pub struct Target {
     pub name: String,
-    /// What a finding calls it. Several checks of one thing share this.
+    /// The name used in findings. Several checks of the same endpoint share it.
     pub subject: String,
-    /// `None` in an import.
+    /// This is `None` for imported records.
     pub task: Option<keelwatch_agent::protocol::Task>,
-    /// Where it is served from, as far as that is known.
+    /// The places that serve the endpoint, as far as they are known.
     pub backends: Vec<End>,
-    /// It is known to have nothing ready behind it.
+    /// The endpoint is known to have no ready backend.
     pub has_no_backend: bool,
-    /// We found the name ourselves, so it is no fault if agents cannot resolve it.
+    /// keelwatch discovered the name itself, so it is not a fault if agents cannot resolve it.
     pub discovered: bool,
 }
 

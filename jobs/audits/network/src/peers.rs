@@ -11,7 +11,7 @@ pub struct Peer {
     pub name: String,
     /// Hosts and ports. The first address of each family is probed.
     pub addresses: Vec<(String, u16)>,
-    /// Where it takes orders, if that is not its first address.
+    /// The address on which the agent accepts tasks, if that is not its first address.
     pub control: Option<(String, u16)>,
     pub zone: Option<String>,
     pub pool: Option<String>,

@@ -1,4 +1,4 @@
-//! Who probes what. Pure.
+//! Decides which agent probes what. It does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ const SAMPLED_PEERS: usize = 32;
 const PERIOD_GROWTH: f64 = 0.6;
 
 pub struct Peers {
-    /// For each host, those that it probes, in the order in which it does.
+    /// For each host, the hosts that it probes, in order.
     pub of: Vec<Vec<HostId>>,
     pub ring: Option<(usize, Vec<HostId>)>,
 }
@@ -75,13 +75,13 @@ pub fn plan(
             edges,
         }
     };
-    // A family or an address that the cluster lacks leaves a job with nothing to do, which is no fault.
+    // A job has no edges if the cluster lacks its address family or address. That is not a fault.
     let jobs = options.checks.specs.iter().map(job).filter(|job| !job.edges.is_empty()).collect();
     Sweep { hosts: hosts.to_vec(), jobs, ring: peers.ring, ..Default::default() }
 }
 
-/// Each pool is shuffled into a ring, and each host takes those that follow it. So all are probed equally often,
-/// and none by everybody at the same moment.
+/// Each pool is shuffled into a ring, and each host probes the hosts that follow it. So all hosts are probed
+/// equally often, and no host is probed by all others at the same moment.
 pub fn choose_peers(hosts: &[Host], limit: Option<usize>, seed: u64) -> Peers {
     let limit = limit.unwrap_or(if hosts.len() > ALL_PAIRS_UP_TO { SAMPLED_PEERS } else { usize::MAX });
     let mut order: Vec<HostId> = (0..hosts.len() as HostId).collect();

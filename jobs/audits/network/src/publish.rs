@@ -1,4 +1,5 @@
-//! A sweep and its verdict as a result: small enough for Git, with the evidence of every finding. Pure.
+//! Turns a sweep and its verdict into a result that is small enough for Git and has the evidence for every
+//! finding. It does no I/O.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -18,7 +19,7 @@ use crate::{
     tally::State,
 };
 
-/// A sweep with no more edges than this has them all in full: that is about six nodes.
+/// A sweep with at most this many edges stores them all in full. That is about six nodes.
 const ALL_EDGES_UP_TO: usize = 500;
 const MAX_EDGES: usize = 400;
 const MIN_EVIDENCE: usize = 2;
@@ -129,7 +130,7 @@ fn sorted(values: impl Iterator<Item = u32>) -> Vec<u32> {
     values
 }
 
-/// The findings share the room evenly, and what they leave goes to the other edges that were not clean.
+/// The findings share the space evenly. Any space left goes to the other edges that failed or were degraded.
 fn choose_edges(sweep: &Sweep, verdict: &[Explained]) -> (Vec<EdgeRef>, Vec<Evidence>) {
     let with_edges = || verdict.iter().filter(|explained| !explained.edges.is_empty());
     let share = (MAX_EDGES * 3 / 4 / with_edges().count().max(1)).max(MIN_EVIDENCE);

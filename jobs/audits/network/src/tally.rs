@@ -1,4 +1,4 @@
-//! What is kept of one edge's probes.
+//! The accumulated results of one edge's probes.
 
 use keelwatch_agent::protocol::ProbeFailure;
 use keelwatch_results::network::{EdgeStatus, ErrorClass};
@@ -20,7 +20,7 @@ pub enum State {
     #[default]
     NotRun,
     Ok,
-    /// It failed, but was not tried often enough to be believed alone.
+    /// The edge failed, but was not tried often enough to count without other evidence.
     Suspect,
     /// It failed on every try of some round.
     Failed,
@@ -41,13 +41,13 @@ pub struct Problem {
 /// One try's verdict: its latency, or what was wrong.
 pub type Try = Result<Option<u32>, ProbeFailure>;
 
-/// The probe got through, only not well.
+/// Whether the probe got through, although slowly or after a retry.
 fn is_mild(class: ErrorClass) -> bool {
     matches!(class, ErrorClass::Slow | ErrorClass::Retried)
 }
 
 impl Tally {
-    /// Adds one round: tries up to the first that was good. `enough` of them failing is a failure.
+    /// Adds one round's tries, which end at the first success. The edge has failed if `enough` tries failed.
     pub fn add_round(&mut self, tries: &[Try], enough: usize, now: i64) {
         let failures = || tries.iter().filter_map(|tried| tried.as_ref().err());
         if let Some(failure) = failures().find(|failure| failure.class == ErrorClass::CouldNotRun) {
@@ -64,7 +64,8 @@ impl Tally {
             Err(_) if tries.len() >= enough => State::Failed,
             Err(_) => State::Suspect,
         };
-        // One slow try is the agent being busy. And one timeout among slow tries does not make the path dead.
+        // One slow try may only mean that the agent was busy. One timeout among slow tries does not mean that
+        // the path is down.
         let worth_noting =
             || failures().filter(|failure| state != State::Ok || failure.class != ErrorClass::Slow);
         if let Some(failure) =
@@ -101,7 +102,7 @@ impl Tally {
         self.problem.as_ref().map(|problem| problem.failure.class)
     }
 
-    /// No round failed outright, but too many first tries did for chance.
+    /// Whether too many first tries failed to be chance, although no round failed completely.
     pub fn is_flaky(&self) -> bool {
         self.state == State::Ok && self.failed >= 3 && self.failed * 20 >= self.observations
     }

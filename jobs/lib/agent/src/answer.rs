@@ -23,12 +23,13 @@ use crate::{
 };
 
 const CONNECTION_TIME: Duration = Duration::from_secs(30);
-/// Past this the oldest is closed, so idle connections cannot keep a real peer out.
+/// Above this limit the oldest connection is closed, so idle connections cannot block a real peer.
 const MAX_CONNECTIONS: usize = 512;
 const MAX_COORDINATORS: usize = 8;
 const MARKS_PER_GENERATION: usize = 20_000;
 
-/// How many datagrams came with each recent mark. It shows which way a broken path loses packets.
+/// Counts the datagrams received with each recent mark. This shows in which direction a broken path loses
+/// packets.
 #[derive(Default)]
 pub struct Heard(Mutex<[HashMap<Mark, u16>; 2]>);
 
@@ -65,7 +66,7 @@ pub async fn connections(listener: TcpListener, shared: Arc<Shared>) {
                     }
                     oldest_first.push(answering.spawn(timeout(CONNECTION_TIME, answer(stream, shared.clone()))));
                 }
-                // Out of descriptors, most likely. Some will be free soon.
+                // The process has probably run out of file descriptors. Some will be free soon.
                 Err(_) => sleep(Duration::from_millis(20)).await,
             },
             Some(answered) = answering.join_next() => {
@@ -78,7 +79,7 @@ pub async fn connections(listener: TcpListener, shared: Arc<Shared>) {
     }
 }
 
-/// Returns the stream if it is a coordinator's that has proved itself.
+/// Returns the stream if it belongs to a coordinator that has proved that it has the key.
 async fn answer(mut stream: TcpStream, shared: Arc<Shared>) -> io::Result<Option<TcpStream>> {
     let config = &shared.config;
     stream.set_nodelay(true)?;
@@ -86,7 +87,7 @@ async fn answer(mut stream: TcpStream, shared: Arc<Shared>) -> io::Result<Option
     stream.read_exact(&mut bytes).await?;
     let Some(greeting) = Greeting::decode(&bytes) else { return Ok(None) };
     let has_key = greeting.was_made_with(&config.key, &bytes);
-    // A stranger learns only that this is an agent with another key.
+    // A client without the key learns only that this is an agent with a different key.
     let name = if has_key { config.name.as_str() } else { "" };
     stream.write_all(&wire::encode_identity(name, greeting.nonce, &config.key)).await?;
     match greeting.purpose {
@@ -110,7 +111,7 @@ async fn exchange_payloads(stream: &mut TcpStream, greeting: Greeting) -> io::Re
 }
 
 async fn execute(mut stream: TcpStream, shared: Arc<Shared>) {
-    // A coordinator that vanished would otherwise hold its place for ever.
+    // Without keepalive, a coordinator that disappeared would keep its connection slot for ever.
     let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
     let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive);
     let (from, to) = stream.split();
@@ -129,7 +130,7 @@ pub async fn datagrams(socket: UdpSocket, shared: Arc<Shared>) {
             && !request.is_reply
         {
             let reply = Datagram { is_reply: true, time_us: now_us(), ..request };
-            // A reply that cannot be sent is loss, which is for the sender to count.
+            // A reply that cannot be sent is packet loss, which the sender counts.
             let _ = socket.send_to(&reply.encode(&tag), peer).await;
             shared.heard.note(request.mark);
         }

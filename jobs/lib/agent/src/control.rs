@@ -1,4 +1,4 @@
-//! Doing what the coordinator asks.
+//! Runs the tasks that the coordinator sends.
 
 use std::{io, time::Duration};
 

@@ -1,5 +1,4 @@
-//! A relay that stands in front of an agent and misbehaves as a network would, with no need for root.
-//! The demo and the tests use it.
+//! A relay in front of an agent that simulates network faults without root. The demo and the tests use it.
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -20,13 +19,14 @@ const RELAY_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Default)]
 pub struct Faults {
-    /// Everything from these senders vanishes. A sender is its position among the hosts, sorted by name.
+    /// All traffic from these senders is dropped. A sender is identified by its position among the hosts,
+    /// sorted by name.
     pub deaf_to: Vec<u32>,
-    /// A larger write towards the agent vanishes, with all that follows it.
+    /// A larger write towards the agent is dropped, with everything that follows it.
     pub max_bytes_in: Option<usize>,
-    /// The same, from the agent.
+    /// The same limit, for writes from the agent.
     pub max_bytes_out: Option<usize>,
-    /// Every datagram whose number is a multiple of this vanishes.
+    /// Every datagram whose number is a multiple of this is dropped.
     pub lose_one_in: Option<u16>,
     /// Connections are closed at once between these two times after the start.
     pub outage: Option<(Duration, Duration)>,

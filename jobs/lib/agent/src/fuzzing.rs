@@ -1,4 +1,4 @@
-//! What must hold for any bytes that reach an agent or its coordinator. ci/fuzz calls these.
+//! Properties that must hold for any bytes that reach an agent or its coordinator. ci/fuzz calls these.
 
 use futures::FutureExt;
 use serde::{Serialize, de::DeserializeOwned};
@@ -9,7 +9,7 @@ use crate::{
     wire::{self, Datagram, Greeting, Identity, PAYLOAD_BYTES},
 };
 
-/// What is read is what would be written, and nothing passes for the holder of a key.
+/// Decoded messages must encode to the same value, and no input may be accepted as proof of the key.
 pub fn port(bytes: &[u8]) {
     let key = Key::new("a key that no input has");
     if let Some((whole, greeting)) =
@@ -30,7 +30,7 @@ pub fn port(bytes: &[u8]) {
     assert!(!matches!(identity, None | Some(Ok(Identity::Proven(_)))));
 }
 
-/// A message means the same once it has been passed on.
+/// A message must be unchanged after it is serialised and parsed again.
 pub fn messages(bytes: &[u8]) {
     fn read<T: DeserializeOwned + Serialize>(mut bytes: &[u8]) -> Option<Vec<u8>> {
         let message: T = read_message(&mut bytes).now_or_never()?.ok()??;

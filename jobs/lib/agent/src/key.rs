@@ -54,7 +54,7 @@ impl Key {
     }
 }
 
-/// From the kernel: the TLS library's generator spends about 30 ms of CPU on its first use.
+/// Uses the kernel's generator, because the TLS library's spends about 30 ms of CPU on its first use.
 pub(crate) fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("the system has no source of randomness");

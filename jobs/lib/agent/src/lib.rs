@@ -1,6 +1,7 @@
-//! What runs on a node: it answers its peers' probes, and probes what its coordinator tells it to.
+//! The agent that runs on a node. It answers its peers' probes, and runs the probes that its coordinator
+//! requests.
 //!
-//! It has no Kubernetes client and decides nothing. `Link` is the coordinator's end of the conversation.
+//! It has no Kubernetes client and decides nothing. `Link` is the coordinator's end of the connection.
 
 mod answer;
 mod control;
@@ -38,10 +39,10 @@ const UDP_BUFFER_BYTES: usize = 2 << 20;
 
 #[derive(Clone)]
 pub struct AgentConfig {
-    /// What it tells its peers that it is.
+    /// The name that the agent reports to its peers.
     pub name: String,
     pub key: Key,
-    /// Whether a coordinator that has the key may give it orders over its port.
+    /// Whether a coordinator that has the key may send tasks to the agent's port.
     pub take_orders_over_network: bool,
     /// The folder with `resolv.conf` and `hosts`.
     pub etc: PathBuf,
@@ -63,7 +64,7 @@ impl Agent {
         Self { shared: Arc::new(Shared { config, heard: Heard::default() }), listeners: JoinSet::new() }
     }
 
-    /// Listens on TCP and UDP. Port 0 picks one, and the address that is returned has it.
+    /// Listens on TCP and UDP, and returns the address. With port 0, the kernel picks a free port.
     pub fn listen(&mut self, address: SocketAddr) -> io::Result<SocketAddr> {
         let (tcp, udp) = bind(address)?;
         let address = tcp.local_addr()?;
@@ -72,7 +73,7 @@ impl Agent {
         Ok(address)
     }
 
-    /// Obeys the coordinator at the other end of a stream that needs no key, such as stdin, until it closes.
+    /// Runs the coordinator's tasks from a stream that needs no key, such as stdin, until the stream closes.
     pub async fn execute(&self, from: impl AsyncRead + Unpin, to: impl AsyncWrite + Unpin) -> io::Result<()> {
         control::execute(from, to, &self.shared).await
     }
@@ -88,7 +89,7 @@ fn bind_once(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
     let open = |kind: Type| {
         let socket = Socket::new(Domain::for_address(address), kind, None)?;
         socket.set_nonblocking(true)?;
-        // Each family stands alone, so that one cannot answer for the other.
+        // Each family has its own socket, so that one cannot answer for the other.
         if address.is_ipv6() {
             socket.set_only_v6(true)?;
         }

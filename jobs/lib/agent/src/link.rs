@@ -1,4 +1,4 @@
-//! The coordinator's end of the conversation with one agent.
+//! The coordinator's end of the connection to one agent.
 
 use std::{io, net::SocketAddr, time::Duration};
 
@@ -48,7 +48,7 @@ pub struct Link {
 }
 
 impl Link {
-    /// Over a stream that only the agent's owner can open, such as its stdin and stdout.
+    /// Connects over a stream that only the agent's owner can open, such as its stdin and stdout.
     pub async fn over(
         from: impl AsyncRead + Unpin + 'static,
         to: impl AsyncWrite + Unpin + 'static,
@@ -63,7 +63,8 @@ impl Link {
         }
     }
 
-    /// Over the agent's own port. Each side proves that it has the key; what follows is not encrypted.
+    /// Connects to the agent's port. Each side proves that it has the key, but the traffic after that is not
+    /// encrypted.
     pub async fn connect(address: SocketAddr, key: &Key, patience: Duration) -> Result<Self, LinkError> {
         let connect = async {
             let mut stream = TcpStream::connect(address).await?;
@@ -89,7 +90,8 @@ impl Link {
         &self.hello
     }
 
-    /// One outcome for each task. `step` is the timeout of each step of a probe. After an error, drop the link.
+    /// Returns one outcome for each task. `step` is the timeout of each step of a probe. After an error, drop
+    /// the link.
     pub async fn run(&mut self, tasks: Vec<Task>, step: Duration) -> Result<Vec<ProbeResult>, LinkError> {
         let mut outcomes = Vec::with_capacity(tasks.len());
         let mut tasks = tasks.into_iter().peekable();

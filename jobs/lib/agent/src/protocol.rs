@@ -1,4 +1,4 @@
-//! What a coordinator and an agent say to each other: one line of JSON each way.
+//! The messages between a coordinator and an agent: one line of JSON in each direction.
 
 use std::{
     io,
@@ -34,12 +34,12 @@ pub struct Hello {
 /// The answer is one `ProbeResult` for each task, in order.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Batch {
-    /// For each step of a probe.
+    /// The timeout for each step of a probe.
     pub timeout_ms: u64,
     pub tasks: Vec<Task>,
 }
 
-/// Chosen by the coordinator to tell one sender's traffic from another's. The low half is the sender's number.
+/// The coordinator chooses a mark to identify each sender's traffic. The low half is the sender's number.
 pub type Mark = u64;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -99,9 +99,9 @@ pub struct Https {
     /// The name that the certificate must have, if that is not `host`.
     pub server_name: Option<String>,
     pub verify: bool,
-    /// Trusted beside the system's CAs.
+    /// CAs to trust in addition to the system's.
     pub ca_pem: Option<String>,
-    /// Any status will do if this is empty.
+    /// Any status is accepted if this is empty.
     pub statuses: Vec<u16>,
 }
 
@@ -126,16 +126,16 @@ pub struct ProbeFailure {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reading {
-    /// Datagrams echoed or heard.
+    /// The number of datagrams that were echoed or received.
     Datagrams(u16),
-    /// The most that one DNS query had to be sent.
+    /// The highest number of times that one DNS query had to be sent.
     Attempts(u16),
     /// Payload sizes, in bytes.
     Bracket {
         passes: u32,
         stalls: u32,
     },
-    /// The peer's clock less this agent's.
+    /// The peer's clock minus this agent's.
     Offset {
         low_us: i64,
         high_us: i64,
@@ -168,7 +168,7 @@ impl From<io::Error> for ProbeFailure {
     }
 }
 
-/// `None` at the end of the stream.
+/// Returns `None` at the end of the stream.
 pub(crate) async fn read_message<T: DeserializeOwned>(
     from: &mut (impl AsyncBufRead + Unpin),
 ) -> io::Result<Option<T>> {

@@ -26,7 +26,7 @@ pub const FOR_CHALLENGE: u8 = b'c';
 const FOR_IDENTITY: u8 = b'i';
 const FOR_DATAGRAM: u8 = b'd';
 
-/// Not all zeros, which a compressing link would shrink to one small packet.
+/// The payload is not all zeros, because a compressing link would shrink that to one small packet.
 static PAYLOAD: [u8; PAYLOAD_BYTES as usize] = {
     let mut bytes = [0; PAYLOAD_BYTES as usize];
     let mut state = 1u32;
@@ -145,7 +145,7 @@ pub struct Datagram {
 impl Datagram {
     pub const BYTES: usize = 23 + PROOF_BYTES;
 
-    /// The same for every datagram of a run: it keeps strangers out, and costs nothing to check.
+    /// The tag is the same for every datagram of a run. It rejects unrelated traffic, and is cheap to check.
     pub fn tag(key: &Key) -> Proof {
         key.prove(FOR_DATAGRAM, &[])
     }

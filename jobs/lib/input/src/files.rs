@@ -12,12 +12,12 @@ use secrecy::SecretString;
 
 use crate::Source;
 
-/// Far above any bundle, and above a whole rendered chart.
+/// This is far larger than any CA bundle, and larger than a whole rendered chart.
 pub const MAX_FILE_BYTES: u64 = 64 << 20;
 /// Far above any real config, token, key or known_hosts file.
 const MAX_TEXT_BYTES: u64 = 4 << 20;
 
-/// The text with no BOM and with LF line ends, however it was saved.
+/// Returns the text with no BOM and with LF line endings, however it was saved.
 pub fn read_text(path: &Path) -> Result<String> {
     let read = || {
         let mut bytes = Vec::new();
@@ -28,7 +28,7 @@ pub fn read_text(path: &Path) -> Result<String> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// A result or a baseline. `-` is stdin.
+/// Reads a result or a baseline. `-` means stdin.
 pub fn read_document(path: &Path) -> Result<Vec<u8>> {
     read_up_to(path, MAX_RESULT_BYTES as u64)
 }
@@ -48,7 +48,7 @@ pub fn read_source(path: &Path) -> Result<Source> {
     Ok(Source::File { path: path.display().to_string(), bytes })
 }
 
-/// With one byte more, if it is too large.
+/// Reads one byte past the limit, so that the caller can detect a file that is too large.
 fn read_up_to(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let read = || {
         let source: Box<dyn Read> =
@@ -59,7 +59,8 @@ fn read_up_to(path: &Path, limit: u64) -> Result<Vec<u8>> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// A token from its file, or else from its variable. None is ever a flag's value, where `ps` would show it.
+/// Reads a token from its file, or else from its variable. A token is never a flag's value, because `ps`
+/// would show it.
 pub fn read_secret(file: Option<&Path>, variable_name: &str) -> Result<Option<SecretString>> {
     let Some(file) = file else { return Ok(variable(variable_name).map(|token| token.trim().into())) };
     let text = read_text(file)?;
@@ -67,7 +68,7 @@ pub fn read_secret(file: Option<&Path>, variable_name: &str) -> Result<Option<Se
     Ok(Some(text.trim().into()))
 }
 
-/// CI systems set what they do not know to nothing.
+/// Treats an empty variable as unset, because CI systems set unknown values to an empty string.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }

@@ -5,7 +5,8 @@ use serde_saphyr::{Error, Options};
 
 pub const EXCEEDED: &str = "is past the limits on nesting and on what aliases expand to";
 
-/// A large file may have as many nodes as it spells out, and aliases no more than the usual limits allow.
+/// The limits grow with the file's size. A large file may have many nodes, but aliases cannot expand far
+/// beyond them.
 pub fn of(text: &str) -> Options {
     let mut options = Options::default();
     if let Some(budget) = &mut options.budget {
@@ -20,8 +21,8 @@ pub fn caused(error: &Error) -> bool {
     told.contains("budget") || told.contains("limit")
 }
 
-/// For serde_yaml, whose time grows with the square of the depth, and which copies a text for each alias to it.
-/// Any other fault is left for it to find.
+/// Call this before using serde_yaml, whose time grows with the square of the depth, and which copies a
+/// string for each alias to it. Other errors are left for serde_yaml to report.
 pub fn check(yaml: &str) -> Result<(), String> {
     match serde_saphyr::from_multiple_with_options::<IgnoredAny>(yaml, of(yaml)) {
         Err(error) if caused(&error) => {

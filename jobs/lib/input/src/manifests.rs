@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::limits;
 
 pub struct Document {
-    /// Of its first line that is neither blank nor a comment, from 1.
+    /// The number of the document's first line that is neither blank nor a comment, counted from 1.
     pub line: usize,
     pub content: Result<Value, String>,
     /// Where each item starts, if it is a List in block YAML.
@@ -53,7 +53,8 @@ pub fn documents(text: &str) -> impl Iterator<Item = Document> {
     })
 }
 
-/// The objects of a document with their kinds and lines: itself, or the items of a List or an array.
+/// Returns the objects of a document with their kinds and lines: the document itself, or the items of a List
+/// or an array.
 pub fn objects<'a>(
     content: &'a Value,
     line: usize,
@@ -103,7 +104,8 @@ fn item_lines(text: &str, first_line: usize) -> Vec<usize> {
     [first].into_iter().chain(entries.filter(|(own, _)| *own == indent).map(|(_, number)| number)).collect()
 }
 
-/// YAML allows these markers at the start of a line nowhere but between documents.
+/// Splits the text at `---` and `...`. YAML allows these markers at the start of a line only between
+/// documents.
 fn pieces(text: &str) -> Vec<(usize, &str)> {
     let mut pieces = Vec::new();
     let mut start = (1, 0);

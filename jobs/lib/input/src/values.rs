@@ -133,7 +133,8 @@ pub fn empty_if_null<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     Option::deserialize(from).map(Option::unwrap_or_default)
 }
 
-/// Builds `Self` from `$given`, with `$fallback` for whatever that leaves unset. A field left out does not compile.
+/// Builds `Self` from `$given`, and takes unset fields from `$fallback`. Leaving out a field is a compile
+/// error.
 #[macro_export]
 macro_rules! fall_back {
     ($given:ident, $fallback:ident: $($field:ident),*) => { Self { $($field: $given.$field.or($fallback.$field)),* } };

@@ -9,17 +9,17 @@ use serde::{
 
 use crate::{closest, limits, suggestion};
 
-/// Says where a key that is in the wrong section belongs.
+/// Returns the section in which a misplaced key belongs.
 pub type Locate = fn(&str) -> Option<String>;
 
-/// One step of the way to a value.
+/// One segment of the path to a value.
 #[derive(Debug, Clone, Copy)]
 pub enum Part {
     Key(&'static str),
     Index(usize),
 }
 
-/// The one document that is not empty.
+/// Parses the only document that is not empty.
 pub fn parse<T: DeserializeOwned>(yaml: &str, locate: Locate) -> Result<Option<T>, String> {
     limits::check(yaml)?;
     let mut found = None;
@@ -34,9 +34,10 @@ pub fn parse<T: DeserializeOwned>(yaml: &str, locate: Locate) -> Result<Option<T
     Ok(found)
 }
 
-/// ":LINE:COLUMN" of a value, for a fault that shows only once the whole file is read.
+/// Returns ":LINE:COLUMN" of a value, for an error that is found only after the whole file is parsed.
 pub fn place_of(yaml: &str, path: &[Part]) -> String {
-    // serde_yaml tells a place only in an error, so the file is read again by a reader that fails there.
+    // serde_yaml reports a position only in an error, so the file is parsed again by a reader that fails at
+    // that value.
     let failure = serde_yaml::Deserializer::from_str(yaml)
         .find_map(|document| FailAt(path).deserialize(document).err());
     failure

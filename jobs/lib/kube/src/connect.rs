@@ -29,7 +29,7 @@ pub struct ConnectOptions {
 }
 
 impl ConnectOptions {
-    /// By a flag, by a kubeconfig that exists, or by running in a pod.
+    /// Whether a cluster is selected by a flag, by a kubeconfig that exists, or by running in a pod.
     pub fn names_a_cluster(&self) -> bool {
         !self.files().is_empty() || self.context.is_some() || env::var_os(IN_POD_VARIABLE).is_some()
     }
@@ -39,7 +39,7 @@ impl ConnectOptions {
     }
 }
 
-/// Opens connections to an API server. A test puts a server in memory behind it.
+/// Opens connections to an API server. Tests implement it with an in-memory server.
 pub trait Connector: Send + Sync {
     /// It may block, because an exec plugin runs here.
     fn client(&self, config: Config) -> Result<kube::Client, kube::Error>;
@@ -56,7 +56,7 @@ impl Connector for OverTheNetwork {
 #[derive(Clone)]
 pub struct Cluster {
     connector: Arc<dyn Connector>,
-    /// Shared, so that new credentials reach every copy.
+    /// The client is shared, so that new credentials reach every clone.
     pub(crate) client: Arc<RwLock<kube::Client>>,
     pub(crate) config: Config,
     pub(crate) has_answered: Arc<AtomicBool>,
@@ -89,7 +89,8 @@ impl Cluster {
         Self::new(connector, config, context).await
     }
 
-    /// The same server with no credential sent and no certificate checked, for diagnosing TLS.
+    /// Returns a client for the same server that sends no credentials and checks no certificate, for
+    /// diagnosing TLS.
     pub async fn anonymous(&self) -> Result<Self, Error> {
         let mut config = self.config.clone();
         config.auth_info = Default::default();
@@ -138,7 +139,7 @@ impl Cluster {
     }
 }
 
-/// On its own thread, because an exec plugin runs here and blocks.
+/// Builds the client on its own thread, because an exec plugin runs here and blocks.
 async fn build_client(connector: Arc<dyn Connector>, config: Config) -> Result<kube::Client, Error> {
     let plugin = config.auth_info.exec.as_ref().and_then(|exec| exec.command.clone());
     let building = tokio::task::spawn_blocking(move || connector.client(config).map_err(Error::from));
@@ -155,7 +156,7 @@ async fn build_client(connector: Arc<dyn Connector>, config: Config) -> Result<k
     }
 }
 
-/// As kubectl: a file named by flag must exist, and those in `KUBECONFIG` need not.
+/// As with kubectl, a file named by the flag must exist, but the files in `KUBECONFIG` may be missing.
 fn kubeconfig_files(flag: Option<&Path>) -> Vec<PathBuf> {
     let candidates: Vec<_> = match (flag, env::var_os("KUBECONFIG").filter(|list| !list.is_empty())) {
         (Some(file), _) => return vec![file.to_owned()],

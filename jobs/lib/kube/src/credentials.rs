@@ -17,12 +17,12 @@ pub struct ClientCertificate {
 }
 
 impl Cluster {
-    /// Empty where the system's CAs are trusted, or nothing is checked.
+    /// The bundle is empty if the system's CAs are trusted, or if verification is off.
     pub fn trusted(&self) -> Bundle {
         self.config.root_cert.iter().flatten().filter_map(|der| Certificate::from_der(der).ok()).collect()
     }
 
-    /// `None` for a token or an exec plugin.
+    /// Returns `None` for a token or an exec plugin.
     pub fn expose_client_certificate(&self) -> Option<ClientCertificate> {
         let user = &self.config.auth_info;
         let certificate =
@@ -32,8 +32,8 @@ impl Cluster {
         Some(ClientCertificate { certificate, key })
     }
 
-    /// For this client and every copy of it, once a new connection has shown that it works.
-    /// With no `client`, the credentials are those that it was made with.
+    /// Switches this client and all its clones to new certificates, once a new connection has shown that they
+    /// work. Without `client`, the original credentials are used.
     pub async fn change_access(
         &self,
         trusted: &Bundle,
@@ -54,7 +54,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Of one context, with the credentials that it was made with.
+    /// Returns a kubeconfig with one context, and the credentials that this client was created with.
     pub fn expose_kubeconfig(&self) -> Value {
         let name = self.context().unwrap_or("keelwatch");
         let config = &self.config;

@@ -1,4 +1,4 @@
-//! Jobs with names that their maker can work out again, so that a later process can find them.
+//! Jobs with deterministic names, so that a later process can find them.
 
 use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
 use serde::de::IgnoredAny;
@@ -17,7 +17,7 @@ pub struct Jobs {
 
 #[derive(Debug, PartialEq)]
 pub enum JobState {
-    /// With the reason, if it is not simply at work.
+    /// The Job has not finished. The value is the reason, unless the Job is simply running.
     Waiting(Option<String>),
     Succeeded,
     Failed(String),
@@ -29,7 +29,7 @@ impl Jobs {
         Self { cluster: cluster.clone(), namespace: namespace.to_owned(), run: run.to_owned() }
     }
 
-    /// One of that name that is there already is left as it is.
+    /// If a Job with this name already exists, it is left unchanged.
     pub async fn create(&self, name: &str, mut spec: Value) -> Result<(), Error> {
         let labels = &mut spec["template"]["metadata"]["labels"];
         labels[RUN_LABEL] = self.run.as_str().into();
@@ -60,7 +60,7 @@ impl Jobs {
                 JobState::Failed(format!("its Job failed: {}", failure.reason.unwrap_or_default()))
             }
             (_, Some(pod), None) => state_of(pod).into(),
-            // Only Events tell why a Job has no pod, and we may not be allowed to read them.
+            // Only Events show why a Job has no pod, and we may not be allowed to read them.
             (_, None, None) => {
                 let refused = refusals(&self.cluster, &self.namespace)
                     .await
@@ -85,13 +85,13 @@ impl Jobs {
         self.cluster.delete(&self.collection().object(name)).await
     }
 
-    /// With their pods, and whatever else they own.
+    /// Deletes the Jobs with their pods, and everything else that they own.
     pub async fn remove_all(&self) -> Result<(), Error> {
         let selector = format!("{RUN_LABEL}={}", self.run);
         self.cluster.delete_all(&self.collection().with_labels(selector.as_str())).await
     }
 
-    /// One that is on its way out belongs to an earlier Job of that name.
+    /// A terminating pod belongs to an earlier Job with the same name, so it is skipped.
     async fn pod_of(&self, job: &str) -> Result<Option<SlimPod>, Error> {
         let selector = format!("job-name={job}");
         let collection = Collection::namespaced::<Pod>(&self.namespace).with_labels(selector.as_str());

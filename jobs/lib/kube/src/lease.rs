@@ -1,4 +1,5 @@
-//! A lock that ends with its holder. No two clocks are compared: a Lease is free once it has been seen not to change.
+//! A lock that is freed when its holder dies. It compares no clocks: a Lease is free once it has been seen
+//! not to change for its duration.
 
 use std::time::Duration;
 
@@ -32,7 +33,7 @@ pub enum LeaseError {
 }
 
 impl Lease {
-    /// Waits out a holder that has died, and refuses as soon as one is seen to be alive.
+    /// Waits for a dead holder's Lease to expire, and fails as soon as the holder is seen to be alive.
     pub async fn take(cluster: &Cluster, name: &str, holder: &str) -> Result<Self, LeaseError> {
         let lease = Self { cluster: cluster.clone(), name: name.to_owned(), holder: holder.to_owned() };
         let name = format!("{}/{name}", cluster.namespace());
@@ -43,7 +44,8 @@ impl Lease {
         }
     }
 
-    /// Renews it for as long as this is polled. Ends, with the reason, when it can no longer be relied on.
+    /// Renews the Lease for as long as this future is polled. Returns the reason when the Lease can no longer
+    /// be relied on.
     pub async fn hold(&self) -> String {
         let mut renewed = Instant::now();
         loop {
@@ -71,7 +73,7 @@ impl Lease {
             .map(drop)
     }
 
-    /// Gives the rival, if there is one.
+    /// Tries to take the Lease. Returns the other holder, if there is one.
     async fn contend(&self) -> Result<Option<String>, Error> {
         let first = self.read().await?;
         let since = Instant::now();
@@ -93,7 +95,7 @@ impl Lease {
             seen = self.read().await?;
         }
         match self.write(seen.as_ref()).await {
-            // The conflict may be with a try of our own whose answer was lost.
+            // The conflict may be with our own earlier request, whose response was lost.
             Err(error) if error.is_status(409) => {
                 Ok(Some(self.read().await?.as_ref().map_or("another", holder_of).to_owned())
                     .filter(|holder| *holder != self.holder))

@@ -57,7 +57,7 @@ pub enum PodState {
         pod: String,
         addresses: Vec<IpAddr>,
     },
-    /// It may yet start.
+    /// The pod may still start.
     Waiting(String),
     /// It will not start, or it has ended.
     Over(String),
@@ -81,12 +81,12 @@ impl NodeJobs {
         &self.namespace
     }
 
-    /// A request whose answer was lost may have made one.
+    /// Whether any Job may exist. A request whose response was lost may have created one.
     pub fn may_have_any(&self) -> bool {
         self.any_created.load(Ordering::Relaxed)
     }
 
-    /// Returns an owner reference to the Job. Its name being another run's is a 409.
+    /// Returns an owner reference to the Job. Fails with a 409 if another run has a Job with this name.
     pub async fn create(&self, job: NodeJob<'_>) -> Result<Value, Error> {
         self.any_created.store(true, Ordering::Relaxed);
         let name = job.name;
@@ -102,7 +102,8 @@ impl NodeJobs {
         Ok(json!({"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}))
     }
 
-    /// By the name of the Job. One that has no pod yet, and has not been refused one, is left out.
+    /// Returns the pods, keyed by Job name. A Job that has no pod yet, and has not been refused one, is left
+    /// out.
 
     pub async fn pods(&self) -> Result<HashMap<String, NodePod>, Error> {
         let collection = Collection::namespaced::<Pod>(&self.namespace).with_labels(self.selector().as_str());
@@ -121,7 +122,7 @@ impl NodeJobs {
         self.cluster.log(&self.namespace, pod, None, MAX_LOG_BYTES).await
     }
 
-    /// By the name of the Job.
+    /// Returns why pods were refused, keyed by Job name.
     pub async fn refusals(&self) -> Result<HashMap<String, PodState>, Error> {
         let by_uid = refusals(&self.cluster, &self.namespace).await?;
         Ok(by_uid
@@ -141,7 +142,7 @@ impl NodeJobs {
             .stderr(false)
             .max_stdin_buf_size(16 << 10)
             .max_stdout_buf_size(16 << 10);
-        // A 500 is a kubelet that is out of reach, which is not waited for.
+        // A 500 means that the kubelet is unreachable, so it is not retried.
         let may_pass = |error: &Error| error.is_status(429) || matches!(error, Error::Transport(_));
         let attempt = || async { Ok(pods.attach(pod, &streams).await?) };
         let mut process = self.cluster.retry(pod, may_pass, attempt).await?;
@@ -165,8 +166,8 @@ impl NodeJobs {
     }
 }
 
-/// Why Jobs have no pod, by UID: Events outlive a Job, and its name may be used again.
-/// Admission speaks to the Job controller, so only its Events tell.
+/// Returns why Jobs have no pod. Admission errors go to the Job controller, so only its Events show them. The
+/// key is the Job's UID, because Events outlive a Job and its name may be reused.
 pub(crate) async fn refusals(cluster: &Cluster, namespace: &str) -> Result<HashMap<String, PodState>, Error> {
     let collection = Collection::namespaced::<Event>(namespace).with_fields("reason=FailedCreate");
     let (events, _) = cluster.list::<Event>(&collection).await?;
@@ -180,7 +181,7 @@ fn manifest(NodeJob { name, node, mut labels, mut pod, lifetime }: NodeJob, run:
     labels.extend(
         [(RUN_LABEL, run), ("sidecar.istio.io/inject", "false")].map(|(k, v)| (k.to_owned(), v.to_owned())),
     );
-    // As a DaemonSet places its pods: through the scheduler, so that a priority class can make room.
+    // The pod goes through the scheduler, like a DaemonSet's, so that a priority class can make room for it.
     let on_the_node = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
     pod["affinity"] = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [on_the_node]}}});
     pod["tolerations"] = json!([{"operator": "Exists"}]);
@@ -222,7 +223,8 @@ impl SlimPod {
         self.metadata.deletion_timestamp.is_some()
     }
 
-    /// `None` also for a program that could not be started, of which the state has more to say.
+    /// Also returns `None` for a program that could not be started. The pod's state describes that case
+    /// better.
     pub fn exit_code(&self) -> Option<i32> {
         let ended = self.status.container_statuses.as_ref()?.first()?.state.as_ref()?.terminated.as_ref()?;
         (ended.reason.as_deref() != Some("StartError")).then_some(ended.exit_code)
@@ -267,7 +269,7 @@ pub(crate) fn state_of(SlimPod { metadata, status }: SlimPod) -> PodState {
 }
 
 fn refusal(message: &str) -> PodState {
-    // The start names the pod, which would make every node's reason a different one.
+    // The start of the message names the pod, which would make the reason different for every node.
     let cause = one_line(message.split_once("is forbidden: ").map_or(message, |(_, cause)| cause));
     if cause.contains("violates PodSecurity")
         || cause.contains("denied")

@@ -100,7 +100,7 @@ impl Node {
             || self.spec.taints.iter().flatten().any(|taint| REMOVAL_TAINTS.contains(&taint.key.as_str()))
     }
 
-    /// The node controller has given up hearing from it.
+    /// Whether the node controller has stopped hearing from the node.
     pub fn is_silent(&self) -> bool {
         self.condition("Ready").is_some_and(|ready| ready.status == "Unknown")
     }

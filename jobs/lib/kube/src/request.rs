@@ -14,11 +14,12 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::{Cluster, Collection, Error, ObjectRef};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
-/// How long an API server that throttles or fails is waited for.
+/// How long to retry while the API server throttles requests or returns errors.
 const RETRY_BUDGET: Duration = Duration::from_secs(15);
-/// How long one that has stopped taking connections is.
+/// How long to retry when the API server has stopped accepting connections.
 const RESTART_BUDGET: Duration = Duration::from_secs(45);
-/// One that has never answered is more likely a wrong address than a restart.
+/// How long to retry when the API server has never answered. A wrong address is then more likely than a
+/// restart.
 const CONNECT_BUDGET: Duration = Duration::from_secs(5);
 const PLAINLY_APART: SignedDuration = SignedDuration::from_secs(5);
 const PAGE_SIZE: &str = "500";
@@ -44,7 +45,7 @@ struct PageMeta {
 }
 
 impl Cluster {
-    /// `None` if there is no such object.
+    /// Returns `None` if there is no such object.
     pub async fn get<T: DeserializeOwned>(&self, object: &ObjectRef) -> Result<Option<T>, Error> {
         match self.request(Method::GET, &object.path, None).await {
             Err(error) if error.is_status(404) => Ok(None),
@@ -60,7 +61,7 @@ impl Cluster {
         self.list_as(collection, |item: T| item).await
     }
 
-    /// Keeps only what `keep` makes of each object.
+    /// Keeps only what `keep` returns for each object.
     pub async fn list_as<T: DeserializeOwned, U>(
         &self,
         collection: &Collection,
@@ -97,7 +98,8 @@ impl Cluster {
         Ok(namespace.and_then(|namespace| namespace.metadata.uid))
     }
 
-    /// The `Date` header of one cheap request, never retried. A refusal carries one too.
+    /// Returns the `Date` header of one cheap request, which is never retried. Error responses have the
+    /// header too.
     pub async fn date(&self) -> Result<Option<Timestamp>, Error> {
         with_deadline(async {
             let response = self.send(Method::GET, "/version", None).await?;
@@ -111,8 +113,8 @@ impl Cluster {
         .await
     }
 
-    /// What to add to this machine's clock to get the API server's, if they are plainly apart.
-    /// Results are ordered by their start, so one dated by a fast clock would hide those after it.
+    /// Returns what to add to this machine's clock to get the API server's, if they clearly differ. Results
+    /// are ordered by their start, so a result dated by a fast clock would hide later ones.
     pub async fn clock_correction(&self) -> SignedDuration {
         let asked = Timestamp::now();
         let Ok(Some(date)) = self.date().await else { return SignedDuration::ZERO };
@@ -162,7 +164,8 @@ impl Cluster {
         self.request_bytes(Method::POST, &subresource.path, Some(&eviction)).await.map(drop)
     }
 
-    /// An existing namespace is left as it is, and then no right to create one is needed.
+    /// An existing namespace is left unchanged, and no permission to create namespaces is needed in that
+    /// case.
     pub async fn ensure_namespace(&self, name: &str, labels: Value) -> Result<(), Error> {
         let namespaces = Collection::all::<Namespace>();
         if self.get::<Value>(&namespaces.object(name)).await?.is_none() {

@@ -1,4 +1,4 @@
-//! Reading the API server's certificate when it cannot be trusted as it stands. No credential is sent.
+//! Reads the API server's certificate even if it is not trusted. No credentials are sent.
 
 use std::{future::poll_fn, sync::Arc, time::Duration};
 
@@ -32,7 +32,8 @@ pub struct ServedCertificate {
 }
 
 impl Cluster {
-    /// Fails if more than the dates is wrong, so that a stranger's certificate is not blamed on a clock.
+    /// Fails if anything other than the dates is wrong, so that an untrusted certificate is not blamed on a
+    /// clock.
     pub async fn served_certificate(&self) -> Result<ServedCertificate, Error> {
         let (chain, name) = with_deadline(self.handshake()).await?;
         let dates = common_validity(&parsed(&chain)?);
@@ -50,7 +51,7 @@ impl Cluster {
         Ok(dates)
     }
 
-    /// On a connection of its own, trusted or not.
+    /// Reads the chain on a new connection, whether it is trusted or not.
     pub async fn served_chain(&self) -> Result<Vec<Certificate>, Error> {
         parsed(&with_deadline(self.handshake()).await?.0)
     }
@@ -84,7 +85,7 @@ fn common_validity(chain: &[Certificate]) -> ServedCertificate {
     }
 }
 
-/// By the same route as the client's own connections.
+/// Connects by the same route as the client's own connections.
 async fn dial(url: &Uri, proxy: Option<&Uri>) -> Result<TcpStream, Error> {
     let mut direct = HttpConnector::new();
     direct.enforce_http(false);

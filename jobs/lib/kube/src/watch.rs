@@ -1,6 +1,7 @@
-//! A watch that outlives dropped connections and expired versions, and says when each event arrived.
+//! A watch that survives dropped connections and expired versions, and reports when each event arrived.
 //!
-//! kube's own watcher hides reconnections, after which old events look new. Timing needs to tell them apart.
+//! kube's own watcher hides reconnections, after which old events look new. Timing measurements must
+//! distinguish them.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -26,7 +27,7 @@ pub enum WatchEvent<T> {
         arrived: Option<Instant>,
     },
     Deleted(T),
-    /// The watch had lost its place. This is everything that exists now.
+    /// The watch's resourceVersion had expired. This is everything that exists now.
     Relisted(Vec<T>),
 }
 
@@ -34,7 +35,7 @@ pub struct Watch<'a, T> {
     cluster: &'a Cluster,
     collection: &'a Collection,
     max_silence: Duration,
-    /// `None` once the server has forgotten it.
+    /// This is `None` once the resourceVersion has expired.
     version: Option<String>,
     connection: Option<Connection>,
     ready: VecDeque<WatchEvent<T>>,
@@ -64,7 +65,7 @@ impl<'a, T: DeserializeOwned> Watch<'a, T> {
         }
     }
 
-    /// Waits for ever through transient failures, so the caller sets the deadline.
+    /// Retries transient failures for ever, so the caller must set a deadline.
     pub async fn next(&mut self) -> Result<WatchEvent<T>, Error> {
         loop {
             if let Some(event) = self.ready.pop_front() {

@@ -40,7 +40,7 @@ impl Entry {
         }
     }
 
-    /// With the key that is kept beside it.
+    /// Adds the private key that is stored with the certificate.
     pub fn with_key(self, key: Option<Result<Vec<u8>, String>>) -> Self {
         let Some(Self { key, problem, .. }) = key.map(|content| Self::of("", content)) else { return self };
         let problem = problem.or(key.is_none().then(|| "it holds no private key".to_owned()));
@@ -51,7 +51,7 @@ impl Entry {
         }
     }
 
-    /// The one that its key belongs to; or else the one that is not a CA.
+    /// Returns the certificate that matches the key or, failing that, the first one that is not a CA.
     pub fn leaf(&self) -> Option<&Certificate> {
         let all = || self.certificates.iter();
         all()

@@ -1,4 +1,4 @@
-//! All that a kubeadm node holds and serves.
+//! All the certificates that a kubeadm node stores and serves.
 
 use keelwatch_x509::Certificate;
 use serde::{Deserialize, Serialize};
@@ -34,7 +34,8 @@ impl Inventory {
         Self { entries, served: Vec::new() }
     }
 
-    /// With a fresh handshake to the node's own API server, if it has one, and to its kubelet.
+    /// Reads the files, and makes a new TLS handshake with the node's kubelet and, if it has one, its API
+    /// server.
     pub fn take(root: &Root, node_address: &str) -> Self {
         let served = |by: &str, from: &str, chain| Served { by: by.to_owned(), from: from.to_owned(), chain };
         let api_server = StaticPod::read(root, "kube-apiserver").transpose().map(|pod| match pod {
@@ -56,7 +57,8 @@ impl Inventory {
     }
 }
 
-/// A key is reported with the certificate of its name. One with none, such as `sa.key`, is not read.
+/// A key is reported with the certificate of the same name. A key with no certificate, such as `sa.key`, is
+/// not read.
 fn entries_of(root: &Root, path: &str) -> Vec<Entry> {
     let read = |path: &str| root.read(path).map_err(|error| error.to_string());
     match path.rsplit_once('.') {
@@ -72,7 +74,7 @@ fn entries_of(root: &Root, path: &str) -> Vec<Entry> {
             };
             match read(path).and_then(|bytes| Kubeconfig::read(&bytes)) {
                 Ok(kubeconfig) => kubeconfig.entries(path, &load),
-                // Other programs keep files of that ending here too, such as a cloud provider's.
+                // Other programs keep `.conf` files here too, such as a cloud provider's.
                 Err(_) if !Kubeconfig::KUBEADM_FILES.contains(&paths::file_name(path)) => Vec::new(),
                 Err(problem) => vec![Entry::of(path, Err(problem))],
             }

@@ -1,4 +1,4 @@
-//! A kubeconfig's certificates, read and changed with all else kept.
+//! Reads and changes the certificates in a kubeconfig, and preserves everything else.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use keelwatch_input::manifests;
@@ -25,7 +25,7 @@ impl Kubeconfig {
             .map_err(|_| "it is not a kubeconfig".to_owned())
     }
 
-    /// Gives the document back if it is something else.
+    /// Returns the document as the error if it is not a kubeconfig.
     pub fn of(document: Value) -> Result<Self, Value> {
         let is_config = document["kind"] == "Config" || document["kind"].is_null();
         let has_lists = document["clusters"].is_array() || document["users"].is_array();
@@ -36,7 +36,7 @@ impl Kubeconfig {
         manifests::to_yaml(&self.0)
     }
 
-    /// One for each cluster that has a CA, and each user that has a certificate.
+    /// Returns one entry for each cluster that has a CA, and each user that has a certificate.
     pub fn entries(&self, path: &str, load: Load) -> Vec<Entry> {
         let entry = |part, section: &Value, field| {
             let entry = Entry::of(path, content(section, field, load)?).with_key(content(section, KEY, load));

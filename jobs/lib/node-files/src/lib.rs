@@ -1,6 +1,8 @@
-//! Reading a host's certificates, on disk and as they are served. It has no Kubernetes client, and its calls block.
+//! Reads a host's certificates, on disk and as they are served. This crate has no Kubernetes client, and its
+//! calls block.
 //!
-//! Whatever can be serialised here is public: of a private key there is only a hash of its public half.
+//! Everything that can be serialised here is public. For a private key, that is only a hash of its public
+//! key.
 
 mod entry;
 mod inventory;

@@ -17,7 +17,7 @@ pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// The kubelet keeps every pair that it has had, and only the one that `-current.pem` links to is in use.
+/// The kubelet keeps all its old certificates and keys. Only the file that `-current.pem` links to is in use.
 pub fn is_dated_kubelet_pair(path: &str) -> bool {
     let name = file_name(path);
     let rest = name.strip_prefix("kubelet-client-").or(name.strip_prefix("kubelet-server-"));

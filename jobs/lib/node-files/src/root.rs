@@ -1,4 +1,4 @@
-//! A host's files under a mount. Links are followed as the host would follow them, and never lead out.
+//! A host's files under a mount. Links are resolved as on the host, and cannot lead outside the mount.
 
 use std::{
     ffi::OsString,
@@ -19,7 +19,7 @@ impl Root {
         Self(mount.into())
     }
 
-    /// Where the content of `path` is. It need not exist.
+    /// Returns the real location of `path`, after following links. The file does not have to exist.
     pub fn resolve(&self, path: impl AsRef<Path>) -> io::Result<PathBuf> {
         let mut reached = PathBuf::new();
         let mut links = 0;
@@ -44,7 +44,7 @@ impl Root {
         Ok(self.0.join(reached))
     }
 
-    /// Where `path` itself is, even if it is a link.
+    /// Returns the location of `path` itself, even if it is a link.
     pub fn locate(&self, path: &str) -> io::Result<PathBuf> {
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
         Ok(self.resolve(folder)?.join(name))
@@ -54,12 +54,12 @@ impl Root {
         read_limited(&self.resolve(path)?)
     }
 
-    /// A link that leads nowhere counts.
+    /// A broken link counts as present.
     pub fn has(&self, path: &str) -> bool {
         self.locate(path).is_ok_and(|path| path.symlink_metadata().is_ok())
     }
 
-    /// The paths in a folder, sorted. One that is missing is empty.
+    /// Returns the paths in a folder, sorted. A missing folder is treated as empty.
     pub fn list(&self, folder: &str) -> io::Result<Vec<String>> {
         let entries = match fs::read_dir(self.resolve(folder)?) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -74,13 +74,13 @@ impl Root {
     }
 }
 
-/// Last first.
+/// Returns the path's components in reverse order.
 fn steps(path: &Path) -> Vec<OsString> {
     let is_a_step = |part: &Component| matches!(part, Component::Normal(_) | Component::ParentDir);
     path.components().rev().filter(is_a_step).map(|part| part.as_os_str().to_owned()).collect()
 }
 
-/// Only a regular file, since to open a pipe could wait for ever.
+/// Reads only regular files, because opening a pipe could block for ever.
 pub fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     match fs::metadata(path)? {

@@ -16,7 +16,7 @@ impl StaticPod {
         format!("{}/manifests/{component}.yaml", paths::KUBERNETES)
     }
 
-    /// `None` on a host that does not run it.
+    /// Returns `None` on a host that does not run the component.
     pub fn read(root: &Root, component: &str) -> Result<Option<Self>, String> {
         let path = Self::path_of(component);
         let read = || {
@@ -29,7 +29,7 @@ impl StaticPod {
         root.has(&path).then(read).transpose().map_err(|cause: String| format!("{path}: {cause}"))
     }
 
-    /// Those written as `--name=value`.
+    /// Returns the flags that are written as `--name=value`.
     pub fn flags(&self) -> impl DoubleEndedIterator<Item = (&str, &str)> {
         self.arguments.iter().filter_map(|word| word.strip_prefix("--")?.split_once('='))
     }
@@ -38,7 +38,7 @@ impl StaticPod {
         self.flags().rfind(|(own, _)| *own == name).map(|(_, value)| value)
     }
 
-    /// Where it can be reached from its own host.
+    /// Returns the address at which the component can be reached from its own host.
     pub fn address(&self, default_port: u16) -> (String, u16) {
         let bound = self.flag("bind-address").filter(|address| !["0.0.0.0", "::"].contains(address));
         let port = self.flag("secure-port").and_then(|port| port.parse().ok()).unwrap_or(default_port);

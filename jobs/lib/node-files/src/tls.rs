@@ -1,4 +1,4 @@
-//! Fresh TLS connections. One that is already open proves nothing about what a server holds now.
+//! Opens new TLS connections. An existing connection does not show which certificate a server has now.
 
 use std::{
     io::{Read, Write},
@@ -16,7 +16,7 @@ use rustls::{
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What a server shows, trusted or not. Nothing is sent but the greeting.
+/// Returns the chain that a server presents, trusted or not. Only the ClientHello is sent.
 pub fn served_chain(host: &str, port: u16) -> Result<Vec<Certificate>, String> {
     let recorder = Arc::new(ChainRecorder::default());
     let (mut connection, mut socket) =
@@ -76,7 +76,7 @@ fn connect(config: ClientConfig, host: &str, port: u16) -> Result<(ClientConnect
     Err(failure)
 }
 
-/// With one deadline for the whole exchange, which a server cannot stretch by dripping bytes.
+/// A socket with one deadline for the whole exchange, so a server cannot extend it by sending bytes slowly.
 struct Socket {
     stream: TcpStream,
     deadline: Instant,
@@ -94,7 +94,7 @@ impl Read for Socket {
     }
 }
 
-/// What is written here always fits the socket's buffer, so it cannot wait.
+/// Everything written here fits in the socket's buffer, so a write cannot block.
 impl Write for Socket {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
         self.stream.write(bytes)

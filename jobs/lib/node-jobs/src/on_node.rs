@@ -1,4 +1,4 @@
-//! The node's side of a `NodeTask`: what `keelwatch on-node` is given, and how it talks back.
+//! The node's side of a `NodeTask`: the input of `keelwatch on-node`, and how it responds.
 
 use std::{
     cell::OnceCell,
@@ -15,7 +15,7 @@ pub const SECRET_MOUNT: &str = "/keys";
 pub(crate) const NODE_ADDRESS_VARIABLE: &str = "KEELWATCH_NODE_ADDRESS";
 pub(crate) const ORDER_VARIABLE: &str = "KEELWATCH_ORDER";
 
-/// How the lines on a task's stdout start.
+/// The prefixes of the lines on a task's stdout.
 pub(crate) const QUESTION: &str = "keelwatch-question ";
 pub(crate) const ANSWER: &str = "keelwatch-answer ";
 const NO_MORE_QUESTIONS: &str = "keelwatch-no-more-questions";
@@ -32,7 +32,7 @@ pub struct OnNode {
 }
 
 impl OnNode {
-    /// `None` outside a Job that keelwatch started.
+    /// Returns `None` outside a Job that keelwatch started.
     pub fn from_environment() -> Option<Self> {
         Some(Self {
             address: variable(NODE_ADDRESS_VARIABLE)?,
@@ -61,7 +61,8 @@ impl OnNode {
             .try_for_each(|part| print_line(&format!("{ANSWER}{}", String::from_iter(part))))
     }
 
-    /// The coordinator sends an empty line once it has attached. A Job with no stdin sees its end at once.
+    /// The coordinator sends an empty line once it has attached. A Job with no stdin reads end-of-file
+    /// immediately.
     fn replies(&self) -> Option<&Receiver<String>> {
         let wait_for_the_coordinator = || {
             let (sender, lines) = mpsc::channel();

@@ -39,7 +39,7 @@ pub fn job<'a>(
         ],
         "env": [
             {"name": "POD_IPS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIPs"}}},
-            // It only lets this run's agents know each other, and orders do not depend on it.
+            // The token only lets this run's agents recognise each other. It does not authorise tasks.
             {"name": "KEELWATCH_AGENT_TOKEN", "value": secret},
         ],
         // Stdin closes with the coordinator's connection, however that ends, and the agent exits.
@@ -63,7 +63,7 @@ pub fn job<'a>(
 }
 
 impl AgentOptions {
-    /// What every pod on a node has, whatever it is there for.
+    /// Returns the pod spec that agents and node tasks have in common.
     pub(crate) fn pod_with(&self, container: Value) -> Value {
         json!({
             "automountServiceAccountToken": false,

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::{Error, Fleet, cannot, pod::IN_SERVICE_LABEL};
 
-/// The Service goes when the last of these does.
+/// The Service has this many owner Jobs, and is deleted with the last of them.
 const OWNERS: usize = 3;
 
 #[derive(Debug, Clone)]
@@ -28,7 +28,8 @@ pub struct Backend {
 }
 
 impl KubernetesService {
-    /// By address, so that it does not depend on DNS. Agents have no token, so a refusal is a good answer too.
+    /// Uses the IP address, so that the request does not depend on DNS. Agents have no token, so 401 and 403
+    /// are accepted too.
     pub fn request(&self) -> Https {
         Https {
             host: self.address.ip().to_string(),
@@ -86,7 +87,7 @@ impl Fleet {
         })
     }
 
-    /// What is ready behind a Service. `None` if that cannot be read, or there is no such Service.
+    /// Returns a Service's ready backends, or `None` if they cannot be read or there is no such Service.
     pub async fn backends(&self, namespace: &str, service: &str) -> Option<Vec<Backend>> {
         let selector = format!("kubernetes.io/service-name={service}");
         let slices = Collection::namespaced::<EndpointSlice>(namespace).with_labels(selector.as_str());

@@ -22,23 +22,23 @@ const CONVERSATION_TIME: Duration = Duration::from_secs(60);
 pub struct NodeTask<'a> {
     /// What follows `keelwatch on-node`, and the pod's component label.
     pub name: &'a str,
-    /// It is in the Job's spec, so it is public.
+    /// The task's input. It is in the Job's spec, so it must not be secret.
     pub order: String,
     /// Host paths, with the hostPath type of each.
     pub mounts: &'a [(&'a str, &'a str)],
     pub may_write: bool,
     pub sees_processes: bool,
     pub secret: Option<&'a str>,
-    /// After it has started.
+    /// How long the task may run after it has started.
     pub working_time: Duration,
-    /// Replies, on its stdin, to each question that it asks.
+    /// Produces the reply to each question that the task asks. Replies are sent to its stdin.
     pub reply: Option<&'a dyn Fn(&str) -> String>,
 }
 
 type Answer = Result<String, String>;
 
 impl Fleet {
-    /// For each node, its answer or why there is none. A fleet makes one round of visits.
+    /// Returns each node's answer, or the reason why there is none. A fleet can run only one task.
     pub async fn run_task(&self, nodes: &[&Node], task: &NodeTask<'_>) -> Result<Vec<Answer>, Error> {
         let start_time = self.start_time(nodes.len());
         let start_by = Instant::now() + start_time;
@@ -84,7 +84,7 @@ impl Fleet {
         Ok(outcomes.into_iter().flatten().collect())
     }
 
-    /// `None` while there is still something to wait for.
+    /// Returns `None` while the task has not finished or failed.
     async fn look_at(
         &self,
         pod: Option<NodePod>,
@@ -130,7 +130,7 @@ impl Fleet {
         }
     }
 
-    /// The visit waits for a first line, so that it asks nothing before we listen.
+    /// The task waits for a first line, so that it asks nothing before we are listening.
     async fn converse(&self, pod: &str, reply: &dyn Fn(&str) -> String) -> Result<(), String> {
         let (from, mut to) = self.host_jobs.attach(pod).await.map_err(|error| error.to_string())?;
         let mut lines = BufReader::new(from).lines();
@@ -178,7 +178,8 @@ impl Fleet {
             mounts.push(json!({"name": "keys", "mountPath": SECRET_MOUNT, "readOnly": true}));
         }
         let security = match task.may_write || task.sees_processes {
-            // SELinux and AppArmor let nothing less write these files, or look into and signal the kubelet.
+            // SELinux and AppArmor allow only a privileged container to write these files, or to inspect and
+            // signal the kubelet.
             true => json!({"privileged": true, "readOnlyRootFilesystem": true}),
             false => json!({
                 "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "seLinuxOptions": {"type": "spc_t"},

@@ -1,4 +1,4 @@
-//! What a parking ConfigMap holds, and what goes when it is full. Pure.
+//! The entries of a parking ConfigMap, and which are dropped when it is full. This module does no I/O.
 
 use std::{
     collections::BTreeMap,
@@ -34,8 +34,8 @@ pub fn unpack(entry: &ByteString) -> Result<Run, String> {
 
 /// Drops entries until the rest fit, and returns their keys.
 ///
-/// First to go are runs that found what the run before them did, so what stays is the start of each change,
-/// and the newest run.
+/// Runs with the same findings as the previous run are dropped first. That keeps the first run of each
+/// change, and the newest run.
 pub fn make_fit(entries: &mut Entries, capacity: usize) -> Vec<String> {
     let weight = |(key, entry): (&String, &ByteString)| key.len() + entry.0.len();
     let mut size: usize = entries.iter().map(weight).sum();

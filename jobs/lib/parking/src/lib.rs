@@ -1,4 +1,4 @@
-//! The ConfigMap in which a Job leaves results that Git would not take.
+//! The ConfigMap in which a Job saves results that could not be pushed to Git.
 
 mod entries;
 
@@ -47,12 +47,14 @@ impl Parking {
         Ok(())
     }
 
-    /// A run that Git will refuse again would hold up every run parked after it.
+    /// Whether to park a run after this failure. A run that Git will always refuse would block every run
+    /// parked after it.
     pub fn helps_with(failure: &StoreError) -> bool {
         !matches!(failure, StoreError::OtherCluster { .. } | StoreError::TooLarge)
     }
 
-    /// Oldest first. A failure here must not keep the new run out of Git, so it is only logged.
+    /// Returns the parked runs, oldest first. A failure here must not keep the new run out of Git, so it is
+    /// only logged.
     async fn runs(&self) -> Vec<Run> {
         let map = self.read().await.unwrap_or_else(|error| {
             tracing::warn!("cannot look for parked results in the ConfigMap {self}: {error}");

@@ -1,11 +1,11 @@
-//! Which failures to tell people about, so that each start and each end is told once.
+//! Decides which failures to send notifications for, so that each start and each end is announced once.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{Finding, Key, Name, Run, SCHEMA_VERSION, Scope, Sighting, Status, finding_history::LAPSE};
 
-/// `CLUSTER/JOB/notified.json`: the failures whose start has been told, and whose end has not.
+/// `CLUSTER/JOB/notified.json`: the failures whose start has been announced, and whose end has not.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Notified {
     schema: u32,
@@ -34,7 +34,7 @@ impl Notified {
         format!("{}/{}/notified.json", run.cluster, run.job)
     }
 
-    /// What this run adds, and the state once that has been told.
+    /// Returns what to announce for this run, and the state to store after announcing it.
     pub fn after(&self, run: &Run) -> (News, Self) {
         let mut news = News::default();
         if run.scope.is_partial() || self.as_of.as_ref().is_some_and(|(at, name)| (*at, name) > run.order()) {
@@ -46,7 +46,8 @@ impl Notified {
             let since = failure.unmeasured_since.unwrap_or(run.started);
             match run.findings.iter().find(|finding| finding.key() == failure.key) {
                 Some(finding) if finding.waiver.is_some() || finding.status() == Status::Fail => {}
-                // An `unknown` says no more of a failure than a gap does.
+                // An `unknown` finding does not show that a failure has ended, just as a missing measurement
+                // does not.
                 found
                     if found.is_some_and(|finding| finding.status() != Status::Unknown)
                         || found.is_none() && sighting.rules_out(&failure.key.subject, &failure.scope) =>

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{DecodeError, Finding, Key, Name, SCHEMA_VERSION, Severity, decode_document, to_reviewable_json};
 
-/// It holds no message, so that it changes only when a finding does.
+/// A baseline holds no messages, so that it changes only when a finding does.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Baseline(pub BTreeMap<Key, Severity>);
 
@@ -51,7 +51,7 @@ impl Baseline {
         self.0.get(key).copied()
     }
 
-    /// A finding that got worse is new. One that is waived, or only `info`, never is.
+    /// A finding that got worse counts as new. A finding that is waived, or only `info`, never does.
     pub fn lacks(&self, finding: &Finding) -> bool {
         finding.counts() && self.severity_of(&finding.key()) < Some(finding.severity)
     }

@@ -54,12 +54,12 @@ impl CertificateRecord {
         names.find(|name| !name.is_empty()).map_or("", String::as_str)
     }
 
-    /// Below zero once it has expired.
+    /// The result is negative once the certificate has expired.
     pub fn days_left(&self, at: Timestamp) -> i64 {
         self.not_after.duration_since(at).as_secs().div_euclid(86_400)
     }
 
-    /// Its first place, and how many more there are.
+    /// Returns the first place that holds the certificate, and how many more there are.
     pub fn place(&self) -> String {
         let first = self.found_in.first().cloned().unwrap_or_default();
         if self.places > 1 { format!("{first} and {} more", self.places - 1) } else { first }

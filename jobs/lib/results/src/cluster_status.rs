@@ -1,4 +1,4 @@
-//! How a cluster stands now: its latest runs, read in the light of its history, waivers and baseline.
+//! A cluster's current status: its latest runs, combined with its history, waivers and baseline.
 
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
@@ -17,16 +17,16 @@ pub const SILENT: &str = "report.silent";
 const HOUR: Duration = Duration::from_secs(3_600);
 const MISSED_RUNS: u32 = 3;
 const GAPS_CONSIDERED: usize = 10;
-/// For a job with too few runs to show a schedule.
+/// The maximum age for a job that has too few runs to show a schedule.
 const DEFAULT_MAX_AGE: Duration = Duration::from_secs(48 * 3_600);
-/// Time enough for a commit that has to be retried.
+/// This allows enough time for a commit that has to be retried.
 const ABANDONED_AFTER: SignedDuration = SignedDuration::from_mins(5);
 
 #[derive(Debug, Clone)]
 pub struct Policy {
     pub now: Timestamp,
     pub waivers: Waivers,
-    /// For how long a job may go without a run. By default that is learnt from its schedule.
+    /// How long a job may go without a run. By default, this is learnt from the job's schedule.
     pub max_age: Option<Duration>,
     /// How many runs must agree before a clock or network finding is up for review.
     pub confirm_runs: usize,
@@ -34,13 +34,13 @@ pub struct Policy {
 
 pub struct ClusterStatus {
     pub cluster: Name,
-    /// The latest of each job, with today's waivers, and a finding if it is too old.
+    /// The latest run of each job, with today's waivers applied, and a finding added if it is too old.
     pub runs: Vec<Run>,
-    /// The worst first, then those that are waived, then those that are over.
+    /// The worst findings come first, then waived findings, then resolved ones.
     pub items: Vec<Item>,
     /// `None` if no findings have been accepted, or none were looked for.
     pub baseline: Option<Baseline>,
-    /// What the baseline would be if the findings that have lasted were accepted.
+    /// What the baseline would be if the confirmed findings were accepted.
     pub proposed: Baseline,
 }
 
@@ -50,7 +50,7 @@ pub struct Item {
     pub state: State,
     pub since: Timestamp,
     pub last_seen: Timestamp,
-    /// When it was resolved, or ceased to be measured.
+    /// When the finding was resolved, or stopped being measured.
     pub missing_since: Option<Timestamp>,
 }
 
@@ -101,7 +101,8 @@ impl ClusterStatus {
         let is_flaky = Format::of_job(run.job.as_str()).is_some_and(|format| format.is_flaky);
         let patience = if is_flaky { policy.confirm_runs.max(1) } else { 1 };
         let mut entries = finding_history::follow(job.comparable(), patience, accepted);
-        // A run of part of the cluster does not speak for all of it, and a failed procedure is not a thing to accept.
+        // A run of part of the cluster does not represent all of it, and a failed procedure should not be
+        // accepted into the baseline.
         let is_reviewed = !run.scope.is_partial() && run.is_audit();
         if is_reviewed && job.comparable().nth(patience - 1).is_some() {
             self.proposed.0.retain(|key, _| key.job() != run.job.as_str());
@@ -121,7 +122,7 @@ impl ClusterStatus {
                 None => add(Item::derived(finding, &run), finding.counts().then_some(finding.severity)),
             }
         }
-        // What is left of the latest run's own findings are notes that today's config does not repeat.
+        // The remaining findings of the latest run are notes that today's config no longer produces.
         for entry in entries.values().filter(|entry| entry.state > State::Ongoing) {
             let mut finding = entry.finding.clone();
             policy.waivers.mark(&mut finding, &run.cluster, policy.now);
@@ -134,7 +135,7 @@ impl ClusterStatus {
         self.items.iter().filter(|item| item.state.is_open())
     }
 
-    /// Whether the baseline lacks it.
+    /// Whether the finding is missing from the baseline.
     pub fn is_new(&self, item: &Item) -> bool {
         item.state.is_open()
             && self.baseline.as_ref().map_or(item.finding.counts(), |b| b.lacks(&item.finding))
@@ -144,13 +145,13 @@ impl ClusterStatus {
         self.open().map(Item::status).max().unwrap_or(Status::Pass)
     }
 
-    /// With what earlier runs of its job found, and it did not measure.
+    /// Includes findings from earlier runs of the same job that this run did not measure.
     pub fn status_of(&self, run: &Run) -> Status {
         let own = self.open().filter(|item| item.finding.code.split('.').next() == Some(run.job.as_str()));
         own.map(Item::status).fold(run.status, Status::max)
     }
 
-    /// "1 failure, 2 waived".
+    /// Returns text such as "1 failure, 2 waived".
     pub fn tally(&self) -> String {
         text::tally(self.open().map(|item| &item.finding))
     }
@@ -163,7 +164,7 @@ impl Item {
         Self { finding, state: entry.state, since, last_seen, missing_since }
     }
 
-    /// One that no run stored, but that follows from this one.
+    /// Creates an item for a finding that no run stored, but that is derived from this run.
     fn derived(finding: &Finding, run: &Run) -> Self {
         let at = run.finished;
         Self {
@@ -175,7 +176,7 @@ impl Item {
         }
     }
 
-    /// Its state, for people.
+    /// Describes the finding's state in words, such as "ongoing since …".
     pub fn story(&self) -> String {
         let [since, missing] = [self.since, self.missing_since.unwrap_or(self.last_seen)].map(text::time);
         match (self.state, &self.finding.waiver) {
@@ -188,7 +189,7 @@ impl Item {
         }
     }
 
-    /// What was not measured again is not known to be broken, nor to be well.
+    /// A finding that was not measured again is unknown: it may or may not be fixed.
     pub fn status(&self) -> Status {
         match self.state {
             State::Unmeasured => self.finding.status().min(Status::Unknown),
@@ -218,7 +219,8 @@ fn silence(job: &JobHistory, policy: &Policy) -> Option<Finding> {
     })
 }
 
-/// A runner that is killed cannot say so, but its journal says by when it would have had news.
+/// A runner that is killed cannot report that, but its journal has the time by which it should have been
+/// updated.
 fn abandonment(run: &Run, now: Timestamp) -> Option<Finding> {
     let journal: StagesData = run.data_of()?;
     let is_running = [RunState::Running, RunState::Undoing].contains(&journal.state);
@@ -232,7 +234,7 @@ fn abandonment(run: &Run, now: Timestamp) -> Option<Finding> {
     })
 }
 
-/// The median, so that neither an outage nor a run by hand changes it.
+/// Returns the median gap between runs, so that an outage or a manual run does not change it.
 fn usual_gap(job: &JobHistory) -> Option<Duration> {
     let starts: Vec<_> = job.comparable().rev().take(GAPS_CONSIDERED + 1).map(|run| run.started).collect();
     let mut gaps: Vec<_> =

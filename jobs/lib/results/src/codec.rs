@@ -1,4 +1,4 @@
-//! Results as bytes.
+//! Encodes and decodes results.
 
 use std::borrow::Cow;
 
@@ -102,7 +102,7 @@ impl Run {
         out + if runs.is_empty() { "]\n" } else { "\n]\n" }
     }
 
-    /// `data` is written from where it is, with no copy.
+    /// `data` is written in place, without a copy.
     fn write(&self, out: &mut String, depth: usize) {
         let envelope = serde_json::json!(Self { data: Default::default(), ..self.clone() });
         let fields = envelope.as_object().into_iter().flatten();
@@ -145,7 +145,7 @@ fn write_members(out: &mut String, (open, members, close): (char, Vec<Member>, c
     out.push(close);
 }
 
-/// `None` for a list of objects, whose entries each get a line of their own.
+/// Returns `None` for a list of objects, whose entries each get their own line.
 fn one_line(value: &Value) -> Option<String> {
     let Some((open, members, close)) = members(value) else { return Some(value.to_string()) };
     let parts = members.iter().map(|(label, member)| {

@@ -13,7 +13,7 @@ pub enum Kind {
     Worse,
     Better,
     Resolved,
-    /// The later side did not look at its subject, or looked with another scope.
+    /// The later side did not measure the finding's subject, or used a different scope.
     Unmeasured,
     Unchanged,
 }
@@ -57,7 +57,8 @@ impl Side {
 
     fn findings(&self) -> BTreeMap<Key, (Finding, Option<&Run>)> {
         match self {
-            // Runs list the worst first, and the last of a key is the one that stays.
+            // Runs list the worst finding first. They are reversed here, because the map keeps the last entry
+            // for each key.
             Self::Runs(runs) => runs
                 .iter()
                 .flat_map(|run| run.findings.iter().rev().map(move |f| (f.key(), (f.clone(), Some(run)))))

@@ -1,4 +1,4 @@
-//! Whether a run's silence about a subject means that the subject is well, or gone.
+//! Decides whether a run with no finding for a subject shows that the subject is healthy or deleted.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +17,7 @@ pub struct Coverage {
     unmeasured_nodes: Option<BTreeSet<String>>,
     /// A broken node hides the state of its links.
     failing_nodes: BTreeSet<String>,
-    /// In a sweep that sampled its peers, those of the links of interest that it probed.
+    /// For a sweep that sampled its peers, these are the requested links that it probed.
     sampled_links: Option<BTreeSet<String>>,
 }
 
@@ -42,11 +42,12 @@ impl Coverage {
         }
     }
 
-    /// It was measured, or seen to have been deleted.
+    /// Whether the subject was measured, or seen to have been deleted.
     pub fn includes(&self, subject: &str) -> bool {
         match subject.split('/').collect::<Vec<_>>()[..] {
             ["link", src, dest] => self.includes_link(subject, [src, dest]),
-            // These are faults of many nodes at once, which only a look at all of them can rule out.
+            // These are faults of many nodes at once, so only a run that measured all nodes can rule them
+            // out.
             ["cluster"] | ["zones", _, _] | ["link", "*"] if self.measured.contains(ALL_NODES) => true,
             ["node", name] if self.saw_deleted(name) => true,
             _ => self.lists(subject),
@@ -79,7 +80,7 @@ impl Coverage {
     }
 }
 
-/// `None` if the run listed no nodes, as when it could not reach the API server.
+/// Returns `None` if the run listed no nodes, as when it could not reach the API server.
 fn unmeasured_nodes(run: &Run, measured: &BTreeSet<String>) -> Option<BTreeSet<String>> {
     let names = (Format::of_job(run.job.as_str())?.listed_nodes)(&run.data);
     let unmeasured = names.iter().filter(|name| !measured.contains(&format!("node/{name}")));

@@ -25,7 +25,8 @@ pub struct NodeName<'a> {
     pub name: &'a str,
 }
 
-/// Shared, since a run is copied on its way to the store and the report, and this can be tens of megabytes.
+/// The JSON is shared, because it can be tens of megabytes and a run is cloned on its way to the store and
+/// the report.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Data(Arc<Value>);
 

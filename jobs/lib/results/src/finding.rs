@@ -80,7 +80,7 @@ impl Location {
         Self { file: path.trim_start_matches("./").to_owned(), line: None, template: None }
     }
 
-    /// A line of what was rendered says nothing of the template's lines.
+    /// Returns the file and line to edit. A line number in rendered output does not apply to the template.
     pub fn to_edit(&self) -> (&str, Option<usize>) {
         self.template.as_deref().map_or((&self.file, self.line), |template| (template, None))
     }
@@ -107,7 +107,7 @@ impl Finding {
         Self { message: message.into(), remedy: remedy.into(), ..Self::bare(&key, severity) }
     }
 
-    /// One of which no more is known than a baseline holds.
+    /// Creates a finding with only the fields that a baseline holds.
     pub fn bare(Key { code, subject }: &Key, severity: Severity) -> Self {
         Self {
             code: code.clone(),
@@ -121,7 +121,7 @@ impl Finding {
         }
     }
 
-    /// A subject can have two faults of one code. They become one finding, of the worse severity.
+    /// Merges findings with the same code and subject into one finding, with the worse severity.
     pub fn one_for_each_key(mut findings: Vec<Self>) -> Vec<Self> {
         const MAX_CHARS: usize = 1_500;
         findings.sort_by_cached_key(|finding| (finding.key(), std::cmp::Reverse(finding.severity)));
@@ -147,7 +147,7 @@ impl Finding {
         if self.waiver.is_some() { Status::Pass } else { self.severity.into() }
     }
 
-    /// It is neither waived nor a mere note.
+    /// Whether the finding is neither waived nor only `info`.
     pub fn counts(&self) -> bool {
         self.status() > Status::Pass
     }

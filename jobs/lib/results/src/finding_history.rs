@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::{Baseline, Finding, Key, Scope, Severity, Sighting};
 
-/// A subject that runs have left out for this long is taken to be no longer asked about.
+/// A finding is dropped when runs have not measured its subject for this long.
 pub const LAPSE: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -18,7 +18,7 @@ pub enum State {
     /// The latest run has it at a higher severity than the one before.
     Worse,
     Ongoing,
-    /// No run since the last that had it has looked at its subject.
+    /// No run has measured its subject since the last run that reported it.
     Unmeasured,
     Resolved,
     /// It went unmeasured for so long that it is no longer followed.
@@ -32,20 +32,21 @@ impl State {
 }
 
 pub struct Entry<'a> {
-    /// As it was last seen.
+    /// The finding as it was last reported.
     pub finding: &'a Finding,
     pub state: State,
     /// The first and the last run that had it, without a break.
     pub seen: [Timestamp; 2],
     /// When a run first left it out, if the latest does.
     pub missing_since: Option<Timestamp>,
-    /// Its severity once changes that did not last are ignored.
+    /// The finding's severity, ignoring changes that were not confirmed.
     pub settled: Option<Severity>,
     scope: &'a Scope,
     recent: Vec<Option<Severity>>,
 }
 
-/// A change has lasted once `patience` runs agree on it. Until any has, `accepted` stands.
+/// A change is confirmed once `confirm_runs` runs agree on it. Until then, the severity in `accepted`
+/// applies.
 pub fn follow<'a>(
     sightings: impl Iterator<Item = &'a Sighting>,
     patience: usize,

@@ -28,7 +28,7 @@ pub struct Sighting {
     pub status: Status,
     pub scope: Scope,
     pub findings: Vec<Finding>,
-    /// Shared between runs, since it seldom changes and can name thousands of nodes.
+    /// Runs share this, because it rarely changes and can name thousands of nodes.
     coverage: Arc<Coverage>,
 }
 
@@ -90,7 +90,7 @@ impl JobHistory {
 }
 
 impl Sighting {
-    /// `links` are the subjects that it may be asked about, if it is a sampled sweep.
+    /// For a sampled sweep, `links` are the link subjects that `rules_out` may be called with.
     pub fn of<'a>(run: &Run, links: impl Iterator<Item = &'a str>) -> Self {
         Self {
             started: run.started,
@@ -102,7 +102,7 @@ impl Sighting {
         }
     }
 
-    /// Whether this run would have shown a finding that an earlier one, of that scope, had.
+    /// Whether this run would have reported a finding that an earlier run with the scope `found_in` had.
     pub fn rules_out(&self, subject: &str, found_in: &Scope) -> bool {
         self.scope.includes(found_in) && self.coverage.includes(subject)
     }

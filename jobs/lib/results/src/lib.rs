@@ -1,4 +1,4 @@
-//! What a run produces, how it is written down, and what many runs add up to. No I/O.
+//! What a run produces, how it is stored, and what a series of runs shows. This crate does no I/O.
 
 pub mod announce;
 mod baseline;

@@ -21,7 +21,7 @@ pub struct Name(String);
 pub struct InvalidName(String);
 
 impl Name {
-    /// The nearest valid name, for text such as a kubeconfig context that was not chosen to be one.
+    /// Returns the nearest valid name for arbitrary text, such as a kubeconfig context.
     pub fn resembling(text: &str) -> Self {
         let replaced: String = text.chars().map(|c| if is_allowed(c) { c } else { '-' }).collect();
         // Generated context names differ at the end, so that is the part to keep.

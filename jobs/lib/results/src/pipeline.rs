@@ -1,4 +1,4 @@
-//! What a pipeline has to say of itself: steps that failed, and gates that were overridden.
+//! Findings about a pipeline itself: steps that failed, and gates that were overridden.
 
 use jiff::Timestamp;
 

@@ -1,4 +1,4 @@
-//! Which old runs can go without changing the story that the history tells.
+//! Decides which old runs can be deleted without losing any change in the history.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -12,13 +12,13 @@ const DAY_SECONDS: i64 = 86_400;
 pub struct Retention {
     /// Every run is kept for this long.
     pub all: Duration,
-    /// Then one a day until this age, and one a week after it.
+    /// After that, one run a day is kept until this age, and one a week when older.
     pub daily: Duration,
 }
 
 impl Retention {
-    /// Besides its share of days and weeks, a job keeps each run whose findings differ from those of the run
-    /// before it, that run, and its newest.
+    /// Returns the runs that can be deleted. Besides the daily and weekly runs, a job keeps its newest run,
+    /// and the runs on both sides of each change in its findings.
     pub fn expendable<'a>(&self, job: &'a JobHistory, now: Timestamp) -> Vec<&'a Sighting> {
         let mut by_scope: HashMap<&Scope, Vec<&Sighting>> = HashMap::new();
         job.sightings().for_each(|run| by_scope.entry(&run.scope).or_default().push(run));

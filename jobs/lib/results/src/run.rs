@@ -57,7 +57,7 @@ pub struct Scope {
 impl Scope {
     pub const FILES: &str = "files";
 
-    /// A partial run does not speak for the whole cluster.
+    /// A partial run does not represent the whole cluster.
     pub fn is_partial(&self) -> bool {
         self.node_selector.is_some() || self.at.is_some() || self.is_of_files()
     }
@@ -71,13 +71,13 @@ impl Scope {
         self.sources.iter().any(|source| source == Self::FILES)
     }
 
-    /// It looks at the same part of the cluster, in at least the same ways.
+    /// Whether this scope covers the same part of the cluster as `other`, with at least the same sources.
     pub fn includes(&self, other: &Self) -> bool {
         self.has_same_reach(other) && other.sources.iter().all(|source| self.sources.contains(source))
     }
 }
 
-/// What a job found, before it is given a place among a cluster's results.
+/// What a job found, before it gets a cluster name and a run ID.
 #[derive(Debug, Clone)]
 pub struct Outcome {
     pub job: &'static str,
@@ -87,12 +87,12 @@ pub struct Outcome {
     pub measured: Vec<String>,
     pub findings: Vec<Finding>,
     pub data: serde_json::Value,
-    /// Why the job could not be done, although it has something to show.
+    /// The reason why the job could not be completed, although it has partial results.
     pub trouble: Option<String>,
 }
 
 impl Outcome {
-    /// Trouble is not stored, so it is made a finding where the result would otherwise be a pass.
+    /// `trouble` is not stored, so this adds it as a finding if the result would otherwise be a pass.
     pub fn unknown_if_in_trouble(mut self, code: &str, remedy: &str) -> Self {
         if let (Some(trouble), Status::Pass) = (&self.trouble, Status::of(&self.findings)) {
             let message = format!("Nothing was measured: {trouble}");
@@ -129,7 +129,7 @@ impl Run {
         self.status = Status::of(&self.findings);
     }
 
-    /// An audit is run again and again. The other jobs are procedures, whose records are never thinned.
+    /// An audit runs repeatedly. The other jobs are procedures, whose records are never pruned.
     pub fn is_audit(&self) -> bool {
         ![crate::stages::JOB, crate::rotation::JOB, crate::pipeline::JOB].contains(&self.job.as_str())
     }

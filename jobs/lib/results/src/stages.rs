@@ -166,7 +166,7 @@ pub fn label(stage: &Name, item: Option<&Value>) -> String {
     item.map_or(stage.to_string(), |item| format!("{stage}/{}", crate::text::clipped(&item_text(item), 80)))
 }
 
-/// A text as it is, and anything else as JSON.
+/// Returns a string unchanged, and anything else as JSON.
 pub fn item_text(item: &Value) -> String {
     item.as_str().map_or_else(|| item.to_string(), str::to_owned)
 }

@@ -1,4 +1,4 @@
-//! Runs written in a line, for the tests of every crate.
+//! One-line constructors of runs and findings, for the tests of every crate.
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
@@ -9,7 +9,7 @@ pub fn hour(number: i64) -> Timestamp {
     Timestamp::constant(1_767_225_600, 0) + SignedDuration::from_hours(number)
 }
 
-/// "fail clock.node-skew node/w1".
+/// Parses a line such as "fail clock.node-skew node/w1".
 pub fn finding(line: &str) -> Finding {
     let mut words = line.splitn(3, ' ');
     let mut next = || words.next().expect("a finding is a severity, a code and a subject");

@@ -1,4 +1,4 @@
-//! Text on its way in from files and out to people.
+//! Decodes text from files, and formats text for people.
 
 use std::borrow::Cow;
 
@@ -16,7 +16,7 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n").into() } else { text })
 }
 
-/// The text without anything that could steer a terminal or break XML.
+/// Replaces the characters that could control a terminal or break XML.
 pub fn printable(text: &str) -> String {
     let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars().map(|c| if steers(c) { ' ' } else { c }).collect()
@@ -80,12 +80,12 @@ pub fn tally<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
     if parts.is_empty() { "no findings".to_owned() } else { parts.join(", ") }
 }
 
-/// To the minute.
+/// Formats a time to the minute.
 pub fn time(time: Timestamp) -> String {
     time.strftime("%Y-%m-%d %H:%M UTC").to_string()
 }
 
-/// The start of the text, if it is too long for its place.
+/// Truncates the text to `max_chars`, with an ellipsis.
 pub fn clipped(text: &str, max_chars: usize) -> String {
     match text.char_indices().nth(max_chars) {
         Some(_) => text.chars().take(max_chars.saturating_sub(1)).chain(['…']).collect(),

@@ -1,4 +1,4 @@
-//! Findings that a team has chosen to live with, for a reason and for a while.
+//! Findings that a team has accepted for a stated reason, until a stated date.
 
 use jiff::{Timestamp, civil::Date, tz::TimeZone};
 use schemars::JsonSchema;
@@ -77,7 +77,7 @@ impl Waiver {
             || self.fits(&run.cluster, SILENT, &format!("job/{}", run.job))
     }
 
-    /// Only a note: whatever the waiver hid now speaks for itself.
+    /// This is only `info`, because the findings that the waiver hid now count again.
     fn expiry_note(&self) -> Finding {
         let Self { code, subject, terms: Waived { reason, expires }, .. } = self;
         Finding::new(

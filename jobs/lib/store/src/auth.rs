@@ -1,4 +1,4 @@
-//! Proving who we are to a Git server.
+//! Authenticates to a Git server.
 
 use git2::{Cred, CredentialType, ErrorClass, ErrorCode};
 use secrecy::{ExposeSecret, SecretString};
@@ -80,7 +80,7 @@ impl Credentials {
     }
 }
 
-/// Separates failures that no retry will mend, and says what would.
+/// Identifies failures that a retry cannot fix, and adds advice on how to fix them.
 pub fn explain(error: git2::Error) -> Error {
     let advice = match (error.code(), error.class()) {
         // How libgit2 reports a 401 with no challenge, which is Gitea's answer to a wrong token.

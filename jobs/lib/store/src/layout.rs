@@ -1,4 +1,4 @@
-//! Which files a run adds to the repo. Pure: the repo is seen only through `read`.
+//! Decides which files a run adds to the repo. It does no I/O, and sees the repo only through `read`.
 
 use std::collections::BTreeMap;
 
@@ -118,7 +118,8 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     serde_json::from_str(&text::decode(bytes)?).map_err(|error| error.to_string())
 }
 
-/// Holds only validated names and fixed words, so that cluster text cannot mention people or close issues.
+/// The message has only validated names and fixed words, so that text from a cluster cannot mention people or
+/// close issues.
 fn commit_message(runs: &[&Run]) -> String {
     let summary = |run: &Run| {
         let findings = text::count(run.findings.len(), "finding");

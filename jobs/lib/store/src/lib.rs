@@ -28,7 +28,7 @@ pub use tree::Change;
 
 use crate::tree::Tip;
 
-/// Used when a repo has no branch to go by.
+/// This branch is used when the repo has no default branch.
 const FALLBACK_BRANCH: &str = "main";
 
 #[derive(Debug)]
@@ -41,7 +41,7 @@ pub struct Store {
     mirror_folders: Mutex<Vec<PathBuf>>,
 }
 
-/// Decides what to commit on top of a tip. It is asked again whenever another writer gets in first.
+/// Decides what to commit on top of a tip. It is called again whenever another writer commits first.
 type Plan<'a> = &'a dyn Fn(&Tip) -> Result<Change, Error>;
 
 impl Store {
@@ -70,7 +70,7 @@ impl Store {
         self.commit(&|tip| layout::add_runs(runs, |path| tip.read(path)))
     }
 
-    /// Writes a run that grows in place. `may_replace` is given what is stored, and the new run.
+    /// Writes a run that is updated in place. `may_replace` receives the stored run and the new run.
     pub fn save_journal(&self, run: &Run, may_replace: &dyn Fn(&Run, &Run) -> bool) -> Result<(), Error> {
         self.commit(&|tip| layout::replace_run(run, may_replace, |path| tip.read(path)))
     }
@@ -80,7 +80,7 @@ impl Store {
         self.commit(&|_| Ok(change.clone()))
     }
 
-    /// Makes `branch` the results with this one change on top, whatever it held before. Returns the commit.
+    /// Resets `branch` to the results branch plus this one change. Returns the commit.
     pub fn propose(&self, branch: &str, change: &Change) -> Result<String, Error> {
         Ok(self.remote_for(branch)?.propose(branch, change)?.to_string())
     }

@@ -16,7 +16,7 @@ use crate::Error;
 const CONNECT_TIMEOUT_MS: c_int = 10_000;
 const READ_TIMEOUT_MS: c_int = 30_000;
 
-/// Whom to believe a server to be, beyond the system's CAs and the user's `known_hosts`.
+/// The servers to trust, in addition to the system's CAs and the user's `known_hosts`.
 #[derive(Debug, Default)]
 pub struct Trust {
     pub ca_file: Option<PathBuf>,

@@ -108,7 +108,7 @@ fn update_work_tree(repo: &Repository, reference: &str, change: &Change) -> Resu
     Ok(repo.checkout_head(Some(&mut checkout))?)
 }
 
-/// A run that is killed in the midst of an update leaves its lock, which would shut out every run after it.
+/// A run that is killed during an update leaves its lock file, which would block every later run.
 fn remove_if_abandoned(lock: &Path) {
     let age = fs::metadata(lock).and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
     if age > Some(ABANDONED_AFTER) && fs::remove_file(lock).is_ok() {

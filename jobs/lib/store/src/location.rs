@@ -71,7 +71,8 @@ fn from_url(mut url: Url) -> Result<Location, Error> {
 }
 
 impl Location {
-    /// The repo's page on its forge, as far as the Git URL tells: SSH does not give the port of the web server.
+    /// Derives the repo's web page from its Git URL. An SSH URL does not have the web server's port, so the
+    /// default is assumed.
     pub fn web_url(&self) -> Option<Url> {
         let Self::Remote(RemoteUrl { url, .. }) = self else { return None };
         let git = Url::parse(&if url.contains("://") {

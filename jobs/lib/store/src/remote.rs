@@ -19,7 +19,8 @@ use crate::{
     tree::{Tip, branch_ref},
 };
 
-/// Tries for a failure that no other writer explains. Lost races are retried until the deadline.
+/// The number of tries after a failure that is not a race with another writer. Lost races are retried until
+/// the deadline.
 const TRIES: u32 = 4;
 const TRACKING_REF: &str = "refs/remotes/origin/results";
 const OUTGOING_REF: &str = "refs/heads/outgoing";
@@ -61,7 +62,7 @@ impl<'a> Mirror<'a> {
         Ok(Snapshot::new(self.repo, commit, branch, Some(self.folder)))
     }
 
-    /// With every branch and tag, and all of their history.
+    /// Fetches every branch and tag, with all of their history.
     pub fn into_whole_snapshot(self) -> Result<Snapshot, Error> {
         let mut options = FetchOptions::new();
         options.remote_callbacks(self.callbacks()).proxy_options(proxy());
@@ -103,7 +104,8 @@ impl<'a> Mirror<'a> {
             if !self.back_off(attempts) {
                 return Err(if attempts > 1 && unexplained == 0 { Error::Busy } else { failure });
             }
-            // Servers word a lost race in many ways. What shows one is that the branch has moved.
+            // Servers report a lost race with many different messages, so it is detected by whether the
+            // branch has moved.
             let before = std::mem::replace(&mut head, self.fetch_patiently()?);
             unexplained = if head == before { unexplained + 1 } else { 0 };
             if unexplained == TRIES {
@@ -146,7 +148,7 @@ impl<'a> Mirror<'a> {
             let mut options = FetchOptions::new();
             options.depth(1).download_tags(AutotagOption::None);
             options.remote_callbacks(self.callbacks()).proxy_options(proxy());
-            // On the same connection, so what arrives is the commit that was advertised.
+            // This uses the same connection, so it downloads the commit that was advertised.
             let refspec = format!("+{reference}:{TRACKING_REF}");
             connection.remote().download(&[refspec], Some(&mut options)).map_err(auth::explain)?;
         }
@@ -162,7 +164,7 @@ impl<'a> Mirror<'a> {
         let rejection = RefCell::new(None);
         let server_text = RefCell::new(Vec::new());
         let mut callbacks = self.callbacks();
-        // A push that the server turns down still returns success: only this callback hears of it.
+        // A push that the server rejects still returns success. Only this callback receives the rejection.
         callbacks.push_update_reference(|_, status| {
             rejection.replace(status.map(str::to_owned));
             Ok(())

@@ -48,13 +48,13 @@ impl Snapshot {
         Ok(Self { commit: Some(found.map_err(|_| Error::NoRevision(revision.to_owned()))?), ..self })
     }
 
-    /// Known if it was named, or the repo is on a server.
+    /// The branch is known if the user named it, or if the repo is on a server.
     pub fn branch(&self) -> Option<&str> {
         self.branch.as_deref()
     }
 
-    /// Hands over the runs one at a time, with their paths, so that a long history need not fit in memory.
-    /// A run that is also `latest.json` comes twice.
+    /// Visits the runs one at a time, with their paths, so that a long history does not have to fit in
+    /// memory. A run that is also `latest.json` is visited twice.
     pub fn read_runs(
         &self,
         only: Option<&Name>,
@@ -84,7 +84,7 @@ impl Snapshot {
         Ok(skipped)
     }
 
-    /// `None` if there is no such file.
+    /// Returns `None` if there is no such file.
     pub fn read<T>(
         &self,
         path: &str,
@@ -130,7 +130,7 @@ impl Snapshot {
     }
 }
 
-/// The cluster whose result is at this path. Other files in the repo are none of our business.
+/// Returns the cluster whose result is at this path. Other files in the repo are ignored.
 fn cluster_of_result(path: &str) -> Option<Name> {
     let is_number = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
     match path.split('/').collect::<Vec<_>>()[..] {

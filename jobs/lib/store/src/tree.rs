@@ -13,7 +13,7 @@ use crate::Error;
 pub struct Change {
     /// Contents by path.
     pub files: BTreeMap<String, String>,
-    /// Files and folders to remove. One that is not there is no error.
+    /// Files and folders to remove. A missing one is not an error.
     pub removed: BTreeSet<String>,
     pub message: String,
 }
@@ -37,7 +37,7 @@ impl<'r> Tip<'r> {
 
     pub fn read(&self, path: &str) -> Result<Option<Vec<u8>>, Error> {
         let entry = match self.tree.get_path(path.as_ref()) {
-            // Of any other class, it is a folder's object that is missing, and the repo is damaged.
+            // NotFound with any other class means that a folder's object is missing, and the repo is damaged.
             Err(error) if error.code() == ErrorCode::NotFound && error.class() == ErrorClass::Tree => {
                 return Ok(None);
             }
@@ -51,7 +51,7 @@ impl<'r> Tip<'r> {
 
     /// Writes the commit but moves no reference. `None` if there is nothing to commit.
     pub fn commit(&self, change: &Change) -> Result<Option<Oid>, Error> {
-        // In a pass of their own, so that a folder can be removed and written anew.
+        // Removals are a separate pass, so that one change can remove a folder and write it again.
         let mut removals = TreeUpdateBuilder::new();
         for path in change.removed.iter().filter(|path| self.tree.get_path(path.as_ref()).is_ok()) {
             removals.remove(path.as_str());

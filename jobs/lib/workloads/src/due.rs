@@ -21,7 +21,7 @@ pub struct Exclusions {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Method {
     Rollout,
-    /// One pod at a time. A rollout pays no heed to a PodDisruptionBudget, and an eviction does.
+    /// Pods are evicted one at a time. A rollout ignores PodDisruptionBudgets, but an eviction respects them.
     Eviction,
 }
 
@@ -79,7 +79,7 @@ impl Exclusions {
 }
 
 impl WorkloadSnapshot {
-    /// Those that are neither finished nor excluded, each with its workload.
+    /// Returns the pods that are neither finished nor excluded, each with its workload.
     pub fn relevant_pods<'a>(
         &'a self,
         exclusions: &Exclusions,
@@ -106,7 +106,7 @@ impl WorkloadSnapshot {
         self.published.get(namespace)?.changed
     }
 
-    /// Times are in whole seconds, so one from the very second of the change may have the old bundle.
+    /// Times are in whole seconds, so a pod created in the same second as the change may have the old bundle.
     pub fn predates_root_ca(&self, pod: &Pod) -> bool {
         Some(pod.created) <= self.root_ca_changed(&pod.namespace)
     }
@@ -162,7 +162,7 @@ impl WorkloadSnapshot {
         }
     }
 
-    /// All its pods are there and ready, and none is on its way out.
+    /// Whether all the workload's pods exist and are ready, and none is terminating.
     pub fn is_settled(&self, workload: &Workload) -> bool {
         let is_own = |pod: &&Pod| {
             pod.namespace == workload.namespace

@@ -1,4 +1,4 @@
-//! One workload's restart, a move at a time.
+//! Restarts one workload, one step at a time.
 
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_kube::{Cluster, Error};
@@ -14,7 +14,7 @@ use crate::{
 #[derive(Debug, PartialEq)]
 pub enum RestartProgress {
     Done,
-    /// With what is still awaited.
+    /// The value says what the restart is waiting for.
     Waiting(String),
 }
 
@@ -52,14 +52,14 @@ pub async fn advance(
     Ok(RestartProgress::Waiting(format!("{subject} has not restarted: {awaited}")))
 }
 
-/// As `kubectl rollout restart` does, and only once.
+/// Restarts the workload as `kubectl rollout restart` does, but only once.
 async fn roll_out(cluster: &Cluster, workload: &Workload, cutoff: Option<Timestamp>) -> Result<(), Error> {
     let now = cluster.date().await?.unwrap_or(Timestamp::now());
-    // A stamp from the future is that of somebody's fast clock.
+    // A timestamp in the future was written by a machine with a fast clock.
     let is_needed = workload
         .restarted_at
         .is_none_or(|stamp| Some(stamp) <= cutoff || stamp > now + SignedDuration::from_secs(5));
-    // A pod made in the second of the cutoff would itself be due.
+    // A pod created in the same second as the cutoff would need another restart.
     if is_needed && Some(now) > cutoff {
         let patch = json!({"spec": {"template": {"metadata": {"annotations": {RESTARTED_AT: now}}}}});
         cluster.patch::<IgnoredAny>(&workload.object(), &patch).await?;

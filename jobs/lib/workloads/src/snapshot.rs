@@ -35,14 +35,15 @@ pub struct Pod {
     pub uid: String,
     pub labels: Labels,
     pub created: Timestamp,
-    /// Its kind in lower case, and its name. For a ReplicaSet that has a template hash, its Deployment.
+    /// The owner's kind in lower case, and its name. A ReplicaSet with a template hash is replaced by its
+    /// Deployment.
     pub owner: Option<(String, String)>,
     pub image: String,
     pub is_static: bool,
     pub is_finished: bool,
     pub is_terminating: bool,
     pub is_ready: bool,
-    /// When a container last crashed, if one has more than once.
+    /// The time of the latest crash, among containers that have restarted at least twice.
     pub last_crash: Option<Timestamp>,
 }
 
@@ -74,12 +75,13 @@ pub struct Budget {
 #[derive(Debug, Clone, Default)]
 pub struct Published {
     pub cas: Bundle,
-    /// By the API server's clock, as a pod's creation is. `None` if it has always held these.
+    /// When the CAs last changed, by the API server's clock, like a pod's creation time. It is `None` if they
+    /// never have.
     pub changed: Option<Timestamp>,
 }
 
 impl WorkloadSnapshot {
-    /// Of one namespace, or of all.
+    /// Reads one namespace, or all namespaces.
     pub async fn read(cluster: &Cluster, namespace: Option<&str>) -> Result<Self, Error> {
         let (deployments, daemon_sets, stateful_sets, budgets, published) = tokio::try_join!(
             list(cluster, Collection::within::<Deployment>(namespace), deployment),
@@ -230,7 +232,7 @@ fn stateful_set(StatefulSet { metadata, spec, .. }: StatefulSet) -> Workload {
     }
 }
 
-/// One with no selector covers no pod.
+/// A budget with no selector covers no pod.
 fn budget(PodDisruptionBudget { metadata, spec, status }: PodDisruptionBudget) -> Option<Budget> {
     Some(Budget {
         namespace: metadata.namespace?,

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Certificate, Material};
 
-/// In order, since kubeadm pairs the first with `ca.key`, and with no repeats.
+/// The certificates are kept in order, because kubeadm pairs the first with `ca.key`. There are no
+/// duplicates.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Bundle(Vec<Certificate>);
 
@@ -37,7 +38,8 @@ impl Bundle {
         self.iter().any(|ca| other.contains(ca))
     }
 
-    /// Whether signatures lead from `leaf` to one of these. `others` may be used on the way. Dates play no part.
+    /// Whether a chain of signatures leads from `leaf` to one of these CAs. `others` may be used as
+    /// intermediates. Dates are not checked.
     pub fn verifies(&self, leaf: &Certificate, others: &[Certificate]) -> bool {
         let mut unused: Vec<_> = others.iter().filter(|ca| ca.may_sign).collect();
         let mut reached = vec![leaf];

@@ -7,7 +7,8 @@ use yasna::{Tag, tags};
 
 use crate::{Certificate, Material, PrivateKey, Request, Subject, der};
 
-/// As kubeadm and the controller manager do, for clocks that are a little behind.
+/// Certificates are backdated by this much, as kubeadm and the controller manager do, for clocks that are
+/// slightly behind.
 pub const BACKDATE: SignedDuration = SignedDuration::from_mins(5);
 
 const SUBJECT_KEY_IDENTIFIER: [u64; 4] = [2, 5, 29, 14];
@@ -120,12 +121,12 @@ impl Authority {
         })
     }
 
-    /// `old` again from this CA, with its subject, extensions and lifetime, for the key that it has.
+    /// Issues `old` again from this CA, with the same subject, extensions, lifetime and key.
     pub fn reissue(&self, old: &Certificate, now: Timestamp) -> Result<Certificate, String> {
         self.reissue_for(old, old.parsed().public_key().raw, now)
     }
 
-    /// The same for the key of a request, from which nothing else is taken.
+    /// Works like `reissue`, but for the key of a request. Nothing else is taken from the request.
     pub fn reissue_on_request(
         &self,
         old: &Certificate,
@@ -170,7 +171,7 @@ impl Authority {
     }
 
     fn sign(&self, mut template: Template) -> Result<Certificate, String> {
-        // Without it, OpenSSL tries only the first of two CAs of one name.
+        // Without this extension, OpenSSL tries only the first of two CAs with the same name.
         template.extensions.extend(self.certificate.subject_key_identifier.as_ref().map(|id| {
             extension(&AUTHORITY_KEY_IDENTIFIER, false, &der::sequence([der::primitive(Tag::context(0), id)]))
         }));

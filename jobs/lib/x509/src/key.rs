@@ -32,7 +32,7 @@ pub enum KeyType {
     Other,
 }
 
-/// A hash of the public half, which is all that matching a key to a certificate needs.
+/// A hash of the public key, which is enough to match a private key to a certificate.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyId(String);
 
@@ -92,7 +92,7 @@ impl KeyId {
 }
 
 impl PrivateKey {
-    /// PKCS#1, SEC1 or PKCS#8, told apart by their shape.
+    /// Reads PKCS#1, SEC1 or PKCS#8, and detects which by its structure.
     pub(crate) fn from_der(der: &[u8]) -> Result<Self, String> {
         let unreadable = || "the private key is damaged, or is not RSA, ECDSA or Ed25519".to_owned();
         let parts = der::parts_of(der).filter(|parts| parts.len() >= 2).ok_or_else(unreadable)?;
@@ -111,7 +111,7 @@ impl PrivateKey {
         Ok(Self { der: der.to_vec(), label, key_type, id, public })
     }
 
-    /// Of this type, or the next stronger one that can be made.
+    /// Generates a key of this type, or of the next stronger type that is supported.
     pub fn generate(like: KeyType) -> Result<Self, String> {
         let rsa = |size| Some(rsa::KeyPair::generate(size).ok()?.as_der().ok()?.as_ref().to_vec());
         let ecdsa = |bits| {
@@ -130,7 +130,7 @@ impl PrivateKey {
         Self::from_der(&der.ok_or(format!("cannot generate a key of type {like}"))?)
     }
 
-    /// In the form that it was read in: Go picks its parser by the label.
+    /// Keeps the format that the key was read in, because Go picks its parser by the PEM label.
     pub fn expose_pem(&self) -> String {
         pem::encode(self.label, &self.der)
     }
@@ -148,7 +148,7 @@ impl PrivateKey {
         }
     }
 
-    /// `body` with its signature, as a certificate and a request both are.
+    /// Returns `body` with its signature. Certificates and requests both have this structure.
     pub(crate) fn sign(&self, body: Vec<u8>) -> Result<Vec<u8>, String> {
         let signature =
             self.signature(&body).ok_or(format!("cannot sign with this {} key", self.key_type))?;
@@ -177,7 +177,8 @@ fn rsa_algorithm() -> Vec<u8> {
     der::sequence([&der::oid(&RSA)[..], &NULL])
 }
 
-/// Taken from the key's own fields, so that one too weak for the library to load can still be matched.
+/// Reads the public key from the key's own fields, so that a key too weak for the library to load can still
+/// be matched.
 fn rsa_public(pkcs1: &[u8]) -> Option<Vec<u8>> {
     let numbers = der::parts_of(pkcs1).filter(|numbers| numbers.len() >= 9)?;
     Some(der::sequence([rsa_algorithm(), der::bits(&der::sequence(&numbers[1..3]))]))

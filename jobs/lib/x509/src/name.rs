@@ -1,4 +1,5 @@
-//! Distinguished names, kept with their bytes: repeated and multi-valued parts survive nothing else.
+//! Distinguished names. Their DER bytes are kept, because no other form preserves repeated and multi-valued
+//! parts.
 
 use std::{fmt, str::FromStr};
 
@@ -104,7 +105,7 @@ impl FromStr for Subject {
     }
 }
 
-/// As Go does: a PrintableString where that can hold it.
+/// Uses a PrintableString if the value fits in one, as Go does.
 fn encode(key: &str, value: &str) -> Result<Vec<u8>, String> {
     if key == "C" && (value.len() != 2 || !value.bytes().all(|byte| byte.is_ascii_alphabetic())) {
         return Err(format!("C must be a two-letter country code, not {value:?}"));
@@ -118,7 +119,7 @@ fn encode(key: &str, value: &str) -> Result<Vec<u8>, String> {
     ))
 }
 
-/// By text, since a CA and its leaves may encode one name with different string types.
+/// Names are compared by text, because a CA and its leaves may encode one name with different string types.
 impl PartialEq for Subject {
     fn eq(&self, other: &Self) -> bool {
         self.attributes == other.attributes
@@ -133,7 +134,7 @@ impl std::hash::Hash for Subject {
     }
 }
 
-/// In the certificate's own order, as `openssl x509 -subject` has it.
+/// Attributes are shown in the certificate's own order, as `openssl x509 -subject` does.
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for (index, Attribute { key, value, is_joined }) in self.attributes.iter().enumerate() {

@@ -9,7 +9,7 @@ const BEGIN: &str = "-----BEGIN ";
 const END: &str = "-----END ";
 const DASHES: &str = "-----";
 
-/// All that could be read, beside what could not.
+/// The certificates and keys that could be read, and the errors for the rest.
 #[derive(Default)]
 pub struct Material {
     pub certificates: Vec<Certificate>,
@@ -17,14 +17,15 @@ pub struct Material {
     pub problems: Vec<String>,
 }
 
-/// For a file whose name says nothing.
+/// Detects PEM or DER by content, for a file whose name does not show its type.
 pub fn looks_like_material(bytes: &[u8]) -> bool {
     let starts_a_block = |line: &str| line.starts_with(BEGIN);
     Certificate::from_der(bytes).is_ok() || text_of(bytes).lines().any(starts_a_block)
 }
 
 impl Material {
-    /// PEM with any text around its blocks, or DER. Blocks of other kinds, such as public keys, are passed over.
+    /// Reads DER, or PEM with any text around its blocks. Blocks of other kinds, such as public keys, are
+    /// ignored.
     pub fn read(bytes: &[u8]) -> Self {
         let mut material = Self::default();
         let text = text_of(bytes);
@@ -46,7 +47,7 @@ impl Material {
         material
     }
 
-    /// For a file that is about to be changed, where nothing may be passed over.
+    /// Fails on any error. Use this for a file that is about to be rewritten, where nothing may be skipped.
     pub fn read_whole(bytes: &[u8]) -> Result<Self, String> {
         let material = Self::read(bytes);
         material.problems.first().cloned().map_or(Ok(material), Err)

@@ -16,7 +16,7 @@ impl Request {
             .map(Self)
     }
 
-    /// Its subject and its SubjectPublicKeyInfo, if its signature holds.
+    /// Returns the request's subject and SubjectPublicKeyInfo, if its signature is valid.
     pub(crate) fn open(&self) -> Result<(Subject, Vec<u8>), String> {
         let (_, request) =
             X509CertificationRequest::from_der(&self.0).map_err(|_| "the request is damaged")?;

@@ -8,7 +8,7 @@ use x509_parser::{
 
 use crate::KeyType;
 
-/// `None` if this cannot be checked here.
+/// Returns `None` if the algorithm or key is not supported.
 pub fn verify(
     key: &SubjectPublicKeyInfo,
     algorithm: &AlgorithmIdentifier,
@@ -16,7 +16,7 @@ pub fn verify(
     signed: &[u8],
 ) -> Option<bool> {
     let oid = algorithm.algorithm.to_id_string();
-    // x509-parser would call some of these wrong, and has no way to check the others.
+    // x509-parser wrongly rejects some of these signatures, and cannot check the others.
     let beyond_the_parser: &dyn VerificationAlgorithm = match (KeyType::of(key), oid.as_str()) {
         (KeyType::Rsa(1024..2048), "1.2.840.113549.1.1.11") => {
             &signature::RSA_PKCS1_1024_8192_SHA256_FOR_LEGACY_USE_ONLY

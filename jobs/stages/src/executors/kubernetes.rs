@@ -1,4 +1,5 @@
-//! Each try as a Job, whose name follows from the run, the step and the try's number. Creating it is also adopting it.
+//! Runs each try as a Job, named after the run, the step and the try's number. Creating a Job that already
+//! exists adopts it.
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::{Command, journal::short_hash};
 
 /// A finished Job is the only record of its step until a runner has seen it.
 const KEEP_FINISHED: Duration = Duration::from_secs(7 * 86_400);
-/// A runner that is alive is the one to end a Job, and to say why.
+/// The Job's own deadline is later by this much, so that a live runner stops the Job first and reports why.
 const DEADLINE_MARGIN: Duration = Duration::from_secs(30);
 const FIRST_POLL: Duration = Duration::from_millis(250);
 const LAST_POLL: Duration = Duration::from_secs(3);
@@ -67,7 +68,7 @@ impl Kubernetes {
         })
     }
 
-    /// Outlasts an API server that is away: the stage's deadline is what ends the wait.
+    /// Keeps waiting while the API server is down. Only the stage's deadline ends the wait.
     async fn watch(&self, name: &str, spec: &Value, why_waiting: &mut Option<String>) -> Result<(), String> {
         let mut is_created = false;
         let mut pause = FIRST_POLL;
@@ -120,7 +121,8 @@ impl Executor<Command> for Kubernetes {
             }
         };
         let log = self.jobs.log(&name, Some(TAIL_LINES), MAX_OUTPUT_BYTES).await.unwrap_or_default();
-        // A failed Job tells the next runner that this try is spent. Checks are too many to keep, and safe to repeat.
+        // A failed Job is kept, to show the next runner that this try was used. Checks are too many to keep,
+        // and safe to repeat.
         if (ended.is_err() || attempt.is_check)
             && let Err(error) = self.jobs.remove(&name).await
         {

@@ -78,7 +78,7 @@ impl Executor<Command> for Local {
     }
 }
 
-/// In a process group of its own, so that ending it ends whatever it started.
+/// Starts the command in its own process group, so that stopping it also stops its children.
 fn spawn(command: &Command) -> Result<Child, StepFailure> {
     let (program, arguments) =
         command.arguments.split_first().ok_or_else(|| StepFailure::new("its command is empty"))?;

@@ -17,7 +17,7 @@ const TAIL_LINES: usize = 20;
 const OUT_OF_TIME: &str = "it was stopped at its deadline";
 
 pub trait Executor<A> {
-    /// Gives what the try printed, if that is wanted. It must end soon after `cancel` does.
+    /// Returns the try's output, if that is wanted. It must end soon after `cancel` completes.
     fn run(&self, attempt: Try<'_, A>, cancel: Cancel) -> impl Future<Output = Result<String, StepFailure>>;
 }
 
@@ -25,7 +25,7 @@ pub struct Try<'a, A> {
     pub action: &'a A,
     pub stage: &'a Name,
     pub item: Option<Value>,
-    /// From 1. A runner that takes over an unfinished try gives it the same number.
+    /// Tries are numbered from 1. A runner that takes over an unfinished try gives it the same number.
     pub number: u32,
     pub time_left: Duration,
     pub is_undo: bool,

@@ -1,6 +1,7 @@
-//! What starts when. Pure: it is told the time and how tries ended, and answers with orders.
+//! Decides what starts when. It does no I/O: it receives the time and the results of tries, and returns
+//! commands.
 //!
-//! Only a try that is running holds a slot. Whatever is ready for one joins a single queue, so a step that
+//! Only a running try holds a slot. Every step that is ready for a slot joins a single queue, so a step that
 //! keeps waiting goes behind the step that it waits for.
 
 mod overdue;
@@ -33,11 +34,11 @@ pub type Tried = Result<Option<Vec<Value>>, String>;
 
 #[derive(Debug, PartialEq)]
 pub enum Order {
-    /// Answer with `finished`, at the latest soon after this time.
+    /// The runner must call `finished`, at the latest soon after this deadline.
     Start(StepId, Timestamp),
     /// The try keeps its slot until it is `finished`.
     Cancel(StepId),
-    /// Answer with `listed`.
+    /// The runner must call `listed`.
     ListNodes(usize, String),
 }
 
@@ -68,10 +69,11 @@ pub struct Progress {
     /// It and everything before it succeeded.
     is_clean: bool,
     blockers: usize,
-    /// Steps that have yet to be let in, and those that have been and are not finished.
+    /// `unadmitted` has the steps that are waiting for room in the stage. `admitted` counts those that got
+    /// room and have not finished.
     outside: VecDeque<usize>,
     inside: usize,
-    /// By step, in this run.
+    /// The number of failures of each step in this run.
     failures: Vec<u32>,
 }
 
@@ -104,7 +106,7 @@ impl<'p, A> Scheduler<'p, A> {
         }
     }
 
-    /// Call this after anything has been told, and at `next_wake`.
+    /// Call this after each call to `finished` or `listed`, and at `next_wake`.
     pub fn orders(&mut self, now: Timestamp) -> Vec<Order> {
         while let Some((_, timer)) = self.timers.first().copied().filter(|(due, _)| *due <= now) {
             self.timers.pop_first();
@@ -121,7 +123,7 @@ impl<'p, A> Scheduler<'p, A> {
         std::mem::take(&mut self.orders)
     }
 
-    /// `None` once nothing more can happen.
+    /// Returns `None` once nothing more can happen.
     pub fn next_wake(&self) -> Option<Timestamp> {
         self.timers.first().map(|(due, _)| *due).or((!self.running.is_empty()).then_some(Timestamp::MAX))
     }
@@ -253,7 +255,7 @@ impl<'p, A> Scheduler<'p, A> {
         self.advance(at);
     }
 
-    /// Lets in as many steps as the stage has room for, or ends it.
+    /// Admits as many steps as the stage has room for, or ends the stage.
     fn advance(&mut self, at: usize) {
         let room = self.plan.stages[at].parallelism.map_or(usize::MAX, usize::from);
         let progress = &mut self.stages[at];
@@ -262,7 +264,8 @@ impl<'p, A> Scheduler<'p, A> {
             && let Some(index) = progress.outside.pop_front()
         {
             progress.inside += 1;
-            // One that an earlier runner left running may still be, so it gets its slot back first.
+            // A step that an earlier runner left running may still be running, so it gets its slot back
+            // first.
             match std::mem::replace(&mut progress.steps[index].state, StepState::Pending) {
                 StepState::Running => self.queue.push_front((at, index)),
                 _ => self.queue.push_back((at, index)),
@@ -294,7 +297,7 @@ impl<'p, A> Scheduler<'p, A> {
         self.orders.push(Order::Start(id, deadline));
     }
 
-    /// Nothing more of the stage starts. Its tries that are running may finish.
+    /// No more steps of the stage start. Tries that are already running may finish.
     fn fail(&mut self, at: usize, message: String, past_deadline: bool) {
         self.revision += 1;
         self.stages[at].problem.get_or_insert(Problem { message, past_deadline });

@@ -1,4 +1,4 @@
-//! What to say when a deadline passes: what waited for what, and who held the slots.
+//! Builds the message for a missed deadline: what each step waited for, and which steps held the slots.
 
 use std::collections::HashSet;
 

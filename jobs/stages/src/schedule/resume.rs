@@ -1,4 +1,5 @@
-//! What a run takes over from the one before. The journal can spare a step; it can never approve one.
+//! What a run takes over from the previous run. The journal can mark a step as done, but can never approve
+//! one.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
@@ -22,7 +23,7 @@ pub fn progress<A>(plan: &Plan<A>, mut past: Vec<Past>, approved: &BTreeSet<Stri
     let mut was_clean = vec![false; past.len()];
     for at in plan.in_order.iter().copied() {
         let followed_success = plan.needs[at].iter().all(|need| was_clean[*need]);
-        // A report or a clean-up that followed a failure is due again after what is now retried.
+        // A report or clean-up stage that ran after a failure must run again after the retry.
         if plan.stages[at].always && !followed_success {
             past[at].succeeded = false;
             let finished = past[at].steps.iter_mut().filter(|step| step.state == StepState::Succeeded);
@@ -30,7 +31,8 @@ pub fn progress<A>(plan: &Plan<A>, mut past: Vec<Past>, approved: &BTreeSet<Stri
         }
         was_clean[at] = past[at].succeeded && followed_success;
     }
-    // An approval is asked for again while any of the work that it guards is left. A later approval guards its own.
+    // An approval is required again while any of the work that it guards is unfinished. Work behind a later
+    // approval is not counted.
     let is_spent = |gate: usize| {
         let guarded = plan.downstream(gate, |at| !plan.stages[at].approval);
         let is_left =
@@ -59,7 +61,8 @@ pub fn progress<A>(plan: &Plan<A>, mut past: Vec<Past>, approved: &BTreeSet<Stri
     past.into_iter().zip(asks).zip(&plan.needs).map(progress).collect()
 }
 
-/// Gives the stage a step for each item. One that succeeded stays even if its item has gone, for an undo to find.
+/// Gives the stage a step for each item. A step that succeeded is kept even if its item is gone, so that an
+/// undo can find it.
 pub fn match_steps(progress: &mut Progress, stage: &Name, items: Vec<Option<Value>>) {
     let key = |item: &Option<Value>| item.as_ref().map(item_text);
     let mut earlier: HashMap<_, _> = progress.steps.drain(..).map(|step| (key(&step.item), step)).collect();

@@ -1,4 +1,5 @@
-//! The auditor's own way in: its kubeconfig, and what the API server serves to it.
+//! The certificates that keelwatch itself uses: those in its kubeconfig, and the one that the API server
+//! serves to it.
 
 use keelwatch_kube::{Cluster, Error};
 use keelwatch_node_files::Entry;
@@ -8,10 +9,11 @@ use crate::observation::{Authority, CertLocation, CertSource, Family, Observatio
 const KUBECONFIG: &str = "kubeconfig";
 pub const API_SERVER: &str = "apiserver";
 
-/// Returns why the API cannot be used, if so. It cannot once a certificate has expired, and that is then the finding.
+/// Returns the error if the API cannot be used. That happens when a certificate has expired, and the expiry
+/// is then the finding.
 pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Error>, String> {
     let cannot = |error: Error| format!("cannot audit the certificates of {}: {error}", cluster.address());
-    // First, because it waits out a restart.
+    // This request comes first, because it is retried while the API server restarts.
     let refusal = match cluster.uid().await {
         Err(error @ (Error::CertificateDates(_) | Error::Untrusted(_) | Error::Unauthorized)) => Some(error),
         Ok(_) | Err(Error::Forbidden(_)) => None,
@@ -20,7 +22,8 @@ pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Er
     let place = CertLocation::new(Rank::Served, KUBECONFIG);
     let cas = cluster.trusted();
     let mut served = CertSource::new(CertLocation::new(Rank::Served, API_SERVER), Role::Identity, None);
-    // A proxy in front of the API server has a CA of its own, so only the kubeconfig can vouch for it.
+    // A proxy in front of the API server has its own CA, so this chain is checked only against the
+    // kubeconfig.
     served.given_cas = (!cas.is_empty()).then(|| (cas.clone(), true));
     match cluster.served_chain().await {
         Ok(certificates) => seen.add(Entry { certificates, ..Entry::default() }, served),

@@ -1,4 +1,5 @@
-//! The cluster's objects. A kind that cannot be listed is one finding, and the rest goes on.
+//! Reads certificates from the cluster's objects. A kind that cannot be listed is one finding, and the audit
+//! continues.
 
 use std::{
     cell::RefCell,
@@ -41,7 +42,8 @@ pub async fn read(cluster: &Cluster, with_secrets: bool, seen: &mut Observation)
         reader.add_kind(&collection).await;
     }
     reader.find_rotation().await;
-    // Without knowing what cert-manager renews, every short life would be a false alarm.
+    // Secrets are read only if we know which ones cert-manager renews. Otherwise every short-lived
+    // certificate would be a false alarm.
     if with_secrets && reader.learn_renewals().await {
         reader.add_kind(&Collection::all::<Secret>().with_fields("type=kubernetes.io/tls")).await;
     }
@@ -50,7 +52,7 @@ pub async fn read(cluster: &Cluster, with_secrets: bool, seen: &mut Observation)
 struct Reader<'a> {
     cluster: &'a Cluster,
     seen: &'a mut Observation,
-    /// By the subject of the Secret.
+    /// The cert-manager Certificates, keyed by the subject of their Secret.
     managed: HashMap<String, Managed>,
 }
 
@@ -97,7 +99,7 @@ impl Reader<'_> {
         listed.map(|managed| self.managed = managed.into_iter().flatten().collect()).is_some()
     }
 
-    /// Only one who may rotate need be able to see the record, so a refusal is no finding.
+    /// Only users who may rotate the CA need access to the rotation record, so a refusal is not a finding.
     async fn find_rotation(&mut self) {
         let collection = Collection::all::<ConfigMap>().with_name(ROTATION_RECORD);
         let Ok(records) = self.list(&collection, |record| record["data"].clone()).await else { return };
@@ -109,7 +111,8 @@ impl Reader<'_> {
         self.seen.measured.push("cluster".to_owned());
     }
 
-    /// One object at a time is parsed and boiled down, so that no key outlives its page.
+    /// Parses one object at a time and keeps only what `extract` returns, so that no private key stays in
+    /// memory after its page.
     async fn list<T>(&self, collection: &Collection, boil: impl Fn(Value) -> T) -> Result<Vec<T>, Error> {
         let each = |raw: Box<RawValue>| boil(serde_json::from_str(raw.get()).unwrap_or_default());
         match self.cluster.list_as(collection, each).await {

@@ -1,4 +1,4 @@
-//! Any TLS server.
+//! Reads the certificates of any TLS server.
 
 use std::{fmt, str::FromStr, time::Duration};
 

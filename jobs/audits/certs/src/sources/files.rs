@@ -1,4 +1,4 @@
-//! Files and folders on this machine.
+//! Reads certificates from files and folders on this machine.
 
 use std::{
     cell::RefCell,
@@ -36,10 +36,10 @@ const TELLTALES: [&str; 7] = [
 ];
 
 struct Input {
-    /// As the user would write it.
+    /// The path as the user would write it.
     path: String,
     content: Result<Vec<u8>, String>,
-    /// It was asked for by name, so to find nothing in it is worth saying.
+    /// The user named this file, so it is reported if it has no certificate.
     is_named: bool,
 }
 
@@ -74,7 +74,8 @@ pub fn read(given: &[Source]) -> Result<Observation, String> {
     Ok(seen)
 }
 
-/// Hidden folders, links to folders, kubeadm's backups and the kubelet's past pairs are left out.
+/// Lists the files, except hidden folders, links to folders, kubeadm's backups and the kubelet's old
+/// certificates.
 fn files_in(top: &Path) -> io::Result<Vec<Input>> {
     let is_left_out = |entry: &DirEntry| {
         let name = entry.file_name().to_string_lossy();
@@ -108,7 +109,8 @@ fn files_in(top: &Path) -> io::Result<Vec<Input>> {
     Ok(inputs)
 }
 
-/// In a copy, an absolute link means a file of the copy: under its top, or beside the link.
+/// Resolves a link. In a copy of a host, an absolute link refers to a file in the copy: under `top`, or next
+/// to the link.
 fn followed(top: &Path, path: &Path) -> PathBuf {
     let Some(target) = fs::read_link(path).ok().filter(|target| target.is_absolute()) else {
         return path.to_owned();
@@ -139,7 +141,7 @@ impl Input {
     }
 }
 
-/// Manifests go straight into `seen`, since what they hold does not depend on the files around them.
+/// Manifests are added directly to `seen`, because their meaning does not depend on the files around them.
 fn entries_of(input: &Input, is_in_layout: bool, seen: &mut Observation) -> Vec<Entry> {
     let path = input.path.as_str();
     let text = input
@@ -182,7 +184,8 @@ fn entries_of(input: &Input, is_in_layout: bool, seen: &mut Observation) -> Vec<
     entries
 }
 
-/// A copy of /etc/kubernetes names files of its own host, which must not be taken from this one.
+/// A copy of /etc/kubernetes refers to files on its original host, so those paths must not be read on this
+/// machine.
 fn kubeconfig_entries(
     kubeconfig: &Kubeconfig,
     path: &str,
@@ -213,7 +216,8 @@ fn pki_folder_of(path: &str) -> Option<&str> {
     path.strip_suffix("/ca.crt").filter(|folder| paths::file_name(folder) == "pki").or_else(by_leaf)
 }
 
-/// The pki folder, the kubeconfigs beside it, and the kubelet's folder in a copy of a whole host.
+/// Whether the path is in the pki folder, is a kubeconfig next to it, or is in the kubelet's folder in a copy
+/// of a whole host.
 fn belongs_to(path: &str, pki: &str) -> bool {
     let parent = Path::new(path).parent();
     let kubelet = pki.strip_suffix(&paths::PKI[1..]).map(|top| format!("{top}{}", &paths::KUBELET_PKI[1..]));

@@ -1,4 +1,4 @@
-//! Each node's own files, and what it serves.
+//! Reads each node's certificate files, and the certificates that it serves.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -12,10 +12,10 @@ use crate::observation::{Authority, CertLocation, CertSource, Observation, Rank,
 
 const TASK: &str = "certs";
 const MOUNTS: [(&str, &str); 2] = [(paths::KUBERNETES, "Directory"), (paths::KUBELET_PKI, "Directory")];
-/// More nodes than this with one reason are one finding.
+/// If more nodes than this fail for the same reason, they are reported in one finding.
 const NAMED_ONE_BY_ONE: usize = 3;
 
-/// What the Job on each node runs.
+/// The Job on each node runs this function.
 pub fn answer_on_node(node: &OnNode) -> anyhow::Result<()> {
     let inventory = Inventory::take(&Root::new(HOST_MOUNT), &node.address);
     Ok(node.answer(&serde_json::to_string(&inventory)?)?)

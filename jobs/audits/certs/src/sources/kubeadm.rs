@@ -1,4 +1,4 @@
-//! What each file is for: by its name in kubeadm's layout, and otherwise by what it holds.
+//! Decides what each file is for: by its name in kubeadm's layout, or otherwise by its content.
 
 use keelwatch_node_files::{Entry, Kubeconfig, Part, paths};
 use keelwatch_x509::{Bundle, Certificate};
@@ -11,7 +11,7 @@ use crate::observation::{
 pub struct Layout<'a> {
     pub realm: &'a str,
     pub node: Option<&'a str>,
-    /// Where its pki folder is. `None` for files that are not laid out as kubeadm's.
+    /// The path of the pki folder. It is `None` for files that are not in kubeadm's layout.
     pub pki: Option<&'a str>,
 }
 
@@ -24,7 +24,7 @@ impl Layout<'_> {
                 other.part == Part::Whole && paths::file_name(&other.path) == paths::file_name(named)
             })
         };
-        // kubelet.conf names the kubelet's pair, which is judged once, as its own file.
+        // kubelet.conf refers to the kubelet's certificate file, which is checked only once, as a file.
         for entry in entries
             .iter()
             .filter(|entry| self.pki.is_none() || !entry.stored_in.as_ref().is_some_and(is_listed))
@@ -111,13 +111,15 @@ fn kubelet_renewal(own: &Certificate) -> Renewal {
     }
 }
 
-/// A kubelet makes a throw-away CA, named as it is with `@` and the time, and serves both.
+/// A kubelet generates a temporary CA and serves it with its certificate. Both names contain `@` and the
+/// time.
 pub fn is_kubelets_own(chain: &[Certificate]) -> bool {
     chain.iter().any(Certificate::is_self_signed)
         && chain.iter().all(|own| own.subject.values("CN").any(|name| name.contains('@')))
 }
 
-/// A chain, if something shows that it is one. Otherwise each certificate stands alone, as in a bundle of CAs.
+/// The certificates are an identity if they look like a chain. Otherwise they are treated as a bundle of
+/// independent CAs.
 pub fn role_by_content(entry: &Entry) -> Role {
     let all = &entry.certificates;
     let has_chain =

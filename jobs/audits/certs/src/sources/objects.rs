@@ -15,7 +15,7 @@ use crate::observation::{Authority, CertLocation, CertSource, Family, Observatio
 pub const ROOT_CA: &str = "kube-root-ca.crt";
 pub const CLUSTER_INFO: (&str, &str) = ("kube-public", "cluster-info");
 pub const SHARED_CLIENT_CAS: (&str, &str) = ("kube-system", "extension-apiserver-authentication");
-/// What charts put in a caBundle that a controller will fill: a line break.
+/// Charts put this base64 line break in a caBundle that a controller fills in later.
 const PLACEHOLDER: &str = "Cg==";
 
 pub enum Origin<'a> {
@@ -30,7 +30,7 @@ pub struct Managed {
 }
 
 impl Managed {
-    /// With the subject of its Secret.
+    /// Returns the subject of the Certificate's Secret, and the parsed Certificate.
     pub fn of(certificate: &Value) -> Option<(String, Self)> {
         let namespace = certificate["metadata"]["namespace"].as_str()?;
         let name = certificate["metadata"]["name"].as_str()?;

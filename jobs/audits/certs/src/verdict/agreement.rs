@@ -1,4 +1,4 @@
-//! Whether the holders of each of the cluster's CAs agree, and who is at fault if they do not.
+//! Checks that all copies of each of the cluster's CAs agree, and finds the wrong copy if they do not.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,11 +13,11 @@ use crate::observation::{Authority, CertSource, Rank, Role, Rotation};
 #[derive(Default)]
 pub struct Agreement {
     pub findings: Vec<Finding>,
-    /// The subjects of CA files that did not sign what is beside them.
+    /// The subjects of CA files that did not sign the certificates next to them.
     pub swapped: Vec<String>,
 }
 
-/// The holders of one set of CAs.
+/// The certificate sources that have exactly the same set of CAs.
 struct Camp<'a> {
     cas: Bundle,
     members: Vec<&'a CertSource>,
@@ -35,7 +35,8 @@ pub fn judge(cert_sources: &[CertSource], rotation: Option<&Rotation>) -> Agreem
         members.sort_by_key(|cert_source| cert_source.place.order());
         let (leaves, trusts): (Vec<_>, Vec<_>) =
             members.into_iter().partition(|cert_source| cert_source.role == Role::Identity);
-        // What the auditor is served is evidence of the CA in use, though a proxy may rightly serve something else.
+        // The certificate served to keelwatch shows which CA is in use. It is only evidence, because a proxy
+        // may validly serve a different one.
         let served = cert_sources.iter().filter(|h| {
             realm.is_empty() && authority == Authority::Cluster && h.place.subject == "apiserver"
         });
@@ -64,14 +65,15 @@ pub fn judge(cert_sources: &[CertSource], rotation: Option<&Rotation>) -> Agreem
 }
 
 impl Agreement {
-    /// Gives the subjects of the leaves whose failure that explains.
+    /// Reports CA files that were replaced. Returns the subjects of the leaf certificates that fail because
+    /// of them.
     fn blame_swapped_cas(&mut self, trusts: &[&CertSource], leaves: &[&CertSource]) -> BTreeSet<String> {
         let mut explained = BTreeSet::new();
         let mut by_content = BTreeMap::<_, (Vec<&CertSource>, Vec<_>)>::new();
         for issuer in trusts.iter().filter(|trust| trust.role == Role::Issuer) {
             let own: Vec<_> = leaves.iter().filter(|leaf| leaf.family == issuer.family).collect();
             let cas = issuer.bundle();
-            // With one leaf and nothing else to go by, it is the leaf that is likelier to be wrong.
+            // With only one leaf and no other evidence, the leaf is more likely to be wrong than the CA.
             let is_vouched_for =
                 |leaf: &&&CertSource| trusts.iter().any(|other| leaf.is_verified_by(&other.bundle()));
             let is_outvoted = own.len() > 1 || issuer.has_wrong_key() || own.iter().any(is_vouched_for);
@@ -108,7 +110,8 @@ fn camps<'a>(trusts: &[&'a CertSource]) -> Vec<Camp<'a>> {
     by_content.into_values().map(|members| Camp { cas: members[0].bundle(), members }).collect()
 }
 
-/// The one that verifies the most, then the one with the most holders. A namespace's copy is not a witness of its own.
+/// Picks the bundle that verifies the most certificates, then the one in the most places. The
+/// kube-root-ca.crt copies in namespaces are not counted separately.
 fn usual_camp<'a>(camps: &'a [Camp<'a>], evidence: &[&CertSource]) -> Option<&'a Camp<'a>> {
     let weight = |camp: &&Camp| {
         let copies = camp.members.iter().filter(|member| member.place.rank == Rank::RootConfigMap).count();
@@ -153,7 +156,7 @@ fn disagreement(
     let differences = [("trusts", &extra), ("lacks", &missing)]
         .map(|(verb, cas)| (!cas.is_empty()).then(|| format!("{verb} {}", cas.labels())));
     let (severity, harm) = match broken.len() {
-        // What the auditor's own kubeconfig trusts besides is no fault of the cluster.
+        // An extra CA in keelwatch's own kubeconfig is not a problem with the cluster.
         0 if members.iter().all(|member| member.place.subject == "kubeconfig") => {
             (Severity::Info, String::new())
         }

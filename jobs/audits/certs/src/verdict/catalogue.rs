@@ -17,9 +17,10 @@ pub struct Catalogue<'a>(pub Vec<Known<'a>>);
 
 pub struct Known<'a> {
     pub certificate: &'a Certificate,
-    /// Never empty. The first is the one that a finding names.
+    /// This is never empty. A finding names the first source.
     pub cert_sources: Vec<&'a CertSource>,
-    /// Positions in the catalogue. A root is its own signer, and is not among those that it signs.
+    /// `signer` and `signs` are positions in the catalogue. A root CA is its own signer, but is not listed in
+    /// its own `signs`.
     pub signer: Option<usize>,
     pub signs: Vec<usize>,
 }
@@ -49,13 +50,14 @@ impl<'a> Catalogue<'a> {
         catalogue
     }
 
-    /// The CAs kept with a certificate are tried first, so that thousands of one name are not each tried against all.
+    /// Tries the CAs stored with a certificate first. Otherwise thousands of CAs with the same name would
+    /// each be tried for every certificate.
     fn find_signers(&mut self, positions: &HashMap<&Certificate, usize>) {
         let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
         for Known { certificate, .. } in self.0.iter().filter(|known| known.certificate.is_ca) {
             by_name.entry(&certificate.subject).or_default().push(*certificate);
         }
-        // A CA that was renewed with its key has two certificates, and the later one is what counts.
+        // A CA that was renewed with the same key has two certificates. The one that expires later is used.
         by_name.values_mut().for_each(|cas| cas.sort_by_key(|ca| std::cmp::Reverse(ca.not_after)));
         for at in 0..self.0.len() {
             let Known { certificate, cert_sources, .. } = &self.0[at];
@@ -77,7 +79,7 @@ impl<'a> Catalogue<'a> {
         }
     }
 
-    /// ". It signs 2 certificates: …", or nothing.
+    /// Returns ". It signs 2 certificates: …", or an empty string.
     pub fn dependants(&self, ca: &Known) -> String {
         let places: Vec<_> = ca.signs.iter().map(|at| self.0[*at].place().subject.as_str()).collect();
         match places.len() {
@@ -115,7 +117,7 @@ impl Known<'_> {
         &self.cert_sources[0].place
     }
 
-    /// "CN=a (1f2e3d4c), in X and 3 more places,".
+    /// Returns text such as "CN=a (1f2e3d4c), in X and 3 other places,".
     pub fn description(&self) -> String {
         let more = match self.subjects().len() - 1 {
             0 => String::new(),

@@ -1,4 +1,4 @@
-//! Expired, not yet valid, and expiring.
+//! Finds certificates that are expired, not yet valid, or about to expire.
 
 use std::time::Duration;
 
@@ -21,11 +21,12 @@ const CLOCK_GRACE: SignedDuration = SignedDuration::from_secs(60);
 pub struct Verdict {
     code: &'static str,
     pub severity: Severity,
-    /// What follows the certificate's description.
+    /// The part of the message that follows the certificate's description.
     predicate: String,
 }
 
-/// One for each certificate of the catalogue. `at` is the time asked about, and `now` the time of looking.
+/// Returns one entry for each certificate in the catalogue. `at` is the time to check, and `now` is the time
+/// of the audit.
 pub fn judge(
     catalogue: &Catalogue,
     options: &Options,
@@ -59,7 +60,7 @@ pub fn judge(
     catalogue.0.iter().map(judge).collect()
 }
 
-/// A certificate that goes down with its CA is told in that CA's finding.
+/// A certificate that expires together with its CA is reported in the CA's finding.
 pub fn findings(catalogue: &Catalogue, verdicts: &[Option<Verdict>]) -> Vec<Finding> {
     let finding = |(at, (known, verdict)): (usize, (&Known, &Option<Verdict>))| {
         let Verdict { code, severity, predicate } = verdict.as_ref()?;
@@ -87,7 +88,8 @@ fn by_dates(known: &Known, options: &Options, at: Timestamp) -> Option<Verdict> 
     let end = text::time(own.not_after);
     let warn_within =
         if own.is_ca { options.warn_ca_within.max(options.warn_within) } else { options.warn_within };
-    // Some ingresses and webhooks sign themselves with CA:TRUE for a year. Those are replaced as easily as any leaf.
+    // Some ingresses and webhooks use a self-signed, one-year certificate with CA:TRUE. Those are as easy to
+    // replace as a leaf.
     let is_used_as_leaf = known.signs.is_empty()
         && !own.sans.is_empty()
         && known.cert_sources.iter().all(|h| h.key.is_some() && h.role == Role::Identity);
@@ -112,7 +114,7 @@ fn by_dates(known: &Known, options: &Options, at: Timestamp) -> Option<Verdict> 
     Some(Verdict { code, severity, predicate })
 }
 
-/// A short life is no fault while its renewals come on time.
+/// A short lifetime is not a problem while the certificate is renewed on time.
 fn with_renewal(
     verdict: Option<Verdict>,
     known: &Known,
@@ -140,7 +142,8 @@ fn with_renewal(
     }
 }
 
-/// It is only ever trusted, beside one that is valid and lasts longer, and has signed nothing that is still valid.
+/// Whether the certificate is unused: it appears only in trust bundles that also have a valid, longer-lived
+/// CA, and nothing that it signed is still valid.
 fn is_spare(known: &Known, catalogue: &Catalogue, at: Timestamp) -> bool {
     let own = known.certificate;
     let has_better = |cert_source: &&CertSource| {

@@ -1,4 +1,4 @@
-//! From what was seen to findings. No I/O, and no clock.
+//! Turns an observation into findings. It does no I/O and reads no clock.
 
 mod agreement;
 mod catalogue;

@@ -1,4 +1,4 @@
-//! Faults that show within one holding, or in one certificate.
+//! Problems that can be seen in a single certificate source, or a single certificate.
 
 use keelwatch_results::{Finding, Severity};
 use keelwatch_x509::Bundle;
@@ -6,7 +6,7 @@ use keelwatch_x509::Bundle;
 use super::catalogue::{Catalogue, Known};
 use crate::{observation::CertSource, sources::access::API_SERVER};
 
-/// A swapped CA no longer fits its key either, and is one finding already.
+/// Skips the `swapped` CAs. They do not match their keys either, but already have a finding.
 pub fn wrong_keys(cert_sources: &[CertSource], swapped: &[String]) -> Vec<Finding> {
     let finding = |cert_source: &CertSource| {
         let message = format!(
@@ -24,7 +24,7 @@ pub fn wrong_keys(cert_sources: &[CertSource], swapped: &[String]) -> Vec<Findin
         .collect()
 }
 
-/// Against the CAs that are kept with it, or else against the chain that comes with it.
+/// Verifies each certificate against the CAs stored with it or, if there are none, against its own chain.
 pub fn wrong_chains(cert_sources: &[CertSource]) -> Vec<Finding> {
     let finding = |cert_source: &CertSource| {
         let leaf = cert_source.leaf()?;
@@ -37,7 +37,7 @@ pub fn wrong_chains(cert_sources: &[CertSource]) -> Vec<Finding> {
                 && !leaf.is_self_signed()
                 && !chain.iter().any(|ca| leaf.is_issued_by(ca)) =>
             {
-                // With another name, it may be a root that was added needlessly.
+                // If the name is different too, the chain may just contain an unnecessary root.
                 let is_a_namesake = chain.iter().any(|ca| ca.subject == leaf.issuer);
                 (
                     if is_a_namesake { Severity::Fail } else { Severity::Warn },
@@ -92,7 +92,7 @@ pub fn stale_servers(cert_sources: &[CertSource]) -> Vec<Finding> {
     cert_sources.iter().filter_map(finding).collect()
 }
 
-/// Nothing checks a root's signature on itself.
+/// A root's signature on itself is ignored, because no client checks it.
 pub fn weak(catalogue: &Catalogue) -> Vec<Finding> {
     let finding = |known: &Known| {
         let own = known.certificate;

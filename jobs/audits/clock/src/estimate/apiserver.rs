@@ -1,4 +1,4 @@
-//! The API server's clock against the auditor's timeline.
+//! Estimates the API server's clock, relative to the auditor's timeline.
 
 use super::median;
 use crate::{
@@ -14,20 +14,20 @@ const STORAGE_DELAY: Micros = 40 * MILLISECOND;
 
 #[derive(Debug, Clone, Copy)]
 pub struct ApiClock {
-    /// Its clock less the timeline, at the end of the audit.
+    /// The API server's clock minus the timeline, at the end of the audit.
     pub offset: Bounds,
     pub round_trip: Micros,
     pub step: Option<ApiClockJump>,
-    /// The least by which its replicas disagree, if they do.
+    /// The minimum difference between the replicas' clocks, if they disagree.
     pub replica_gap: Option<Micros>,
-    /// The `Date` header was missing or came from something else, so the stamps on Leases were used.
+    /// The `Date` header was missing or came from a proxy, so the timestamps on Leases were used.
     pub from_stamps: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct ApiClockJump {
     pub size: Micros,
-    /// On the timeline: the step was over by then.
+    /// The time on the timeline by which the step had happened.
     pub before: Micros,
 }
 
@@ -64,20 +64,21 @@ pub fn estimate(observation: &Observation) -> Option<ApiClock> {
     by_stamps().or(Some(ApiClock { replica_gap: gaps.into_iter().max(), ..by_dates }))
 }
 
-/// When to send the next probe so that its answer is dated on the estimated turn of a second.
-/// Whichever second it then shows, the interval is halved.
+/// Returns when to send the next probe, so that the server answers just as its second is estimated to change.
+/// Whichever second the response shows, the interval is halved.
 pub fn next_probe_time(probes: &[DateProbe], earliest: Micros) -> Micros {
     let Some((offset, _)) = from_dates(probes) else { return earliest };
     let answered = earliest + round_trip(probes) / 2 + offset.middle();
     earliest + (-answered).rem_euclid(SECOND)
 }
 
-/// The server's clock less that of whoever timed the probes. `None` if either of them stepped.
+/// Returns the server's clock minus the clock that timed the probes, or `None` if either of them stepped.
 pub fn steady_offset(probes: &[DateProbe]) -> Option<Bounds> {
     from_dates(probes).filter(|(_, step)| step.is_none()).map(|(offset, _)| offset)
 }
 
-/// Narrows the interval from the newest probe backwards, as far as the probes tell of one clock.
+/// Narrows the interval from the newest probe backwards, for as long as the probes are consistent with one
+/// clock.
 fn from_dates(probes: &[DateProbe]) -> Option<(Bounds, Option<ApiClockJump>)> {
     let (offset, agreeing) = newest_agreeing(probes)?;
     let (earlier, later) = probes.split_at(probes.len() - agreeing);

@@ -1,11 +1,11 @@
-//! From timestamps to offsets. Nothing here knows the limits or blames a clock.
+//! Turns timestamps into offsets. This module does not know the limits or decide which clock is wrong.
 
 pub mod apiserver;
 pub mod node;
 
 use crate::bounds::Micros;
 
-/// The upper median, which is the cautious one for a delay.
+/// Returns the upper median, which is the cautious choice for a delay.
 pub fn median(values: impl IntoIterator<Item = Micros>) -> Option<Micros> {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_unstable();

@@ -11,13 +11,14 @@ use crate::{
     observation::{Lease, Node, Observation, Renewal},
 };
 
-/// A kubelet gives up on a Lease write after this long, and stamps it anew.
+/// A kubelet abandons a Lease write after this long, and retries with a new timestamp.
 const WRITE_TIMEOUT: Micros = 10 * SECOND;
 /// How long the node controller takes to notice silence, with a margin.
 const NOTICE_TIME: Micros = 60 * SECOND;
-/// A jump must clear the proven bounds by this much to be a step.
+/// A jump counts as a step only if it exceeds the proven bounds by this much.
 const STEP_MARGIN: Micros = SECOND;
-/// Delay is usually far below its allowance. Widening the other end makes the middle the likeliest value.
+/// The delay is usually far below its allowance. Widening the other end by this much makes the middle the
+/// most likely value.
 const CENTRING: Micros = 25 * MILLISECOND;
 /// Timer and scheduling noise on a kubelet's wait.
 const WAIT_NOISE: Micros = 20 * MILLISECOND;
@@ -25,7 +26,7 @@ const WAIT_NOISE: Micros = 20 * MILLISECOND;
 #[derive(Debug, Clone, Copy)]
 pub enum NodeClock {
     Measured(Measurement),
-    /// With how long it has been silent at least, if that is known.
+    /// The node has stopped reporting. The value is the minimum time since its last report, if that is known.
     Stale(Option<Micros>),
     NeverReported,
 }
@@ -49,16 +50,16 @@ pub enum ClockJump {
 #[derive(Debug, Clone, Copy)]
 struct Reading {
     stamped: Micros,
-    /// From the API server's stamp, which needs nothing of the auditor's clock.
+    /// The offset according to the API server's timestamp, which does not depend on the auditor's clock.
     by_stamp: Bounds,
     proven_high: Micros,
-    /// From the time of arrival: the offset less the delay.
+    /// The offset minus the delay, according to the time at which the renewal arrived.
     by_arrival: Option<Bounds>,
 }
 
 pub fn estimate(node: &Node, api: &ApiClock, seen: &Observation, report_interval: Micros) -> NodeClock {
     match (from_kubelet(node, api, seen, report_interval), node.by_agent) {
-        // Only the renewals tell on which side of a step a reading lies.
+        // Only the renewals show whether a reading was taken before or after a step.
         (stepped @ NodeClock::Measured(Measurement { step: Some(_), .. }), _) => stepped,
         (_, Some(offset)) if api.step.is_none() => NodeClock::Measured(Measurement {
             offset,
@@ -102,7 +103,7 @@ fn wait_jitter(lease: &Lease) -> Micros {
     renewal_wait(lease) / 25 + WAIT_NOISE
 }
 
-/// How long a node has not renewed, if that is too long. The node's own clock plays no part.
+/// Returns the time since the node last renewed, if that is too long. It does not use the node's own clock.
 fn silence(lease: &Lease, api: &ApiClock, watched_for: Micros) -> Option<Micros> {
     let [only @ Renewal { live: false, .. }] = lease.renewals[..] else { return None };
     // After a step, the old stamp and the present time are not from the same clock.
@@ -120,7 +121,7 @@ fn from_renewals(lease: &Lease, api: &ApiClock) -> Option<Measurement> {
     let mut by_stamp = current.iter().map(|reading| with_delay(reading.by_stamp));
     let newest_by_stamp = by_stamp.clone().next_back()?;
     let arrivals = || current.iter().filter_map(|reading| reading.by_arrival);
-    // A lone arrival may have been a slow one, with no second to show it.
+    // A single arrival may have been slow, and there is no second one to compare it with.
     let doubt = if arrivals().count() == 1 { wait_jitter(lease) } else { 0 };
     let quickest = arrivals().max_by_key(|bounds| bounds.low);
     let (offset, method) = match quickest
@@ -175,7 +176,7 @@ fn step_between(lease: &Lease, before: &Reading, after: &Reading) -> Option<Cloc
         return None;
     }
     let against_stamps = (after.by_stamp - before.by_stamp).middle();
-    // The node's clock is judged by a third one: the auditor's, or else the kubelet's own timer.
+    // A third clock decides whether the node's clock stepped: the auditor's, or else the kubelet's own timer.
     Some(match before.by_arrival.zip(after.by_arrival).map(|(before, after)| (after - before).middle()) {
         Some(size) if size.abs() > STEP_MARGIN => ClockJump::Node(size),
         None if (after.stamped - before.stamped - renewal_wait(lease)).abs() > STEP_MARGIN => {

@@ -18,9 +18,9 @@ use crate::{
 };
 
 const ANCHORS: usize = 3;
-/// Each halves the interval, from a second down to the round trip.
+/// Each probe halves the interval, from one second down to the round-trip time.
 const DATE_PROBES: usize = 14;
-/// For the order to get to the agent, and for it to connect.
+/// This allows time for the request to reach the agent, and for the agent to connect.
 const LEAD_TIME: Micros = 250 * MILLISECOND;
 const STEP_TIMEOUT: Duration = Duration::from_secs(2);
 const WORKING_TIME: Duration = Duration::from_secs(120);
@@ -31,7 +31,7 @@ struct Member<'a> {
     link: Link,
 }
 
-/// Each node's clock less the API server's, for the nodes whose agent could tell.
+/// Returns each node's clock minus the API server's, for the nodes whose agent could measure it.
 pub async fn measure(
     fleet: &Fleet,
     nodes: &[Node],
@@ -80,7 +80,7 @@ async fn start<'a>(
     if members.is_empty() { Err(problem) } else { Ok(members) }
 }
 
-/// The API server's clock less the agent's.
+/// Returns the API server's clock minus the agent's.
 async fn api_offset(link: &mut Link, api: &Https) -> Option<Bounds> {
     let mut probes: Vec<DateProbe> = Vec::new();
     for _ in 0..DATE_PROBES {
@@ -95,7 +95,7 @@ async fn api_offset(link: &mut Link, api: &Https) -> Option<Bounds> {
     steady_offset(&probes)
 }
 
-/// By way of the anchor that gives the narrowest interval.
+/// Measures the node's offset through the anchor that gives the narrowest interval.
 async fn own_offset(member: &mut Member<'_>, anchors: &[(SocketAddr, Bounds)]) -> Option<Bounds> {
     let tasks = anchors.iter().map(|(to, _)| Task::Time { to: *to }).collect();
     let outcomes = member.link.run(tasks, STEP_TIMEOUT).await.ok()?;

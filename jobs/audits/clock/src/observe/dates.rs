@@ -12,7 +12,7 @@ use crate::{
     observation::DateProbe,
 };
 
-/// Enough for a median round trip that ignores the first one's TLS handshake.
+/// This many probes give a median round trip that ignores the TLS handshake of the first.
 const BRIEF_PROBES: usize = 3;
 const BRIEF_TIME: Duration = Duration::from_secs(1);
 /// Keeps the probes to one or two a second.
@@ -32,7 +32,7 @@ impl<'a> Prober<'a> {
         Self { cluster, timeline, probes: Vec::new(), unanswered: 0 }
     }
 
-    /// Good to about half a second.
+    /// The result is accurate to about half a second.
     pub async fn probe_briefly(&mut self) {
         let until = Instant::now() + BRIEF_TIME;
         for _ in 0..BRIEF_PROBES {
@@ -43,7 +43,7 @@ impl<'a> Prober<'a> {
         }
     }
 
-    /// Good to about a round trip after ten probes. The later ones would show a step.
+    /// After ten probes, the result is accurate to about one round trip. Later probes can detect a step.
     pub async fn bisect_until(&mut self, until: Instant) {
         loop {
             let now = self.timeline.now();

@@ -37,7 +37,7 @@ impl<'a> LeaseLog<'a> {
         Ok(log)
     }
 
-    /// Succeeds only if no renewal up to `until` can have gone unnoticed.
+    /// Succeeds only if no renewal before `until` can have been missed.
     pub async fn watch_until(&mut self, until: Instant) -> Result<(), Error> {
         let began = Instant::now();
         let leases = node_leases();
@@ -49,7 +49,8 @@ impl<'a> LeaseLog<'a> {
                 WatchEvent::Relisted(objects) => self.record_list(objects, began),
             }
         }
-        // A watch can fail silently, so no node is called silent on its word alone.
+        // A watch can fail silently, so the Leases are listed again before any node is reported as not
+        // renewing.
         if self.leases.values().any(|lease| lease.renewals.len() == 1) {
             self.record_list(self.cluster.list(&node_leases()).await?.0, until);
         }
@@ -62,7 +63,7 @@ impl<'a> LeaseLog<'a> {
         for node in &mut nodes {
             node.lease = self.leases.remove(&node.name);
         }
-        // A Lease with no node that is not being renewed is only a leftover.
+        // A Lease that has no node and is not being renewed is left over from a deleted node.
         let joiners =
             self.leases.into_iter().filter(|(_, lease)| add_joiners && lease.renewals.iter().any(|r| r.live));
         nodes.extend(joiners.map(|(name, lease)| Node { name, lease: Some(lease), ..Default::default() }));
@@ -89,7 +90,7 @@ impl<'a> LeaseLog<'a> {
             checked,
         });
         lease.checked = lease.checked.max(checked);
-        // A change to a label, say, is no renewal.
+        // Other changes, such as to a label, are not renewals.
         if lease.renewals.last().is_none_or(|last| last.stamped != stamped) {
             lease.renewals.push(renewal);
         }

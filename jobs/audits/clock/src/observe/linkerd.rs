@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::bounds::{Micros, SECOND, micros};
 
-/// What Linkerd uses when its values give none.
+/// Linkerd uses this allowance when its Helm values set none.
 const BUILT_IN_ALLOWANCE: Micros = 10 * SECOND;
 
 #[derive(Deserialize)]
@@ -21,7 +21,7 @@ struct Data {
     values: Option<String>,
 }
 
-/// `None` where Linkerd is not installed.
+/// Returns `None` if Linkerd is not installed.
 pub async fn allowance(cluster: &Cluster, namespace: &str) -> Result<Option<Micros>, String> {
     match cluster
         .get::<ConfigMap>(&ObjectRef::namespaced::<core::ConfigMap>(namespace, "linkerd-config"))

@@ -32,7 +32,7 @@ pub struct Error {
     hint: String,
 }
 
-/// The auditor's clock as it stood at the start, carried forward by the monotonic clock so that it never steps.
+/// The auditor's wall clock at the start, advanced by the monotonic clock so that it never steps.
 struct Timeline {
     start: Instant,
     start_time: Micros,
@@ -146,14 +146,15 @@ async fn watch(leases: &mut LeaseLog<'_>, prober: &mut Prober<'_>, time: Duratio
     let until = Instant::now() + time;
     let (watched, ()) = tokio::join!(leases.watch_until(until), prober.bisect_until(until));
     match watched {
-        // While the API server is away nobody can renew, so silence then proves nothing.
+        // No node can renew while the API server is down, so missing renewals count only if it always
+        // answered.
         Ok(()) if prober.was_always_answered() => seen.watched_for = micros(time),
         Ok(()) => seen.notes.push("The API server did not answer for part of the audit.".to_owned()),
         Err(cause) => seen.notes.push(format!("Leases could not be watched to the end: {cause}")),
     }
 }
 
-/// With TLS broken, the certificate and the `Date` header are all that can be had without credentials.
+/// When TLS fails, only the certificate and the `Date` header can be read, because they need no credentials.
 async fn observe_from_outside(cluster: &Cluster, timeline: &Timeline) -> Result<Observation, Error> {
     let failed = |cause| {
         Error::new(
@@ -170,7 +171,7 @@ async fn observe_from_outside(cluster: &Cluster, timeline: &Timeline) -> Result<
     Ok(Observation { certificate: Some(certificate), probes: prober.into_probes(), ..Default::default() })
 }
 
-/// An API server with a wrong clock refuses good credentials, so a 401 is worth a look at its `Date`.
+/// An API server with a wrong clock refuses valid credentials, so after a 401 this checks its `Date` header.
 async fn explain_refusal(
     cluster: &Cluster,
     options: &Options,

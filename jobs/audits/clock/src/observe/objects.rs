@@ -73,7 +73,8 @@ impl LeaseObject {
         self.spec.renew_time.map(Timestamp::as_microsecond)
     }
 
-    /// When the API server last saw `renewTime` change. Other managers' entries date other changes.
+    /// Returns when the API server last saw `renewTime` change. The entries of other field managers are for
+    /// other changes.
     pub fn written(&self) -> Option<Micros> {
         let owners = self
             .metadata

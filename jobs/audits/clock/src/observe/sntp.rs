@@ -53,7 +53,7 @@ impl fmt::Display for NtpServer {
     }
 }
 
-/// The server's clock less the clock that `now` reads.
+/// Returns the server's clock minus the clock that `now` reads.
 pub async fn query(server: &NtpServer, now: impl Fn() -> Micros) -> Result<Bounds, String> {
     let lookup = timeout(LOOKUP_TIMEOUT, lookup_host((server.host.as_str(), server.port))).await;
     let addresses: Vec<_> =
@@ -90,7 +90,7 @@ async fn exchange(address: SocketAddr, now: impl Fn() -> Micros) -> io::Result<R
     }
 }
 
-/// `None` if the packet is not an answer to this request.
+/// Returns `None` if the packet is not an answer to this request.
 pub fn read_answer(
     packet: &[u8],
     nonce: u64,
@@ -127,7 +127,7 @@ pub fn read_answer(
     })
 }
 
-/// The seconds wrap in 2036. With the top bit clear they count from then, which holds until 2104.
+/// NTP seconds wrap in 2036. A value with the top bit clear is counted from 2036, which works until 2104.
 fn unix_time(timestamp: u64) -> Micros {
     let seconds = (timestamp >> 32) as i64;
     let fraction = (timestamp & 0xffff_ffff) as i64;

@@ -19,7 +19,7 @@ const WATCH_TIME: Micros = 22 * SECOND;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Clock {
     pub error: Micros,
-    /// Time since the start, and size.
+    /// The step's time since the start, and its size.
     pub step: Option<(Micros, Micros)>,
 }
 
@@ -37,7 +37,7 @@ impl Clock {
 pub struct Kubelet {
     pub node: Node,
     pub clock: Clock,
-    /// From its stamp to the API server's.
+    /// The time between the kubelet's timestamp and the API server's.
     pub write_delay: Micros,
     /// How long before the start it last renewed, if it has stopped.
     pub stopped: Option<Micros>,
@@ -49,7 +49,7 @@ pub struct Kubelet {
 pub struct World {
     pub kubelets: Vec<Kubelet>,
     pub api: Clock,
-    /// The timeline, so a step here is a monotonic clock that jumped.
+    /// This clock is the timeline, so a step here simulates a monotonic clock that jumped.
     pub auditor: Clock,
     pub proxy: Option<Clock>,
     pub round_trip: Micros,
@@ -60,7 +60,7 @@ pub struct World {
 }
 
 impl World {
-    /// cp1, then workers w1 and so on, all with right clocks.
+    /// Creates cp1, and workers w1, w2 and so on, all with correct clocks.
     pub fn healthy(workers: usize) -> Self {
         let names = ["cp1".to_owned()].into_iter().chain((1..=workers).map(|index| format!("w{index}")));
         let kubelet = |name: String| Kubelet {

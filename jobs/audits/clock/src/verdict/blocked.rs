@@ -1,4 +1,4 @@
-//! The verdict when the dates of the API server's certificate kept the audit out.
+//! The verdict when TLS failed because of the dates of the API server's certificate.
 
 use keelwatch_kube::ServedCertificate;
 use keelwatch_results::Severity;
@@ -15,7 +15,7 @@ pub fn explain(verdict: &mut Verdict, served: ServedCertificate, now: Micros) {
         verdict.findings.push(wording::certificate_dates(served, true_time, confirmed));
         return;
     }
-    // The certificate is good, so the clock that rejected it fails, however small its error.
+    // The certificate is valid, so the clock that rejected it is a failure, however small its error.
     let blamed = |subject: &str| verdict.findings.iter().position(|finding| finding.subject == subject);
     let index = blamed(wording::AUDITOR).or(blamed(wording::APISERVER)).unwrap_or_else(|| {
         verdict.findings.push(wording::slight_auditor_skew(-verdict.correction));

@@ -1,4 +1,4 @@
-//! Judging an interval against the limits.
+//! Compares an interval with the limits.
 
 use keelwatch_results::{Status, clock};
 
@@ -24,7 +24,8 @@ impl Limits {
         }
     }
 
-    /// Only the whole interval counts against a clock, and only the whole interval clears it.
+    /// A clock fails only if its whole interval is past the limit, and passes only if its whole interval is
+    /// within it.
     pub fn judge(&self, error: Bounds) -> Status {
         if error.at_least() > self.max { Status::Fail } else { self.judge_short_of_failing(error) }
     }

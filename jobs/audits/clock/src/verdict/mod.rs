@@ -1,4 +1,4 @@
-//! From an observation to findings. Pure.
+//! Turns an observation into findings. It does no I/O.
 
 mod blocked;
 mod limits;
@@ -89,7 +89,7 @@ fn judge(observation: &Observation, options: &Options, limits: &Limits, api: Api
     verdict
 }
 
-/// The nodes that could be measured. The others go into the verdict, with the reason.
+/// Returns the nodes that could be measured. The others are added to the verdict, with the reason.
 fn measure_nodes<'a>(
     observation: &'a Observation,
     options: &Options,
@@ -140,7 +140,7 @@ impl<'a> Clocks<'a> {
     }
 }
 
-/// An age says too little to be a witness for or against another clock.
+/// An offset estimated from an age is too imprecise to be evidence about another clock.
 fn is_exact(measurement: &Measurement) -> bool {
     matches!(measurement.method, Method::Agent | Method::Watch | Method::List)
 }

@@ -1,4 +1,5 @@
-//! One finding for each wrong clock, and none for a clock that only looks wrong beside it.
+//! Reports one finding for each wrong clock, and none for a clock that only looks wrong in comparison with
+//! it.
 
 use keelwatch_results::{Finding, Status};
 

@@ -1,4 +1,4 @@
-//! A step shows between two clocks. This decides which of them took it.
+//! A step is seen as a change between two clocks. This module decides which of them stepped.
 
 use keelwatch_results::Finding;
 
@@ -42,7 +42,8 @@ fn was_the_auditors(step: ApiClockJump, clocks: &Clocks, wall_clock_step: Micros
     wall_clock_kept_up || workers_kept_up
 }
 
-/// How far a node moved against the API server's stamps, if it renewed after the step.
+/// Returns how far a node's clock moved relative to the API server's timestamps, if it renewed after the
+/// step.
 fn change_across(step: ApiClockJump, node: &Node) -> Option<Micros> {
     let [first, .., last] = node.lease.as_ref()?.renewals[..] else { return None };
     let change = (last.stamped - last.written?) - (first.stamped - first.written?);

@@ -1,4 +1,4 @@
-//! Which clock to believe.
+//! Decides which clock is correct.
 
 use super::{Clocks, is_exact, limits::Limits};
 use crate::bounds::Bounds;
@@ -30,8 +30,8 @@ impl<'a> Truth<'a> {
     }
 }
 
-/// One vote for each machine. The API server is outvoted by more than half, and never while an outside
-/// auditor sides with it: a pool of workers can share one bad time source.
+/// Each machine has one vote, and more than half are needed to outvote the API server. It is never outvoted
+/// if an auditor outside the cluster agrees with it, because a pool of workers can share one bad time source.
 fn majority_against_apiserver(clocks: &Clocks, limits: &Limits) -> Option<Truth<'static>> {
     let outside_auditor = clocks.auditor_host.is_none().then_some(clocks.auditor);
     if outside_auditor.is_some_and(|auditor| limits.agree(auditor, API_SERVER)) {

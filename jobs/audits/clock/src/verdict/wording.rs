@@ -151,7 +151,7 @@ pub fn no_reference(server: &str, reason: &str) -> Finding {
     Finding::new("clock.no-reference", Severity::Unknown, ntp_subject(server), message, remedy)
 }
 
-/// `confirmed`: a clock other than the auditor's gave `now`.
+/// `confirmed` means that `now` came from a clock other than the auditor's.
 pub fn certificate_dates(served: ServedCertificate, now: Micros, confirmed: bool) -> Finding {
     let (problem, remedy) = if now > served.not_after.as_microsecond() {
         (
@@ -179,7 +179,7 @@ pub fn rejected_good_certificate(served: ServedCertificate) -> String {
     )
 }
 
-/// "45.01 s ahead of the API server (±20 ms)".
+/// Returns text such as "45.01 s ahead of the API server (±20 ms)".
 fn apart(error: Bounds, reference: &str) -> String {
     let offset = error.to_offset();
     let side = if offset.offset_ms < 0 { "behind" } else { "ahead of" };

@@ -1,4 +1,4 @@
-//! Kubernetes objects boiled down to what the audit needs.
+//! Kubernetes objects, reduced to the fields that the audit needs.
 
 mod read;
 
@@ -19,11 +19,11 @@ pub type Map = BTreeMap<String, String>;
 #[derive(Default)]
 pub struct Objects {
     pub namespaces: BTreeMap<String, (Meta, ObjectLocation)>,
-    /// By subject. A later one replaces an earlier one, as `kubectl apply` would have it.
+    /// Workloads, keyed by subject. A later one replaces an earlier one, as with `kubectl apply`.
     pub workloads: BTreeMap<String, Workload>,
     pub pods: Vec<RunningPod>,
     pub services: Vec<Service>,
-    /// Those of Linkerd's own and of cert-manager, whole, by subject.
+    /// The complete objects of Linkerd's control plane and of cert-manager, keyed by subject.
     pub control: BTreeMap<String, (Value, ObjectLocation)>,
     pub is_live: bool,
     pub number_read: usize,
@@ -41,9 +41,9 @@ pub struct ObjectLocation {
 #[derive(Debug, Clone, Default)]
 pub struct Meta {
     pub labels: Map,
-    /// Linkerd's only.
+    /// Only Linkerd's annotations are kept.
     pub annotations: Map,
-    /// Those whose value is not a string, which the API server refuses.
+    /// The annotations whose value is not a string. The API server refuses those.
     pub unquoted: Vec<String>,
 }
 
@@ -51,7 +51,7 @@ pub struct Meta {
 pub struct Workload {
     pub place: ObjectLocation,
     pub namespace: String,
-    /// Of the object itself, where that is not the pod's.
+    /// The metadata of the workload itself. It is empty for a bare Pod.
     pub outer: Meta,
     pub pod: Meta,
     /// Where the pod's annotations go, such as `spec.template.metadata`.
@@ -72,9 +72,9 @@ pub struct Container {
     pub name: String,
     pub image: String,
     pub is_init: bool,
-    /// Its command and arguments, if they speak of the proxy.
+    /// The command and arguments. They are kept only if they mention the proxy.
     pub command: String,
-    /// TCP only, each with its name.
+    /// The TCP ports, each with its name.
     pub ports: Vec<(u16, String)>,
 }
 
@@ -84,7 +84,7 @@ pub struct RunningPod {
     pub owner: String,
     pub created: Timestamp,
     pub has_proxy: bool,
-    /// The PEM in its proxy's variable.
+    /// The trust anchors in the proxy's environment variable, as PEM.
     pub anchors: Option<String>,
 }
 
@@ -102,7 +102,7 @@ pub struct Service {
 pub struct ServicePort {
     pub port: u16,
     pub name: String,
-    /// A number or a name.
+    /// The target port, as a number or a name.
     pub target: String,
     pub app_protocol: Option<String>,
 }

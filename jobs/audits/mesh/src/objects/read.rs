@@ -1,4 +1,4 @@
-//! From an object's JSON. A live object and a manifest take the same way in.
+//! Parses an object's JSON. Live objects and manifests use the same code.
 
 use keelwatch_results::Location;
 use serde_json::Value;
@@ -11,7 +11,7 @@ use super::{
 const ANCHORS_VARIABLE: &str = "LINKERD2_PROXY_IDENTITY_TRUST_ANCHORS";
 
 impl Objects {
-    /// `namespace` is for an object that names none. Unknown kinds are passed over.
+    /// `namespace` is used for an object that does not set one. Unknown kinds are ignored.
     pub fn add(
         &mut self,
         kind: &str,
@@ -66,7 +66,8 @@ impl Objects {
         self.control.insert(place.subject.clone(), (object.clone(), place));
     }
 
-    /// What a Deployment or a schedule has made is judged as its maker. A Job that has ended needs no judging.
+    /// Objects created by a Deployment, CronJob or CronWorkflow are checked through their owner. Finished
+    /// Jobs are not checked.
     fn add_workload(&mut self, object: &Value, workload: Workload) {
         let is_made = controller(object)
             .is_some_and(|(kind, _)| ["Deployment", "CronJob", "CronWorkflow"].contains(&kind.as_str()));
@@ -113,7 +114,7 @@ impl Objects {
                 anchors: anchors.map(str::to_owned),
             });
         }
-        // What the webhook added is no part of what its author meant.
+        // Containers that the webhook injected are not part of the author's spec.
         if workload
             .pod
             .annotations
@@ -124,7 +125,7 @@ impl Objects {
         }
         match owner {
             None => _ = self.workloads.insert(workload.place.subject.clone(), workload),
-            // The pod is all there is to go by for a controller of another kind, such as an operator.
+            // For other kinds of controller, such as an operator, only the pod is available.
             Some(subject)
                 if !["job", "workflow"].iter().any(|kind| subject.split('/').next() == Some(kind)) =>
             {
@@ -140,7 +141,7 @@ impl Objects {
     }
 }
 
-/// Where the pod's metadata is, and the pod.
+/// Returns the path of the pod's metadata, and the pod.
 fn pod_template<'a>(kind: &str, object: &'a Value) -> Option<(&'static str, std::borrow::Cow<'a, Value>)> {
     use std::borrow::Cow::{Borrowed, Owned};
     let spec = &object["spec"];
@@ -165,7 +166,8 @@ fn pod_template<'a>(kind: &str, object: &'a Value) -> Option<(&'static str, std:
     })
 }
 
-/// That of the step which is likeliest to be meshed, since one such step holds the whole workflow up.
+/// Returns the pod of the step that is most likely to be meshed, because one meshed step can block the whole
+/// workflow.
 fn workflow_pod(spec: &Value) -> Option<Value> {
     let steps = items(&spec["templates"]).filter_map(|step| {
         Some((step, ["container", "script"].iter().map(|key| &step[key]).find(|it| it.is_object())?))

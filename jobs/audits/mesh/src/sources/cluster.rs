@@ -1,4 +1,4 @@
-//! A live cluster's objects.
+//! Reads the objects of a live cluster.
 
 use std::cell::RefCell;
 
@@ -16,7 +16,7 @@ use crate::{
     objects::{CONFIG, ISSUER, ObjectLocation, Objects, TRUST_ROOTS, UNREADABLE},
 };
 
-/// Pods come last: one is judged by itself only if its controller is none of these.
+/// Pods come last, because a pod is checked separately only if its controller is not one of the other kinds.
 fn kinds_in_all_namespaces() -> [Collection; 11] {
     let argo = |kind| Collection::custom("argoproj.io", "v1alpha1", kind, None);
     [
@@ -59,7 +59,7 @@ pub async fn read(cluster: &Cluster, options: &Options) -> Result<Objects, Error
             ..Objects::default()
         });
     }
-    // Without these no verdict can be right.
+    // Every verdict depends on the namespaces, so this error ends the audit.
     reader.list(&Collection::all::<Namespace>()).await?;
     let of_cert_manager = ["Certificate", "Issuer"].map(|kind| cert_manager(kind, Some(home)));
     for collection in everywhere.iter().chain(&of_cert_manager) {
@@ -69,7 +69,7 @@ pub async fn read(cluster: &Cluster, options: &Options) -> Result<Objects, Error
     let roots = reader.get(&config_maps, TRUST_ROOTS).await;
     reader.note(&format!("configmap/{home}/{TRUST_ROOTS}"), roots.err());
     match reader.get(&Collection::namespaced::<Secret>(home), ISSUER).await {
-        // To read it is opt-in.
+        // Permission to read this Secret is optional.
         Err(Error::Forbidden(_)) => {}
         issuer => reader.note(&format!("secret/{home}/{ISSUER}"), issuer.err()),
     }
@@ -83,7 +83,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Whether it exists.
+    /// Returns whether the object exists.
     async fn get(&self, collection: &Collection, name: &str) -> Result<bool, Error> {
         let kind = collection.kind();
         let object = self.cluster.get::<Value>(&collection.object(name)).await?;
@@ -92,7 +92,7 @@ impl Reader<'_> {
 
     async fn list(&self, collection: &Collection) -> Result<(), Error> {
         let kind = collection.kind();
-        // The API server has no nameless object, which is all that `add` refuses.
+        // `add` fails only for an object with no name, and the API server never returns one.
         let add = |raw: Box<RawValue>| {
             drop(self.objects.borrow_mut().add(
                 kind,

@@ -1,4 +1,4 @@
-//! Manifests.
+//! Reads objects from manifest files.
 
 use std::path::Path;
 
@@ -59,7 +59,8 @@ impl Reader<'_> {
                 }
             } else if [".yaml", ".yml", ".json"].iter().any(|ending| name.ends_with(ending)) {
                 match read_limited(entry.path()) {
-                    // Other programs' files lie among manifests, and need not be YAML as Kubernetes reads it.
+                    // A folder of manifests can contain other programs' files, which may not be valid
+                    // Kubernetes YAML.
                     Ok(bytes) if text::decode(&bytes).is_ok_and(|text| !text.contains("kind")) => {}
                     Ok(bytes) => self.add_file(&path, &bytes),
                     Err(error) => self.broken(Location::of(&path), &error.to_string()),

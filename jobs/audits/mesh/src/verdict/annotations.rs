@@ -1,4 +1,4 @@
-//! Annotations that do not do what their author meant.
+//! Finds annotations that do not have the intended effect.
 
 use keelwatch_results::{Finding, Severity};
 
@@ -15,7 +15,7 @@ use crate::{
 const CODE: &str = "mesh.annotation";
 
 pub fn of_namespace(meta: &Meta, place: &ObjectLocation) -> Vec<Finding> {
-    // A name here is looked up in each pod, so any name may be right.
+    // A port name on a namespace is looked up in each pod, so any name may be valid.
     let mut findings =
         bad_values(meta, place, "metadata", &|name| name.contains(char::is_alphabetic).then_some(0));
     for (key, value) in
@@ -155,7 +155,7 @@ fn bad_values(
         .collect()
 }
 
-/// Only near misses of the keys that this audit knows, since Linkerd has many more.
+/// Suggests only close matches to the keys that this audit knows, because Linkerd has many other keys.
 fn likely_meant(key: &str) -> Option<&'static str> {
     let stem = |key: &str| {
         let name = key.rsplit('/').next().unwrap_or_default().to_lowercase().replace(['-', '_'], "");
@@ -166,7 +166,7 @@ fn likely_meant(key: &str) -> Option<&'static str> {
         .find(|known| *known != key && stem(known) == stem(key))
 }
 
-/// With what is wrong, and the value that was likely meant.
+/// The severity, what is wrong, and the value that was probably intended.
 type Fault = (Severity, String, String);
 
 fn unquoted(meta: &Meta, key: &String, value: &str) -> Option<Fault> {

@@ -23,14 +23,14 @@ const OF_THE_SECRET: &str = "This is the Secret's content, and the identity serv
 #[derive(Default)]
 pub struct Identity {
     pub anchors: Option<Bundle>,
-    /// With its chain. Empty if it was not read.
+    /// The issuer's certificate and its chain. It is empty if the issuer was not read.
     pub issuer: Vec<Certificate>,
 }
 
 type Fault = (Severity, String);
 
 impl Identity {
-    /// Whether a proxy with these anchors would refuse the others.
+    /// Whether a proxy with these anchors would reject the certificates of other proxies.
     pub fn is_cut_off(&self, own: &Bundle) -> bool {
         match (self.issuer.split_first(), &self.anchors) {
             (Some((issuer, chain)), _) => !own.verifies(issuer, chain),
@@ -156,7 +156,7 @@ fn anchor_faults(anchor: &Certificate, at: Timestamp) -> Vec<Fault> {
         .collect()
 }
 
-/// Its certificate first, then its chain.
+/// Returns the issuer's certificate first, then its chain.
 fn read_issuer(secret: &Value, config: &Config) -> Result<Vec<Certificate>, String> {
     let is_kubernetes_tls = config
         .issuer_scheme
@@ -175,7 +175,7 @@ fn read_issuer(secret: &Value, config: &Config) -> Result<Vec<Certificate>, Stri
     }
 }
 
-/// `renewal` is its cert-manager Certificate, or anything else that shows that it has one.
+/// `renewal` is the issuer's cert-manager Certificate, or any other evidence that cert-manager renews it.
 fn issuer_faults(identity: &Identity, renewal: Option<&Value>, [at, now]: [Timestamp; 2]) -> Vec<Fault> {
     let Some((issuer, chain)) = identity.issuer.split_first() else { return Vec::new() };
     let dates = match renewal {

@@ -16,9 +16,9 @@ pub struct Injection {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum InjectionDecision {
     Injected,
-    /// The webhook does nothing, and need not.
+    /// The template already has the proxy, so the webhook adds none.
     HasOwnProxy,
-    /// It is asked for, and cannot be.
+    /// Injection is enabled, but something prevents it.
     Blocked,
     NotAsked,
 }
@@ -80,7 +80,7 @@ impl Injection {
                 &workload.place,
                 "Remove the proxy with `linkerd uninject`.",
             )),
-            // What its namespace asks for is that namespace's one finding.
+            // If the annotation is on the namespace, the namespace gets the only finding.
             (InjectionDecision::Blocked, true) => {
                 is_its_own_wish.then(|| super::policy::in_kube_system(&workload.place, &opt_out))
             }

@@ -13,7 +13,7 @@ pub const NATIVE_SIDECAR: [&str; 3] = [
     "config.alpha.linkerd.io/proxy-enable-native-sidecar",
 ];
 
-/// As Go reads one.
+/// Parses a boolean as Go's `strconv.ParseBool` does.
 pub fn boolean(text: &str) -> Option<bool> {
     let is_one_of = |words: [&str; 6]| words.contains(&text);
     is_one_of(["1", "t", "T", "true", "True", "TRUE"])

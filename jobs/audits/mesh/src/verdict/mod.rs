@@ -1,4 +1,4 @@
-//! From objects to findings. No I/O, and no clock.
+//! Turns objects into findings. It does no I/O and reads no clock.
 
 mod annotations;
 mod identity;
@@ -76,7 +76,7 @@ pub fn decide(objects: &Objects, options: &Options, now: Timestamp) -> (Vec<Find
     (Finding::one_for_each_key(findings), MeshData { linkerd_version: config.version, workloads, notes })
 }
 
-/// Linkerd's Helm values, or null for its defaults.
+/// Returns Linkerd's Helm values, or null to use its defaults.
 fn values(objects: &Objects, options: &Options, findings: &mut Vec<Finding>) -> Value {
     let Some((config, place)) =
         objects.control.get(&format!("configmap/{}/{CONFIG}", options.linkerd_namespace))
@@ -96,7 +96,8 @@ fn values(objects: &Objects, options: &Options, findings: &mut Vec<Finding>) -> 
     })
 }
 
-/// By namespace and one label of their selector, so that thousands in a namespace are not each tried on all.
+/// Indexes Services by namespace and one label of their selector, so that each workload is not compared with
+/// thousands of Services.
 struct Services<'a>(HashMap<[&'a str; 3], Vec<&'a Service>>);
 
 impl<'a> Services<'a> {

@@ -54,7 +54,7 @@ pub fn judge(subject: &Subject, options: &Options) -> Option<Finding> {
         .any(|container| MONITORING_IMAGES.contains(&image_name(&container.image)));
     let skipped = subject.ports(SKIP_OUTBOUND, &subject.config.skip_outbound);
     let (message, remedy) = match () {
-        // Linkerd's own pods, its Prometheus among them, are meshed as it sees fit.
+        // Linkerd decides whether its own pods are meshed, including its Prometheus.
         _ if workload.pod.labels.keys().any(|key| {
             ["linkerd.io/extension", "linkerd.io/control-plane-component"].contains(&key.as_str())
         }) =>

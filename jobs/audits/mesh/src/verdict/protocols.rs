@@ -60,7 +60,7 @@ pub fn judge(subject: &Subject, services: &[&Service]) -> Vec<Finding> {
     findings
 }
 
-/// Each port with the name of its protocol, and whether its server speaks first.
+/// Returns each non-HTTP port with the name of its protocol, and whether its server speaks first.
 fn not_http(workload: &Workload, routes: &[Route]) -> BTreeMap<u16, (String, bool)> {
     let mut found = BTreeMap::new();
     let mut add = |port, protocol: &Protocol| {
@@ -77,7 +77,8 @@ fn not_http(workload: &Workload, routes: &[Route]) -> BTreeMap<u16, (String, boo
                 .into_iter()
                 .for_each(|protocol| add(*port, protocol));
         }
-        // With no port declared, it listens where a Service sends, or else on its default. A client in a Job does not listen.
+        // A server that declares no port listens on a Service's target port, or else on its default port. A
+        // client in a Job does not listen.
         if let Some(protocol) =
             of_image.filter(|_| container.ports.is_empty() && !container.is_init && !workload.is_one_shot)
         {
@@ -119,7 +120,8 @@ fn has_opaque_protocol(port: &ServicePort) -> bool {
     port.app_protocol.as_deref().is_some_and(|protocol| !["http", "kubernetes.io/h2c"].contains(&protocol))
 }
 
-/// An `appProtocol` is heeded by a client's proxy, which a headless Service bypasses and an outside client lacks.
+/// Only the client's proxy uses `appProtocol`. A headless Service bypasses that, and a client outside the
+/// cluster has no proxy.
 fn is_opaque_by_every_service(port: u16, routes: &[Route]) -> bool {
     let mut own = routes.iter().filter(|(.., target)| *target == port).peekable();
     own.peek().is_some()
@@ -138,7 +140,7 @@ fn opaque_at_service(subject: &Subject, (service, port, _): &Route) -> bool {
     ports_at_service(subject, service).has(port.port)
 }
 
-/// `None` if the Service needs nothing.
+/// Returns `None` if the Service needs no change.
 fn service_remedy(subject: &Subject, route @ (service, port, _): &Route) -> Option<String> {
     let is_needed = !service.is_headless && port.app_protocol.is_none() && !opaque_at_service(subject, route);
     let now = ports_at_service(subject, service);

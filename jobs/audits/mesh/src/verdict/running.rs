@@ -1,4 +1,4 @@
-//! Running pods that are not as a new one would be.
+//! Finds running pods that differ from what a new pod would be.
 
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_results::{Finding, Severity, text::some_of};
@@ -7,11 +7,11 @@ use keelwatch_x509::Bundle;
 use super::{identity::Identity, injection::Injection};
 use crate::objects::{RunningPod, Workload};
 
-/// A workload with a right pod this young is taken to be in the middle of a rollout.
+/// If a workload has a correct pod younger than this, a rollout is assumed to be in progress.
 const ROLLOUT_TIME: SignedDuration = SignedDuration::from_mins(10);
 const PROXY_CERTIFICATE_LIFE: SignedDuration = SignedDuration::from_hours(24);
 
-/// Also gives whether a restart would change any of them.
+/// Also returns whether a restart would change any of the pods.
 pub fn judge(
     workload: &Workload,
     injection: &Injection,
@@ -85,7 +85,7 @@ pub fn judge(
     (findings, is_stale || !earlier.is_empty())
 }
 
-/// It matters only while there is a second anchor that might be dropped.
+/// This matters only while there is a second anchor, which someone might remove.
 fn may_hold_an_old_certificate(pod: &RunningPod, identity: &Identity, now: Timestamp) -> bool {
     let issued = identity
         .issuer

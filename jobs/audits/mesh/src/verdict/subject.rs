@@ -9,13 +9,13 @@ use crate::{
 
 pub struct Subject<'a> {
     pub workload: &'a Workload,
-    /// `None` if it is not in the input.
+    /// This is `None` if the namespace is not in the input.
     pub namespace: Option<&'a Meta>,
     pub config: &'a Config,
 }
 
 impl Subject<'_> {
-    /// The pod's own, or else its namespace's.
+    /// Returns the pod's annotation, or else its namespace's.
     pub fn setting(&self, key: &str) -> Option<&str> {
         let inherited = || self.namespace.filter(|_| !key.starts_with("config.beta."))?.annotations.get(key);
         self.workload.pod.annotations.get(key).or_else(inherited).map(String::as_str)
@@ -26,7 +26,7 @@ impl Subject<'_> {
         self.setting(key).map_or(default.clone(), |text| Ports::read(text, &resolve).0)
     }
 
-    /// A remedy.
+    /// Returns a remedy that says where to set this annotation.
     pub fn annotate(&self, key: &str, value: impl std::fmt::Display) -> String {
         let path = self.workload.pod_path;
         format!(

@@ -19,13 +19,13 @@ const MAX_LINKS: usize = 12;
 pub struct Cause {
     pub symptom: Symptom,
     pub culprit: Culprit,
-    /// The one-way paths that it alone explains.
+    /// The one-way paths that only this cause explains.
     pub paths: Vec<(Layer, HostId, HostId)>,
     /// The probes that it explains, starting with those of `paths`.
     pub probes: Vec<EdgeRef>,
-    /// What would explain the evidence as well in its place.
+    /// Other causes that would explain the evidence equally well.
     pub rivals: Vec<Culprit>,
-    /// The zones that `Culprit::Zones` counts.
+    /// The zone names that `Culprit::Zones` indexes.
     pub zones: Vec<String>,
     /// For a partition, each host's side.
     pub sides: Vec<Option<u32>>,
@@ -100,7 +100,7 @@ fn as_set_cover(evidence: &Evidence, patterns: &Patterns) -> (Vec<Culprit>, Prob
         }
         problem.holders.push(holders);
     }
-    // A partition that is exactly a pair of zones is that pair, and no rival to it.
+    // A partition that matches a pair of zones exactly is reported as that pair, not as an alternative cause.
     if let Some(partition) = positions.get(&Culprit::Partition).copied() {
         let is_the_same = |(culprit, set): (&Culprit, &Vec<u32>)| {
             matches!(culprit, Culprit::Zones(..)) && *set == problem.sets[partition as usize]
@@ -113,7 +113,8 @@ fn as_set_cover(evidence: &Evidence, patterns: &Patterns) -> (Vec<Culprit>, Prob
     (culprits, problem)
 }
 
-/// Among equally small explanations, the one that claims least, and in the most natural shape, has the least.
+/// Breaks ties between explanations of the same size. The lowest score goes to the one that assumes least and
+/// has the most natural shape.
 fn oddness(culprit: Culprit, failures: &[u32], evidence: &Evidence, patterns: &Patterns) -> u32 {
     let paths = || failures.iter().map(|failure| evidence.failures[*failure as usize].path);
     match culprit {
@@ -123,7 +124,7 @@ fn oddness(culprit: Culprit, failures: &[u32], evidence: &Evidence, patterns: &P
             0
         }
         Culprit::Node(host) => {
-            // A natural fault takes one of a node's networks, or both, whatever is at the other end.
+            // A typical fault breaks one or both of a node's networks, whatever is at the other end.
             let sends: BTreeSet<_> = paths()
                 .filter(|path| path.src == host)
                 .map(|path| evidence.layer(path))
@@ -152,7 +153,7 @@ fn rivals(culprit: Culprit, best: &Cover, covers: &BTreeSet<Cover>, culprits: &[
         return Vec::new();
     }
     let without_it = covers.iter().filter(|cover| cover.iter().all(|set| name(set) != culprit));
-    // The nearest other explanations say best what it could be swapped for.
+    // The most similar alternative explanations show best what could replace this cause.
     let nearest = without_it.clone().map(|cover| cover.difference(best).count()).min();
     let swaps = without_it
         .filter(|cover| Some(cover.difference(best).count()) == nearest)
@@ -160,12 +161,13 @@ fn rivals(culprit: Culprit, best: &Cover, covers: &BTreeSet<Cover>, culprits: &[
     swaps.map(name).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-/// Keeps the findings few when no shape fits: a node takes its many broken links, and the rest become one.
+/// Limits the number of findings when no pattern fits. A node with many broken links is blamed for them, and
+/// the remaining links become one finding.
 fn gather_links(explained: &mut BTreeMap<Culprit, Vec<u32>>) {
     let ends = |culprit: &Culprit| if let Culprit::Link(a, b) = culprit { Some([*a, *b]) } else { None };
     let mut degrees: BTreeMap<HostId, usize> = BTreeMap::new();
     explained.keys().filter_map(ends).flatten().for_each(|host| *degrees.entry(host).or_default() += 1);
-    // Where every node has many, none stands out.
+    // If every node has many broken links, no node is blamed.
     let typical = degrees.values().sum::<usize>() / degrees.len().max(1);
     let hub = |link: &Culprit| {
         ends(link)?
@@ -184,7 +186,7 @@ fn gather_links(explained: &mut BTreeMap<Culprit, Vec<u32>>) {
 }
 
 impl Cause {
-    /// The networks of `host` on which its paths fail.
+    /// Returns the networks of `host` on which this cause's paths fail.
     pub fn networks_of(&self, host: HostId) -> Vec<Network> {
         let own = self.paths.iter().filter(|(_, src, dest)| src != dest);
         let own = own.flat_map(|(layer, src, dest)| [(*src, layer.from), (*dest, layer.to.network)]);
@@ -195,7 +197,8 @@ impl Cause {
             .collect()
     }
 
-    /// A test of whether it could break traffic between an agent and a server, which may be outside the cluster.
+    /// Returns a test of whether this cause could break traffic between an agent and a server, which may be
+    /// outside the cluster.
     pub fn separation<'a>(&'a self, sweep: &'a Sweep) -> impl Fn(End, Option<End>) -> bool + 'a {
         let layers: BTreeSet<_> = self
             .paths

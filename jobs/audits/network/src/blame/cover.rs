@@ -25,7 +25,8 @@ struct Search<'a> {
 }
 
 impl Problem {
-    /// The smallest covers; or, if those are large, a good one and those that differ from it by one set.
+    /// Returns the smallest covers. If those are large, it returns a good cover and the covers that differ
+    /// from it by one set.
     pub fn covers(&self) -> BTreeSet<Cover> {
         let mut search = Search { problem: self, held: vec![0; self.holders.len()], chosen: Cover::new() };
         let mut found = BTreeSet::new();
@@ -36,7 +37,8 @@ impl Problem {
             }
         }
         search.choose_greedily();
-        // With many causes, their number is the news, and listing rivals for each would take quadratic time.
+        // With many causes, their number matters most, and listing alternatives for each would take quadratic
+        // time.
         if search.chosen.len() <= 4 * EXACT_UP_TO {
             for set in search.chosen.clone() {
                 search.remove(set);
@@ -64,7 +66,7 @@ impl Search<'_> {
     }
 
     fn choose_greedily(&mut self) {
-        // On a tie the smaller set wins: it claims less.
+        // On a tie the smaller set wins, because it assumes less.
         let entry = |search: &Self, set: u32| (search.gain(set), Reverse(search.elements(set).len()), set);
         let mut queue: BinaryHeap<_> =
             (0..self.problem.sets.len() as u32).map(|set| entry(self, set)).collect();

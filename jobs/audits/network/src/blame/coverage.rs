@@ -11,13 +11,14 @@ use super::Explained;
 use crate::model::{Gap, GapKind, Sweep};
 
 const CODE: &str = "network.not-covered";
-/// More nodes than this with one reason share one cause, such as an image that cannot be pulled.
+/// If more nodes than this have the same reason, they share one cause, such as an image that cannot be
+/// pulled.
 const MAX_ALIKE: usize = 3;
 
 pub fn explain(sweep: &Sweep, explained: &mut Vec<Explained>) {
     let mut by_reason: BTreeMap<(GapKind, String), Vec<&str>> = BTreeMap::new();
     for (host, (kind, reason)) in reasons(sweep) {
-        // A node that is cut off cannot take orders either. That is the same fault.
+        // keelwatch cannot reach the agent on a node that is cut off either. That is the same fault.
         let subject = format!("node/{host}");
         let is_blamed = explained
             .iter()
@@ -56,7 +57,7 @@ pub fn explain(sweep: &Sweep, explained: &mut Vec<Explained>) {
     }));
 }
 
-/// Each host's worst gap, with which of its agents it is about if the other had none.
+/// Returns each host's worst gap. If only one of its two agents has a gap, the reason says which.
 pub fn reasons(sweep: &Sweep) -> BTreeMap<&str, (GapKind, String)> {
     let mut by_host: BTreeMap<&str, Vec<&Gap>> = BTreeMap::new();
     sweep.gaps.iter().for_each(|gap| by_host.entry(&gap.host).or_default().push(gap));

@@ -13,7 +13,7 @@ use crate::{
 /// Whether it is a name that fails to resolve, and the endpoint's subject.
 pub type Subject<'a> = (bool, &'a str);
 
-/// `explained` starts with one entry for each of `causes`.
+/// On entry, `explained` must have one entry for each of `causes`.
 pub fn explain(sweep: &Sweep, causes: &[Cause], explained: &mut Vec<Explained>) {
     let separations: Vec<_> = causes.iter().map(|cause| cause.separation(sweep)).collect();
     let dns_backends = sweep
@@ -52,7 +52,7 @@ pub fn explain(sweep: &Sweep, causes: &[Cause], explained: &mut Vec<Explained>) 
     explained.extend(by_subject.into_iter().map(|(subject, edges)| wording::endpoint(sweep, subject, edges)));
 }
 
-/// A failure that was never tried again counts only if it is nearly everyone's.
+/// A failure that was never retried counts only if nearly every node has it.
 fn failures(sweep: &Sweep) -> Vec<EdgeRef> {
     let mut failures = Vec::new();
     for (index, job) in sweep.jobs.iter().enumerate().filter(|(_, job)| job.mesh().is_none()) {
@@ -75,7 +75,7 @@ fn is_lookup(check: Check, class: ErrorClass) -> bool {
     check == Check::Dns || matches!(class, ErrorClass::Dns | ErrorClass::NoSuchName)
 }
 
-/// No fault between nodes gives a wrong certificate, status or DNS answer.
+/// A fault between nodes cannot cause a wrong certificate, status or DNS answer.
 fn can_give(symptom: Symptom, class: ErrorClass) -> bool {
     use ErrorClass::*;
     match symptom {
@@ -86,7 +86,7 @@ fn can_give(symptom: Symptom, class: ErrorClass) -> bool {
     }
 }
 
-/// Where an agent cannot use the cluster's DNS, whatever else it cannot resolve is the same fault.
+/// If an agent cannot use the cluster's DNS, all its other lookup failures belong to the same fault.
 fn group_by_subject(sweep: &Sweep, edges: Vec<EdgeRef>) -> BTreeMap<Subject<'_>, Vec<EdgeRef>> {
     let parts = |at: EdgeRef| {
         let (job, edge) = sweep.edge(at);
@@ -98,7 +98,7 @@ fn group_by_subject(sweep: &Sweep, edges: Vec<EdgeRef>) -> BTreeMap<Subject<'_>,
     let mut by_subject: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for at in edges {
         let (agent, check, class, subject) = parts(at);
-        // An import gives no cause, and there an HTTPS check resolves its name first.
+        // Imported records have no error cause, and NWPD's HTTPS check resolves its name first.
         let needs_dns = is_lookup(check, class) || check == Check::Https && class == ErrorClass::Other;
         let subject = if needs_dns && without_dns.contains(&agent) {
             (true, CLUSTER_DNS)
@@ -110,7 +110,8 @@ fn group_by_subject(sweep: &Sweep, edges: Vec<EdgeRef>) -> BTreeMap<Subject<'_>,
     by_subject
 }
 
-/// A node that fails several endpoints which most others reach is the cause itself: its kube-proxy, say.
+/// If a node fails several endpoints that most other nodes reach, the node is the cause, for example its
+/// kube-proxy.
 fn take_lone_nodes(
     sweep: &Sweep,
     by_subject: &mut BTreeMap<Subject, Vec<EdgeRef>>,
@@ -126,7 +127,7 @@ fn take_lone_nodes(
         .for_each(|host| *subjects_of.entry(host).or_default() += 1);
     subjects_of.retain(|_, subjects| *subjects >= 2);
     let mut lone: BTreeMap<HostId, Vec<EdgeRef>> = BTreeMap::new();
-    // Only if that makes the findings fewer.
+    // Nodes are blamed only if that reduces the number of findings.
     if subjects_of.len() < subjects_of.values().copied().max().unwrap_or(0) {
         for edges in by_subject.values_mut().filter(|edges| is_rare(edges)) {
             edges

@@ -13,7 +13,7 @@ use crate::{
 pub enum Symptom {
     /// Nothing gets through.
     Cut,
-    /// Only small packets do.
+    /// Only small packets get through.
     Mtu,
     Loss,
     Latency,
@@ -39,7 +39,7 @@ pub struct Path {
 #[derive(Debug, Clone)]
 pub struct FailedPath {
     pub path: Path,
-    /// False for a failure that was never tried again. It counts only as part of a pattern.
+    /// This is false for a failure that was never retried. Such a failure counts only as part of a pattern.
     pub confirmed: bool,
     /// The probe from each end may show the same failure.
     pub probes: [Option<EdgeRef>; 2],
@@ -56,14 +56,14 @@ enum Shows {
     Nothing,
     Works,
     Fails,
-    /// The way there works, and the way back does not.
+    /// The request arrives, but the response is lost.
     FailsOnReturn,
 }
 
 impl Symptom {
     pub const ALL: [Self; 5] = [Self::Cut, Self::Mtu, Self::Loss, Self::Latency, Self::Icmp];
 
-    /// A symptom of degree shows on only some of the paths that a fault touches.
+    /// Loss and latency are partial symptoms: they appear on only some of the paths that a fault affects.
     pub fn is_graded(self) -> bool {
         matches!(self, Self::Loss | Self::Latency)
     }
@@ -166,7 +166,8 @@ impl Evidence {
     }
 }
 
-/// Where TCP does not reach the agent, lost datagrams and pings add nothing.
+/// Returns the paths on which TCP does not reach the agent. Lost datagrams and pings add no information
+/// there.
 fn dead_paths(sweep: &Sweep, ids: &BTreeMap<Layer, u16>) -> HashSet<Path> {
     let is_dead = |edge: &Edge| {
         edge.tally.state >= State::Suspect

@@ -1,8 +1,8 @@
-//! From failed probes to the fewest causes. Pure.
+//! Reduces failed probes to the fewest causes. It does no I/O.
 //!
-//! For each symptom, `evidence` turns probes into one-way paths that work or fail, `suspects` lists what could
-//! explain each failure, and `cover` picks the fewest that explain them all. Endpoints are judged last, and only
-//! for what those causes leave unexplained.
+//! For each symptom, `evidence` turns probes into one-way paths that work or fail, `suspects` lists what
+//! could explain each failure, and `cover` picks the fewest that explain them all. Endpoints are checked
+//! last, and only for failures that those causes do not explain.
 
 mod causes;
 mod cover;
@@ -47,7 +47,7 @@ pub fn explain(sweep: &Sweep) -> Vec<Explained> {
     explained
 }
 
-/// The address is the fault, whoever asked.
+/// The destination address is at fault, whichever node probed it.
 fn wrong_peers(sweep: &Sweep) -> Vec<Explained> {
     let mut by_host: BTreeMap<HostId, Vec<EdgeRef>> = BTreeMap::new();
     for (at, job, edge) in sweep.edges() {

@@ -1,4 +1,4 @@
-//! Sweeps with planted faults, made with no network.
+//! Simulates sweeps with injected faults, without a network.
 
 use std::time::Duration;
 
@@ -18,12 +18,12 @@ pub enum Fault {
     NodeOut(HostId, Network),
     NodeDown(HostId),
     Link(HostId, HostId),
-    /// From one zone to another. A host's zone is its number modulo the number of zones.
+    /// Traffic from one zone to another fails. A host's zone is its number modulo the number of zones.
     Zones(u32, u32),
-    /// Hosts below this number from the rest.
+    /// Hosts below this number are cut off from the rest.
     Partition(HostId),
     Ipv6,
-    /// Large packets to or from this node's pods.
+    /// Large packets to or from this node's pods are dropped.
     Mtu(HostId),
 }
 
@@ -59,7 +59,8 @@ impl Fault {
     }
 }
 
-/// All four paths, over IPv6 too if a fault is about it. Each try is also lost by chance once in a thousand.
+/// Simulates all four paths, and IPv6 too if a fault involves it. Each try also has a one-in-a-thousand
+/// chance of being lost.
 pub fn sweep(hosts: u32, zones: u32, faults: &[Fault], seed: u64) -> Sweep {
     let host = |id: u32| Host {
         name: format!("n{id}"),

@@ -7,13 +7,13 @@ use std::collections::{BTreeMap, HashMap};
 use super::evidence::{Evidence, Path, Symptom};
 use crate::model::{Host, HostId};
 
-/// A few unconfirmed failures in one pattern are no longer chance.
+/// This many unconfirmed failures in one pattern are unlikely to be chance.
 const PATTERN: u32 = 3;
 const NO_GROUP: u32 = u32::MAX;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Culprit {
-    /// Lower host first. It may be broken one way or both.
+    /// The lower host comes first. The link may be broken in one direction or both.
     Link(HostId, HostId),
     Node(HostId),
     /// Positions in `Patterns::zones`, lower first.
@@ -91,7 +91,7 @@ impl Patterns {
         patterns
     }
 
-    /// Each suspect that fits, with how many failing paths its pattern has in this layer.
+    /// Returns each suspect that fits, with the number of failing paths that its pattern has in this layer.
     pub fn suspects(&self, path @ Path { layer, src, dest }: Path) -> impl Iterator<Item = (Culprit, u32)> {
         let counts = &self.layers[usize::from(layer)];
         let from = self.zone_of[src as usize];
@@ -154,7 +154,7 @@ fn zones(hosts: &[Host]) -> (Vec<String>, Vec<u32>) {
         .iter()
         .filter_map(|host| host.zone.as_deref())
         .for_each(|zone| *sizes.entry(zone).or_default() += 1);
-    // One zone that holds everything says nothing.
+    // A zone that contains every host gives no information.
     sizes.retain(|_, size| (2..hosts.len()).contains(size));
     let names: Vec<String> = sizes.into_keys().map(str::to_owned).collect();
     let position = |host: &Host| names.binary_search(host.zone.as_ref()?).ok();

@@ -45,7 +45,7 @@ pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
         ),
         Symptom::Icmp => (
             "network.icmp",
-            // Many networks filter ping throughout, on purpose.
+            // Many networks filter ping everywhere, on purpose.
             if cause.culprit == Culprit::Everywhere { Severity::Info } else { Severity::Warn },
             "Ping gets no answer, although TCP works,",
             "Allow ICMP: path MTU discovery needs it. If ping is filtered on purpose, set --ping=false.".to_owned(),
@@ -74,7 +74,7 @@ struct FaultLocation {
     subject: String,
     /// Such as "from w1 to w2".
     text: String,
-    /// These two are for when nothing gets through.
+    /// `code` and `remedy` are used when no traffic gets through.
     code: &'static str,
     remedy: String,
 }
@@ -188,7 +188,7 @@ impl FaultLocation {
     }
 }
 
-/// The two ends with the sender first, and how to say so.
+/// Returns the two ends with the sender first, and the text that describes the direction.
 fn directed<'a>(
     cause: &Cause,
     [a, b]: [&'a str; 2],
@@ -213,14 +213,14 @@ fn sides(sweep: &Sweep, cause: &Cause) -> String {
     format!("{} that each work internally: {}", count(sides.len(), "group"), some_of(&each))
 }
 
-/// The family that fails, if the sweep has another that does not.
+/// Returns the family that fails, if the sweep has another family that works.
 fn only_family(sweep: &Sweep, cause: &Cause) -> Option<Family> {
     let family = cause.paths.first()?.0.to.family;
     let has_another = sweep.jobs.iter().any(|job| job.mesh().is_some_and(|mesh| mesh.family != family));
     (has_another && cause.paths.iter().all(|(layer, _, _)| layer.to.family == family)).then_some(family)
 }
 
-/// ", pod to pod, over IPv6": only what narrows it down.
+/// Returns text such as ", pod to pod, over IPv6", with only the parts that narrow down the fault.
 fn where_in_the_stack(sweep: &Sweep, cause: &Cause) -> String {
     let swept: BTreeSet<_> =
         sweep.jobs.iter().filter_map(|job| Some((job.from, job.mesh()?.network))).collect();
@@ -250,7 +250,7 @@ fn problems<'a>(sweep: &'a Sweep, edges: &'a [EdgeRef]) -> impl Iterator<Item = 
     edges.iter().filter_map(|at| sweep.edge(*at).1.tally.problem.as_deref())
 }
 
-/// "4 checks failed in tcp-n2p, tcp-p2p: no answer to the connection".
+/// Returns text such as "4 checks failed, in tcp-n2p, tcp-p2p: no answer to the connection".
 fn summary(sweep: &Sweep, edges: &[EdgeRef]) -> String {
     let jobs: BTreeSet<_> = edges.iter().map(|(job, _)| sweep.jobs[*job].id.as_str()).collect();
     let mut details: BTreeMap<&str, usize> = BTreeMap::new();
@@ -279,7 +279,7 @@ fn bracket(sweep: &Sweep, edges: &[EdgeRef]) -> Option<String> {
     ))
 }
 
-/// A fault that has ended is still worth knowing of, but is not a failure now.
+/// A fault that has ended is still reported, but at most as a warning.
 fn finish(
     sweep: &Sweep,
     code: &str,

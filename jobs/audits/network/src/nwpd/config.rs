@@ -111,7 +111,7 @@ struct ApiFlags {
     endpoint_external_kube_apiserver: Option<bool>,
 }
 
-/// `yaml` is the text that `config` was read from. An error is the job's line in it, and the cause.
+/// `yaml` is the text that `config` was read from. An error has the job's line in that text, and the cause.
 pub fn read_config(
     config: AgentConfig,
     yaml: &str,
@@ -139,7 +139,7 @@ pub fn read_config(
         for job in jobs.unwrap_or_default() {
             let mut spec = read_job(&job, from, default_period, agent_port)
                 .map_err(|problem| (line_of(&job.id), format!("job {}: {problem}", job.id)))?;
-            // NWPD's two agents are apart, so each may have a job of the same ID.
+            // NWPD's two agents are separate, so both may have a job with the same ID.
             if !ids.insert(spec.id.clone()) {
                 spec.id = format!("{}-{}", spec.id, from.as_str());
                 if !ids.insert(spec.id.clone()) {
@@ -241,7 +241,7 @@ fn tcp_endpoint(text: &str) -> Option<Endpoint> {
     Some(Endpoint::new(Check::Tcp, name, if host.is_empty() { name } else { host }, port.parse().ok()?))
 }
 
-/// As in NWPD, any certificate and any status will do.
+/// As in NWPD, any certificate and any status are accepted.
 fn https_endpoint(text: &str) -> Option<Endpoint> {
     let (host, port) = text.split_once(':').unwrap_or((text, "443"));
     Some(Endpoint {

@@ -1,4 +1,4 @@
-//! `nwpdcli collect`'s folder as results: one for each hour, as its files are.
+//! Converts the folder that `nwpdcli collect` writes into results: one for each hour, like its files.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -27,7 +27,7 @@ use crate::{
 /// An hour of one agent is under 1 MB.
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const MAX_DEPTH: usize = 5;
-/// NWPD never retries, so this many failures in a row stand for a confirmed one.
+/// NWPD never retries, so this many failures in a row count as a confirmed failure.
 const LASTING_STREAK: u8 = 3;
 
 pub struct Imported {
@@ -81,7 +81,8 @@ type TextId = u32;
 struct Hour {
     texts: Vec<String>,
     ids: HashMap<String, TextId>,
-    /// By job, then by source and destination. With the tally goes the present streak of failures.
+    /// The tallies by job, then by source and destination. Each has its current number of consecutive
+    /// failures.
     jobs: BTreeMap<TextId, JobTallies>,
     span_ms: Option<[i64; 2]>,
 }
@@ -240,7 +241,7 @@ impl Numbering {
     }
 }
 
-/// Records hold only a job's ID, so what it did is read from that.
+/// Records hold only a job's ID, so the kind of job is inferred from the ID.
 struct Kind {
     check: Check,
     from: Network,
@@ -271,7 +272,7 @@ impl Kind {
     }
 }
 
-/// With the subjects that a sweep gives to the same things.
+/// Uses the same subjects that a sweep uses for the same endpoints.
 fn target(job: &str, check: Check, name: &str) -> Target {
     let subject = match check {
         Check::Dns if name.starts_with("kubernetes.default.") => CLUSTER_DNS,

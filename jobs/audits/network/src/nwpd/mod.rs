@@ -1,4 +1,4 @@
-//! What Gardener's network-problem-detector leaves: its agent config, and its records.
+//! Reads the agent config and the records of Gardener's network-problem-detector.
 
 mod config;
 mod import;

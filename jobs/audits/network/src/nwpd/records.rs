@@ -3,12 +3,12 @@
 const STRING: u8 = 1;
 const OBSERVATION: u8 = 2;
 const FILE_OPENED: u8 = 127;
-/// 2100-01-01. A later time is damage.
+/// This is 2100-01-01. A later time means that the record is damaged.
 const MAX_TIME_MS: u64 = 4_102_444_800_000;
 
 #[derive(Debug, PartialEq)]
 pub enum Record<'a> {
-    /// Gives a number to a text, for the rest of the file.
+    /// Assigns a number to a string, for the rest of the file.
     Text {
         id: u64,
         text: &'a str,
@@ -26,7 +26,7 @@ pub struct Observation {
     pub ok: bool,
 }
 
-/// Hands over each record in turn. An error gives the offset from which the file could not be read.
+/// Calls `visit` for each record. An error has the offset from which the file could not be read.
 pub fn read<'a>(
     file: &'a [u8],
     mut visit: impl FnMut(Record<'a>) -> Result<(), &'static str>,

@@ -21,7 +21,8 @@ use crate::{
     model::{End, Gap, GapKind, Host, HostId},
 };
 
-/// For attaching, the tries and the brackets, beyond the warm-up and the rounds.
+/// The time allowed for attaching, retries and the packet size search, in addition to the warm-up and the
+/// rounds.
 const SWEEP_TIME: Duration = Duration::from_secs(90);
 const SWEEP_TIME_PER_NODE: Duration = Duration::from_millis(100);
 
@@ -72,7 +73,7 @@ pub async fn start(
     Ok(site)
 }
 
-/// Marks the agents that stopped and the nodes that came or went while the sweep ran.
+/// Marks the agents that stopped, and the nodes that joined or left, while the sweep ran.
 pub async fn note_changes(
     cluster: &Cluster,
     fleet: &Fleet,
@@ -131,7 +132,7 @@ fn ends(hosts: usize, options: &Options) -> Vec<End> {
     (0..hosts as HostId).flat_map(|id| networks.clone().map(move |network| (id, network))).collect()
 }
 
-/// What cannot be found is not checked, and a note says so.
+/// An endpoint that cannot be found is not checked, and a note says so.
 async fn find_services(cluster: &Cluster, fleet: &Fleet, options: &Options, site: &mut Site) -> Services {
     let (api_internal, agents_service, api, dns, advertised) = tokio::join!(
         fleet.kubernetes_service(),

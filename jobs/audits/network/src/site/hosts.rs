@@ -27,7 +27,7 @@ pub async fn connect(peers: &[Peer], key: &Key, options: &Options, progress: &dy
     let mut site = Site { hosts: peers.iter().map(host).collect(), ..Default::default() };
     site.services.api_external.extend(options.api_server.clone());
 
-    // Long enough for the first packet to be sent again.
+    // The timeout must be long enough for the first packet to be retransmitted.
     let patience = options.timeout.max(Duration::from_secs(2));
     let reached: Vec<_> =
         stream::iter(peers).map(|peer| reach(peer, key, patience)).buffered(AT_ONCE).collect().await;
@@ -40,7 +40,7 @@ pub async fn connect(peers: &[Peer], key: &Key, options: &Options, progress: &dy
     site
 }
 
-/// The outer error means that there is no agent. The inner one leaves it for its peers to judge.
+/// The outer error means that there is no agent. After the inner error, the agent's peers still probe it.
 async fn reach(
     peer: &Peer,
     key: &Key,

@@ -21,7 +21,7 @@ pub struct Site {
     pub hosts: Vec<Host>,
     /// The agents that are running.
     pub members: BTreeMap<End, Member>,
-    /// Those of them that can be given orders.
+    /// The running agents that keelwatch can send tasks to.
     pub links: BTreeMap<End, Link>,
     pub services: Services,
     pub gaps: Vec<Gap>,
@@ -31,12 +31,12 @@ pub struct Site {
 
 #[derive(Debug, Clone, Default)]
 pub struct Member {
-    /// What it must prove to be.
+    /// The name that the agent must prove to its peers.
     pub name: String,
     pub addresses: Vec<SocketAddr>,
-    /// Why it takes no orders, if it does not.
+    /// The reason why keelwatch cannot send it tasks, if it cannot.
     pub deaf: Option<String>,
-    /// Why it is known to have stopped during the sweep.
+    /// The reason why it stopped during the sweep, if it is known to have stopped.
     pub gone: Option<(GapKind, String)>,
 }
 
@@ -47,7 +47,7 @@ pub struct Services {
     pub api_external: Vec<Endpoint>,
     pub api_external_discovered: bool,
     pub api_backends: Vec<End>,
-    /// `None` if they could not be read.
+    /// This is `None` if the backends could not be read.
     pub dns_backends: Option<Vec<End>>,
     pub cluster_domain: Option<String>,
     pub agents_service: Vec<SocketAddr>,
@@ -74,7 +74,7 @@ impl Site {
         });
     }
 
-    /// An agent that stopped says nothing about the network, so all that was seen of it is dropped.
+    /// An agent that stopped says nothing about the network, so all its probe results are dropped.
     pub fn leave_out_the_gone(mut self, sweep: &mut Sweep) {
         let mut gone = Vec::new();
         for (end, member) in std::mem::take(&mut self.members) {
@@ -103,7 +103,7 @@ impl Site {
     }
 }
 
-/// Its host answers that nothing listens there.
+/// Whether the agent's host refuses connections, which means that nothing listens there.
 fn is_refusing(sweep: &Sweep, (host, network): End) -> bool {
     let to_it = sweep
         .jobs
@@ -116,7 +116,7 @@ fn is_refusing(sweep: &Sweep, (host, network): End) -> bool {
     })
 }
 
-/// The nodes that have a label: `KEY=VALUE`, or `KEY` for a pool for each of its values.
+/// Selects nodes by label. `KEY=VALUE` is one pool, and `KEY` is one pool for each value of the label.
 #[derive(Debug, Clone)]
 pub struct Pool {
     key: String,

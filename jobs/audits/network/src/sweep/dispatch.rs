@@ -1,4 +1,4 @@
-//! Handing tasks to the agents, all at once.
+//! Sends tasks to all agents concurrently.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,7 +10,8 @@ use crate::{model::End, site::Site};
 /// Bounds the coordinator's memory in a cluster of thousands.
 const AGENTS_AT_ONCE: usize = 600;
 
-/// Has `agents[n]` run `task(n)`. An agent that fails to answer is marked deaf, and its outcomes are `None`.
+/// Runs `task(n)` on `agents[n]`. An agent that does not answer is marked unresponsive, and its outcomes are
+/// `None`.
 pub async fn run(
     site: &mut Site,
     agents: &[End],

@@ -1,4 +1,4 @@
-//! Running the plan: a warm-up, then rounds in which every failure is tried again before it is believed.
+//! Runs the plan: a warm-up, then rounds in which every failure is retried before it counts.
 
 mod dispatch;
 mod probes;
@@ -28,7 +28,7 @@ use crate::{
 const TRIES: usize = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const WARM_UP_PAUSE: Duration = Duration::from_millis(500);
-/// Each bracket takes a few timeouts, and one for a host tells as much as a hundred.
+/// Each search for the packet size takes a few timeouts, and one search for each host is enough.
 const MAX_BRACKETS: usize = 24;
 
 struct Runner<'a> {
@@ -36,7 +36,7 @@ struct Runner<'a> {
     options: &'a Options,
     correction: SignedDuration,
     sweep: Sweep,
-    /// Makes each pass's marks new.
+    /// This changes with each pass, so that its marks are unique.
     salt: u32,
 }
 
@@ -44,11 +44,11 @@ struct Runner<'a> {
 struct Trial {
     edge: EdgeRef,
     tries: Vec<Try>,
-    /// Of the pass that made the last try.
+    /// The salt of the pass that made the last try.
     salt: u32,
 }
 
-/// `correction` is added to this machine's clock to date failures.
+/// `correction` is added to this machine's clock to get the times of failures.
 pub async fn run(
     site: &mut Site,
     options: &Options,
@@ -64,7 +64,8 @@ pub async fn run(
         sleep_until(began.unwrap_or_else(Instant::now) + now).await;
         let jobs: Vec<_> = (0..due.len()).filter(|job| due[*job] == now).collect();
         runner.round(&jobs, began.is_none(), progress).await;
-        // The warm-up is no part of the duration, and a round that overran does not start a queue of them.
+        // The warm-up does not count towards the duration. Rounds that were missed because one overran are
+        // skipped.
         let elapsed = began.get_or_insert_with(Instant::now).elapsed();
         jobs.into_iter().for_each(|job| due[job] = (now + runner.sweep.jobs[job].period).max(elapsed));
     }
@@ -109,7 +110,7 @@ impl Runner<'_> {
         let mut reached: HashSet<_> =
             trials.iter().filter(|trial| !trial.is_failing()).map(|trial| self.source(trial.edge)).collect();
         let mut announced = false;
-        // Ping and UDP are often filtered for good, so only the other checks are waited for.
+        // Ping and UDP are often filtered permanently, so the warm-up waits only for the other checks.
         let is_awaited = |sweep: &Sweep, trial: &Trial| {
             trial.is_broken() && !matches!(sweep.jobs[trial.edge.0].check, Check::Ping | Check::Udp)
         };
@@ -143,7 +144,7 @@ impl Runner<'_> {
         }
     }
 
-    /// One more try for each. One whose agent has stopped taking orders gets none.
+    /// Tries each edge once more, unless its agent has stopped responding.
     async fn try_each(&mut self, mut trials: Vec<&mut Trial>) {
         self.salt = self.salt.wrapping_add(1);
         let members = self.site.members.clone();
@@ -158,7 +159,8 @@ impl Runner<'_> {
         }
     }
 
-    /// A one-way drop fails the connections both ways. The far end knows which way: it heard the datagrams, or not.
+    /// A drop in one direction breaks connections in both. The destination shows which direction is broken,
+    /// by whether it received the datagrams.
     async fn find_lost_answers(&mut self, trials: &[Trial]) {
         let path = |edge: EdgeRef| {
             let (job, edge) = self.sweep.edge(edge);
@@ -235,7 +237,7 @@ impl Trial {
         self.last_error().is_some_and(|class| class != ErrorClass::CouldNotRun)
     }
 
-    /// It did not get through at all, as in a network that is still coming up.
+    /// Whether the probe did not get through at all, as when the network is still coming up.
     fn is_broken(&self) -> bool {
         use ErrorClass::*;
         matches!(

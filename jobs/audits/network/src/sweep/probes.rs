@@ -1,4 +1,4 @@
-//! The task for an edge, and the verdict on what came back. Pure.
+//! Builds the task for an edge, and evaluates its result. It does no I/O.
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
@@ -15,7 +15,8 @@ use crate::{
     tally::Try,
 };
 
-/// A first look is cheap, since every pair gets one. A retry sends enough to tell loss from chance.
+/// The first try is cheap, because every pair gets one. A retry sends enough datagrams to distinguish loss
+/// from chance.
 const FIRST_DATAGRAMS: u16 = 5;
 const FIRST_DATAGRAMS_IF_SMALL: u16 = 50;
 const SMALL_SWEEP_HOSTS: usize = 30;

@@ -1,4 +1,4 @@
-//! A stub resolver that counts its attempts. The system's own hides a lost query as five seconds of delay.
+//! A stub resolver that counts its attempts. The system resolver hides a lost query as a five-second delay.
 
 use std::{
     fs,
@@ -83,7 +83,8 @@ impl Resolver {
         &self.search
     }
 
-    /// A name with a final dot skips the search path. `patience` is spread over the attempts of one query.
+    /// A name with a final dot skips the search path. `time_limit` is shared between the attempts of one
+    /// query.
     pub async fn resolve(&self, name: &str, patience: Duration) -> Result<Resolved, ProbeFailure> {
         let mut resolved = Resolved { addresses: self.in_hosts_file(name), attempts: 1 };
         for candidate in self.candidates(name) {
@@ -91,7 +92,8 @@ impl Resolver {
                 break;
             }
             let Ok(name) = Name::from_ascii(&candidate) else { continue };
-            // Both at once, as the C library asks: a race between the two is a known way to lose one.
+            // Both queries are sent at once, as the C library does, because a race between them is a known
+            // way to lose one.
             let (v4, v6) = tokio::join!(
                 self.ask(&name, RecordType::A, patience),
                 self.ask(&name, RecordType::AAAA, patience)

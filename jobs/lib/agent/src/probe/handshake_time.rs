@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 
-/// Ask before anything is sent. `None` if a SYN had to be sent again, since that wait is the network's doing too.
+/// Call this before anything is sent. It returns `None` if a SYN was retransmitted, because that delay is the
+/// network's too.
 #[cfg(target_os = "linux")]
 pub fn of(stream: &TcpStream) -> Option<Duration> {
     use std::os::fd::AsRawFd;

@@ -29,7 +29,7 @@ use crate::{
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_WAIT_US: i64 = 5_000_000;
-/// The timer is only good to a millisecond or two, so the end of a wait is spun.
+/// The timer is accurate only to a millisecond or two, so the end of a wait is a busy loop.
 const SPIN_US: i64 = 2_500;
 
 static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
@@ -64,7 +64,7 @@ impl Prober<'_> {
 
     pub(super) async fn date(&self, server: &Https, at_us: i64) -> Result<ProbeResult, ProbeFailure> {
         let mut connection = self.open(server).await?;
-        // The first request on a connection is slower, and slower one way than the other.
+        // The first request on a connection is slower, and its delay is not the same in both directions.
         self.get(&mut connection, server).await?;
         let wait_us = at_us.saturating_sub(now_us()).clamp(0, MAX_WAIT_US);
         let send = Instant::now() + Duration::from_micros(wait_us as u64);
@@ -127,7 +127,7 @@ impl Prober<'_> {
         };
         let (head, body) =
             self.step(ErrorClass::NoAnswer, "the request got no answer", exchange).await?.into_parts();
-        // Read only so that the connection can be used again: a long or endless body is no fault.
+        // The body is read only so that the connection can be reused. A long or endless body is not a fault.
         let _ = tokio::time::timeout(self.timeout / 4, Limited::new(body, MAX_BODY_BYTES).collect()).await;
         Ok((head.status, head.headers))
     }
@@ -153,7 +153,7 @@ fn tls_config(server: &Https) -> Result<ClientConfig, rustls::Error> {
     Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
-/// For checks that ask only whether TLS can be spoken. Nothing secret is sent.
+/// Accepts any certificate, for checks that only test whether TLS works. Nothing secret is sent.
 #[derive(Debug)]
 struct AnyCertificate;
 

@@ -1,4 +1,4 @@
-//! One function for each kind of probe. None uses a proxy, and none retries but DNS.
+//! One function for each kind of probe. No probe uses a proxy, and only DNS retries.
 
 mod dns;
 mod handshake_time;
@@ -25,7 +25,7 @@ use crate::{
 pub struct Prober<'a> {
     pub shared: &'a Shared,
     pub resolver: Resolver,
-    /// For each step.
+    /// The timeout for each step.
     pub timeout: Duration,
 }
 
@@ -58,7 +58,7 @@ impl Prober<'_> {
         Ok((stream, took))
     }
 
-    /// As a client would: one address that works is enough.
+    /// Succeeds if any of the host's addresses works, as a normal client would.
     async fn connect_to_host(&self, host: &str, port: u16) -> Result<(TcpStream, Duration), ProbeFailure> {
         const MAX_ADDRESSES: usize = 3;
         let addresses = match host.parse() {

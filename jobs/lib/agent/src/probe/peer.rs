@@ -12,7 +12,8 @@ use crate::{
     wire::{self, ACK, FOR_PROBE, Greeting, Identity, PAYLOAD_BYTES},
 };
 
-/// Sizes tried at once. Each round costs a timeout, and three narrow 16 KiB to a few bytes.
+/// This many sizes are tried at once. Each round costs a timeout, and three rounds narrow 16 KiB to a few
+/// bytes.
 const SIZES_PER_ROUND: u32 = 15;
 const BRACKET_ROUNDS: usize = 4;
 /// A payload this small is no larger than the greeting that got through.

@@ -40,7 +40,7 @@ impl Prober<'_> {
     }
 }
 
-/// The unprivileged kind first; root may have only the raw one.
+/// Tries an unprivileged ICMP socket first. Root may be allowed only a raw socket.
 fn open(to: IpAddr) -> io::Result<UdpSocket> {
     let (domain, protocol) =
         if to.is_ipv4() { (Domain::IPV4, Protocol::ICMPV4) } else { (Domain::IPV6, Protocol::ICMPV6) };

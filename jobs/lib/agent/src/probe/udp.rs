@@ -22,7 +22,7 @@ const BURST: usize = 5;
 const BURST_WAIT: Duration = Duration::from_millis(10);
 const TIME_EXCHANGES: u16 = 16;
 
-/// Not connected: a host with two addresses may reply from the other one.
+/// The socket is not connected, because a host with two addresses may reply from the other one.
 struct Echo {
     socket: UdpSocket,
     to: SocketAddr,

@@ -6,13 +6,13 @@ const NOT_PROBED: char = '-';
 const LATENCY_LETTERS: &str = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
 const LOWEST_US: f64 = 10.0;
 const RATIO: f64 = 1.25;
-/// A shorter run is no longer written out.
+/// Shorter runs of one symbol are written out, because a count would not save space.
 const MIN_RUN: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Cell {
     pub status: EdgeStatus,
-    /// Kept only for an edge that is ok, to within 12%.
+    /// The latency is kept only for an edge that is ok, and only to within 12%.
     pub latency_us: Option<u32>,
 }
 
@@ -35,7 +35,7 @@ pub fn encode(cells: impl IntoIterator<Item = (usize, Cell)>) -> String {
     runs.into_iter().map(write).collect()
 }
 
-/// The probed cells among the first `columns`. A symbol that is not known is taken as not probed.
+/// Returns the probed cells among the first `columns`. An unknown symbol is treated as not probed.
 pub fn decode(row: &str, columns: usize) -> Vec<(usize, Cell)> {
     let mut cells = Vec::new();
     let mut next = 0usize;

@@ -209,14 +209,14 @@ pub struct Evidence {
 }
 
 impl JobData {
-    /// What it probes, for people.
+    /// Describes what the job probes.
     pub fn target(&self) -> String {
         self.to.map_or_else(|| text::some_of(&self.endpoints), |network| format!("{}s", network.as_str()))
     }
 }
 
 impl NetworkData {
-    /// What was covered, for people.
+    /// Describes what the sweep covered.
     pub fn summary(&self) -> String {
         let Coverage { nodes, covered_nodes, pairs, probed_pairs, sampled_peers } = self.coverage;
         let mut summary = format!(
@@ -241,7 +241,8 @@ impl NetworkData {
         }
     }
 
-    /// Every probed edge. One that `edges` does not have in full is made from its cell, and comes with `false`.
+    /// Visits every probed edge. An edge that is not stored in full in `edges` is rebuilt from its cell, and
+    /// passed with `false`.
     pub fn for_each_edge(&self, mut visit: impl FnMut(&Edge, bool)) {
         let mut in_full: HashMap<_, BTreeMap<_, _>> = HashMap::new();
         for edge in &self.edges {
@@ -250,7 +251,7 @@ impl NetworkData {
         for job in &self.jobs {
             let destinations = self.destinations(job);
             for (node, row) in self.nodes.iter().zip(&job.rows) {
-                // One edge is filled in again and again: a long history has hundreds of millions of cells.
+                // One `Edge` is reused, because a long history has hundreds of millions of cells.
                 let mut made = Edge { job: job.id.clone(), src: node.name.clone(), ..Edge::default() };
                 let kept = in_full.get(&(&*job.id, &*node.name));
                 for (column, cell) in cells::decode(row, destinations.len()) {
@@ -294,7 +295,7 @@ impl EdgeStatus {
 }
 
 impl Edge {
-    /// The error's class and detail, for people.
+    /// Describes the error's class and detail.
     pub fn problem(&self) -> String {
         let class = self.error.and_then(|class| serde_json::json!(class).as_str().map(str::to_owned));
         class.into_iter().chain(self.detail.clone()).collect::<Vec<_>>().join(": ")
