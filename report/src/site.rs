@@ -28,7 +28,7 @@ pub struct Unreadable {
 }
 
 #[derive(Serialize)]
-struct Page<'a> {
+struct SitePage<'a> {
     /// The relative paths from this page to the top of the site, and to its cluster's charts.
     root: &'static str,
     charts: String,
@@ -38,30 +38,30 @@ struct Page<'a> {
     script_hash: &'a str,
     filter: String,
     unreadable: &'a [Unreadable],
-    fleet: Option<Fleet<'a>>,
+    fleet: Option<FleetView<'a>>,
     cluster: Option<&'a ClusterView<'a>>,
 }
 
 #[derive(Serialize)]
-struct Fleet<'a> {
+struct FleetView<'a> {
     status: Status,
     headline: String,
     jobs: BTreeSet<&'a Name>,
-    clusters: &'a [Overview<'a>],
+    clusters: &'a [ClusterOverview<'a>],
     findings: Table,
 }
 
 #[derive(Serialize)]
-struct Overview<'a> {
+struct ClusterOverview<'a> {
     name: &'a Name,
     status: Status,
     rank: u8,
     tally: String,
-    jobs: BTreeMap<&'a Name, JobState>,
+    jobs: BTreeMap<&'a Name, JobSummary>,
 }
 
 #[derive(Serialize)]
-struct JobState {
+struct JobSummary {
     status: Status,
     is_silent: bool,
     finished: Time,
@@ -103,7 +103,7 @@ struct Card<'a> {
 struct JobView<'a> {
     name: &'a Name,
     run: &'a Name,
-    state: JobState,
+    state: JobSummary,
     node_selector: Option<&'a str>,
     total_runs: String,
     recent: Vec<(Status, String)>,
@@ -127,7 +127,7 @@ pub fn render_site<E: From<Error>>(
     mut write: impl FnMut(&str, &str) -> Result<(), E>,
 ) -> Result<(), E> {
     let script_hash = BASE64_STANDARD.encode(Sha256::digest(SCRIPT));
-    let blank = || Page {
+    let blank = || SitePage {
         root: "",
         charts: String::new(),
         made: Time::of(now, now),
@@ -146,7 +146,8 @@ pub fn render_site<E: From<Error>>(
         for chart in view.jobs.iter().flat_map(|job| &job.section.figures).flat_map(|figure| &figure.charts) {
             write(&format!("{folder}{}", chart.file), &chart.standalone)?;
         }
-        let page = template::fill("page.html", &Page { root: "../../", cluster: Some(&view), ..blank() })?;
+        let page =
+            template::fill("page.html", &SitePage { root: "../../", cluster: Some(&view), ..blank() })?;
         write(&format!("{folder}index.html"), &page)?;
         // With one cluster there is nothing to choose from, so the entry page has it all.
         only_cluster = (statuses.len() == 1).then_some((view, folder));
@@ -158,11 +159,11 @@ pub fn render_site<E: From<Error>>(
     let charts = charts.unwrap_or_default();
     write(
         "index.html",
-        &template::fill("page.html", &Page { fleet, cluster: cluster.as_ref(), charts, ..blank() })?,
+        &template::fill("page.html", &SitePage { fleet, cluster: cluster.as_ref(), charts, ..blank() })?,
     )
 }
 
-fn fleet<'a>(statuses: &[ClusterStatus], clusters: &'a [Overview<'a>]) -> Fleet<'a> {
+fn fleet<'a>(statuses: &[ClusterStatus], clusters: &'a [ClusterOverview<'a>]) -> FleetView<'a> {
     let open = statuses
         .iter()
         .flat_map(|cluster_status| cluster_status.open().map(move |item| (cluster_status, item)));
@@ -176,13 +177,13 @@ fn fleet<'a>(statuses: &[ClusterStatus], clusters: &'a [Overview<'a>]) -> Fleet<
         let [severity, subject, code, story, message] = finding_row(cluster_status, item);
         [severity, Cell::text(cluster_status.cluster.as_str()), subject, code, story, message]
     });
-    let unwell = clusters.iter().filter(|cluster| cluster.status > Status::Pass).count();
-    Fleet {
+    let not_passing = clusters.iter().filter(|cluster| cluster.status > Status::Pass).count();
+    FleetView {
         status: clusters.first().map_or(Status::Unknown, |worst| worst.status),
-        headline: match unwell {
+        headline: match not_passing {
             0 => format!("All {} clusters pass", clusters.len()),
             1 => format!("1 of {} clusters needs attention", clusters.len()),
-            _ => format!("{unwell} of {} clusters need attention", clusters.len()),
+            _ => format!("{not_passing} of {} clusters need attention", clusters.len()),
         },
         jobs: clusters.iter().flat_map(|cluster| cluster.jobs.keys().copied()).collect(),
         clusters,
@@ -191,11 +192,11 @@ fn fleet<'a>(statuses: &[ClusterStatus], clusters: &'a [Overview<'a>]) -> Fleet<
     }
 }
 
-fn overview(cluster_status: &ClusterStatus, now: Timestamp) -> Overview<'_> {
+fn overview(cluster_status: &ClusterStatus, now: Timestamp) -> ClusterOverview<'_> {
     let jobs =
         cluster_status.runs.iter().map(|run| (&run.job, job_state(cluster_status, run, now))).collect();
     let status = cluster_status.status();
-    Overview {
+    ClusterOverview {
         name: &cluster_status.cluster,
         status,
         rank: status as u8,
@@ -204,8 +205,8 @@ fn overview(cluster_status: &ClusterStatus, now: Timestamp) -> Overview<'_> {
     }
 }
 
-fn job_state(cluster_status: &ClusterStatus, run: &Run, now: Timestamp) -> JobState {
-    JobState {
+fn job_state(cluster_status: &ClusterStatus, run: &Run, now: Timestamp) -> JobSummary {
+    JobSummary {
         status: cluster_status.status_of(run),
         is_silent: run.findings.iter().any(|finding| finding.code == SILENT),
         finished: Time::of(run.finished, now),
@@ -228,7 +229,7 @@ fn cluster_view<'a>(
     let card = |item: &&'a Item| Card {
         finding: &item.finding,
         is_fresh: item.state <= State::Worse,
-        story: story(cluster_status, item),
+        story: state_text(cluster_status, item),
         place: item.finding.location.as_ref().map(ToString::to_string),
         anchor: manual::section(&item.finding.code).map(|_| manual::anchor(&item.finding.code)),
         evidence: jobs.iter().find_map(|job| job.section.evidence.get(&item.finding.key())).cloned(),
@@ -277,14 +278,14 @@ fn finding_row(cluster_status: &ClusterStatus, item: &Item) -> [Cell; 5] {
         severity,
         Cell::text(subject),
         Cell::text(code),
-        Cell::text(story(cluster_status, item)),
+        Cell::text(state_text(cluster_status, item)),
         Cell::text(message),
     ]
 }
 
-fn story(cluster_status: &ClusterStatus, item: &Item) -> String {
+fn state_text(cluster_status: &ClusterStatus, item: &Item) -> String {
     let is_accepted = item.state.is_open() && item.finding.counts() && !cluster_status.is_new(item);
-    format!("{}{}", item.story(), if is_accepted { ", accepted" } else { "" })
+    format!("{}{}", item.describe_state(), if is_accepted { ", accepted" } else { "" })
 }
 
 fn job_view<'a>(

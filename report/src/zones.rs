@@ -14,7 +14,7 @@ pub struct Zone<'a> {
     pub name: &'a str,
     nodes: usize,
     /// The nodes that do not pass, the worst first.
-    unwell: Vec<(Reverse<Status>, &'a str)>,
+    not_passing: Vec<(Reverse<Status>, &'a str)>,
 }
 
 /// Groups nodes by zone. Each item is a node's zone, name and status.
@@ -22,22 +22,28 @@ pub fn worst_first<'a>(nodes: impl Iterator<Item = (Option<&'a str>, &'a str, St
     let mut zones = BTreeMap::new();
     for (zone, node, status) in nodes {
         let name = zone.unwrap_or(NO_ZONE);
-        let zone = zones.entry(name).or_insert(Zone { name, nodes: 0, unwell: Vec::new() });
+        let zone = zones.entry(name).or_insert(Zone { name, nodes: 0, not_passing: Vec::new() });
         zone.nodes += 1;
-        zone.unwell.extend((status > Status::Pass).then_some((Reverse(status), node)));
+        zone.not_passing.extend((status > Status::Pass).then_some((Reverse(status), node)));
     }
     let mut zones: Vec<_> = zones.into_values().collect();
-    zones.iter_mut().for_each(|zone| zone.unwell.sort());
-    zones.sort_by_key(|zone| Reverse((zone.status(), zone.unwell.len())));
+    zones.iter_mut().for_each(|zone| zone.not_passing.sort());
+    zones.sort_by_key(|zone| Reverse((zone.status(), zone.not_passing.len())));
     zones
 }
 
 pub fn table(zones: &[Zone]) -> Option<Table> {
     let row = |zone: &Zone| {
-        let names: Vec<_> = zone.unwell.iter().map(|(_, name)| name).collect();
+        let names: Vec<_> = zone.not_passing.iter().map(|(_, name)| name).collect();
         let nodes = Cell::count(zone.nodes);
-        let unwell = Cell::count(names.len());
-        [Cell::text(zone.name), Cell::status(zone.status()), nodes, unwell, Cell::text(text::some_of(&names))]
+        let not_passing = Cell::count(names.len());
+        [
+            Cell::text(zone.name),
+            Cell::status(zone.status()),
+            nodes,
+            not_passing,
+            Cell::text(text::some_of(&names)),
+        ]
     };
     let is_useful = zones.len() > 1 && zones.iter().map(|zone| zone.nodes).sum::<usize>() >= MIN_NODES;
     let columns = ["Zone", "Status", "Nodes", "Not passing", "Worst nodes"];
@@ -46,6 +52,6 @@ pub fn table(zones: &[Zone]) -> Option<Table> {
 
 impl Zone<'_> {
     fn status(&self) -> Status {
-        self.unwell.first().map_or(Status::Pass, |(Reverse(status), _)| *status)
+        self.not_passing.first().map_or(Status::Pass, |(Reverse(status), _)| *status)
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, num::NonZeroUsize, time::Duration};
 
 use keelwatch_input::{
     ObjectName, Parsed, Span, SpanOrZero, closest, span_or,
-    yaml::{self, Part},
+    yaml::{self, PathSegment},
 };
 use keelwatch_results::Name;
 use schemars::JsonSchema;
@@ -81,7 +81,7 @@ struct StageFile {
 #[derive(JsonSchema)]
 struct Item(Value);
 
-type Fault = (&'static str, String);
+type FieldError = (&'static str, String);
 
 pub fn json_schema() -> Value {
     schemars::schema_for!(PlanFile).to_value()
@@ -92,7 +92,10 @@ pub fn parse_plan(text: &str) -> Result<Plan<Command>, String> {
     let file: PlanFile =
         yaml::parse(text, |_| None)?.ok_or(": it is empty, and a plan needs `name` and `stages`")?;
     if file.stages.is_empty() {
-        return Err(format!("{}: the plan has no stages", yaml::place_of(text, &[Part::Key("stages")])));
+        return Err(format!(
+            "{}: the plan has no stages",
+            yaml::place_of(text, &[PathSegment::Key("stages")])
+        ));
     }
     let stage = |(at, stage): (usize, StageFile)| {
         stage.into_stage(file.image.as_ref()).map_err(|(key, message)| PlanError {
@@ -106,15 +109,15 @@ pub fn parse_plan(text: &str) -> Result<Plan<Command>, String> {
     let plan = stages
         .and_then(|stages| Plan::new(file.name.0, file.parallelism.unwrap_or(DEFAULT_PARALLELISM), stages));
     plan.map_err(|PlanError { stage, key, entry, message }| {
-        let path = [Part::Key("stages"), Part::Index(stage), Part::Key(key)]
+        let path = [PathSegment::Key("stages"), PathSegment::Index(stage), PathSegment::Key(key)]
             .into_iter()
-            .chain(entry.map(Part::Index));
+            .chain(entry.map(PathSegment::Index));
         format!("{}: {message}", yaml::place_of(text, &Vec::from_iter(path)))
     })
 }
 
 impl StageFile {
-    fn into_stage(self, plan_image: Option<&String>) -> Result<Stage<Command>, Fault> {
+    fn into_stage(self, plan_image: Option<&String>) -> Result<Stage<Command>, FieldError> {
         self.refuse_clashes()?;
         let items = match (&self.with_items, &self.with_nodes, &self.with_param) {
             (Some(items), _, _) => Items::List(items.iter().map(|item| item.0.clone()).collect()),
@@ -160,7 +163,7 @@ impl StageFile {
     }
 
     /// A key that would be ignored is probably a mistake, so it is refused.
-    fn refuse_clashes(&self) -> Result<(), Fault> {
+    fn refuse_clashes(&self) -> Result<(), FieldError> {
         let sources = [
             ("withItems", self.with_items.is_some()),
             ("withNodes", self.with_nodes.is_some()),
@@ -207,12 +210,12 @@ fn check(command: &Command, items: &Items) -> Result<(), String> {
         return Err("a command needs a program: write [PROGRAM, ARGUMENT, …]".to_owned());
     }
     let mut in_braces = command.texts().flat_map(|text| pieces(text)).filter_map(|(_, inner)| inner);
-    let is_a_slip = |inner: &&str| {
+    let is_a_typo = |inner: &&str| {
         !inner.starts_with('.')
             && closest(inner.split('.').next().unwrap_or(inner), ["item"].into_iter()).is_some()
     };
-    if let Some(slip) = in_braces.find(|inner| Placeholder::of(inner).is_none() && is_a_slip(inner)) {
-        return Err(format!("unknown placeholder {{{{{slip}}}}}; did you mean {{{{item}}}}?"));
+    if let Some(typo) = in_braces.find(|inner| Placeholder::of(inner).is_none() && is_a_typo(inner)) {
+        return Err(format!("unknown placeholder {{{{{typo}}}}}; did you mean {{{{item}}}}?"));
     }
     let try_with = |item| command.for_step(&Name::resembling(""), item).map(drop);
     match items {

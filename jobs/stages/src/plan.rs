@@ -156,11 +156,13 @@ impl<A> Plan<A> {
 
     /// Returns the stages that depend on this one, directly or indirectly. The search stops at stages for
     /// which `should_follow` is false.
-    pub(crate) fn downstream(&self, at: usize, goes_on: impl Fn(usize) -> bool) -> BTreeSet<usize> {
+    pub(crate) fn downstream(&self, at: usize, should_follow: impl Fn(usize) -> bool) -> BTreeSet<usize> {
         let mut found = BTreeSet::new();
         let mut open = vec![at];
         while let Some(at) = open.pop() {
-            open.extend(self.dependents[at].iter().filter(|next| found.insert(**next) && goes_on(**next)));
+            open.extend(
+                self.dependents[at].iter().filter(|next| found.insert(**next) && should_follow(**next)),
+            );
         }
         found
     }

@@ -140,7 +140,7 @@ impl Forge {
         }
         let url = self.repo.url(&format!("/statuses/{}", encoded(commit)));
         // GitLab returns 409 when two statuses are set at once.
-        self.outlasting(409, || self.send(Method::POST, &url, Some(body.clone()), Repeat::Safe))
+        self.retry_on_status(409, || self.send(Method::POST, &url, Some(body.clone()), Repeat::Safe))
             .await
             .map(drop)
     }
@@ -168,7 +168,7 @@ impl Forge {
         // For a moment after the first push, Gitea treats the repo as empty and returns 404 for its pull
         // requests.
         let url = format!("{}?{query}", self.pulls_url());
-        let pulls: Vec<Value> = self.outlasting(404, || self.list(&url)).await?;
+        let pulls: Vec<Value> = self.retry_on_status(404, || self.list(&url)).await?;
         pulls.iter().find(is_ours).map(|pull| self.pull_in(pull)).transpose()
     }
 
@@ -191,8 +191,8 @@ impl Forge {
             }
             failures += 1;
             // A forge may learn of a branch a moment after it was pushed.
-            let may_pass = error.is_transient() || error.is_status(404) || error.is_status(422);
-            if !may_pass || !self.http.back_off(failures).await {
+            let is_retryable = error.is_transient() || error.is_status(404) || error.is_status(422);
+            if !is_retryable || !self.http.back_off(failures).await {
                 return Err(error);
             }
         }
@@ -213,7 +213,7 @@ impl Forge {
             .map(drop)
     }
 
-    async fn outlasting<T, F: Future<Output = Result<T, Error>>>(
+    async fn retry_on_status<T, F: Future<Output = Result<T, Error>>>(
         &self,
         status: u16,
         call: impl Fn() -> F,

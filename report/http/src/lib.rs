@@ -95,7 +95,7 @@ impl Http {
                     },
                 },
             };
-            let may_go_on = match error {
+            let should_retry = match error {
                 // A rate-limited request has had no effect, so it is always safe to repeat.
                 Error::RateLimited { wait, .. } => {
                     limits += 1;
@@ -110,7 +110,7 @@ impl Http {
                     repeat == Repeat::Safe && error.is_transient() && self.back_off(failures).await
                 }
             };
-            if !may_go_on {
+            if !should_retry {
                 return Err(error);
             }
         }

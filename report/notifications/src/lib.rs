@@ -64,12 +64,17 @@ fn message(run: &Run, News { started, ended }: &News) -> String {
     let parts: Vec<_> =
         parts.iter().filter(|(number, _)| *number > 0).map(|(number, noun)| count(*number, noun)).collect();
     let mut lines = vec![format!("keelwatch: *{}* {}: {}", run.cluster, run.job, parts.join(", "))];
-    let failing = started
-        .iter()
-        .map(|f| format!("❌ `{}` `{}` {}", inert(&f.subject), inert(&f.code), inert(&f.message)));
-    let over = ended
-        .iter()
-        .map(|key| format!("✅ `{}` `{}` no longer fails", inert(&key.subject), inert(&key.code)));
+    let failing = started.iter().map(|f| {
+        format!(
+            "❌ `{}` `{}` {}",
+            escape_mentions(&f.subject),
+            escape_mentions(&f.code),
+            escape_mentions(&f.message)
+        )
+    });
+    let over = ended.iter().map(|key| {
+        format!("✅ `{}` `{}` no longer fails", escape_mentions(&key.subject), escape_mentions(&key.code))
+    });
     lines.extend(failing.chain(over).take(MAX_LINES));
     lines.extend(
         (started.len() + ended.len())
@@ -82,7 +87,7 @@ fn message(run: &Run, News { started, ended }: &News) -> String {
 
 /// Escapes mentions and links. Slack uses `<…>` for them, and Slack-compatible servers also use `@name` and
 /// `[…](…)`.
-fn inert(text: &str) -> String {
+fn escape_mentions(text: &str) -> String {
     let escaped =
         printable(&clipped(text, 400)).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
     escaped.replace('@', "@\u{200b}").replace("](", "]\u{200b}(").replace('`', "'")

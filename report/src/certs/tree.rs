@@ -17,7 +17,7 @@ const MAX_ROWS: usize = 90;
 const ROW_HEIGHT: i32 = 22;
 const INDENT: i32 = 26;
 
-struct Row {
+struct TreeRow {
     depth: i32,
     text: String,
     /// The status and the expiry date. It is `None` for a line that is not a certificate.
@@ -41,7 +41,7 @@ pub fn chart(urgent: &[&CertificateRecord]) -> Result<String, Error> {
 
     let y_of = |row: usize| 8 + ROW_HEIGHT / 2 + ROW_HEIGHT * row as i32;
     chart::draw(y_of(rows.len()), |canvas| {
-        for (at, Row { depth, text, status }) in rows.iter().enumerate() {
+        for (at, TreeRow { depth, text, status }) in rows.iter().enumerate() {
             let x = 16 + depth * INDENT;
             let y = y_of(at);
             if let Some(parent) = rows[..at].iter().rposition(|row| row.depth < *depth) {
@@ -66,16 +66,20 @@ fn add_rows(
     most: usize,
     depth: i32,
     children: &Children,
-    rows: &mut Vec<Row>,
+    rows: &mut Vec<TreeRow>,
 ) {
     for (at, own) in siblings.iter().enumerate() {
         if at == most || rows.len() >= MAX_ROWS {
-            return rows.push(Row { depth, text: format!("and {} more", siblings.len() - at), status: None });
+            return rows.push(TreeRow {
+                depth,
+                text: format!("and {} more", siblings.len() - at),
+                status: None,
+            });
         }
         let unseen =
             own.signed_by.is_none().then(|| format!(", issued by {}, which was not found", own.issuer));
         let end = format!("until {}", own.not_after.strftime("%Y-%m-%d"));
-        rows.push(Row {
+        rows.push(TreeRow {
             depth,
             text: short_name(own) + &unseen.unwrap_or_default(),
             status: Some((own.status, end)),

@@ -23,7 +23,7 @@ use crate::{
 const CHARTED_ROWS: usize = 24;
 
 /// One clock.
-struct Row<'a> {
+struct ClockRow<'a> {
     name: String,
     zone: Option<&'a str>,
     status: Status,
@@ -64,14 +64,14 @@ pub fn section(latest: &Run, trend: &Trend) -> Result<Section, Error> {
     let columns = ["Clock", "Zone", "Status", "Offset", "Uncertainty", "Method"];
     let unmeasured = data.unmeasured.iter().map(|node| [Cell::text(&node.name), Cell::text(&node.reason)]);
     let mut tables = Vec::from_iter(zones::table(&by_zone));
-    tables.push(Table::new("All clocks", columns, nodes.iter().chain(&references).map(Row::cells)));
+    tables.push(Table::new("All clocks", columns, nodes.iter().chain(&references).map(ClockRow::cells)));
     tables.push(Table::new("Not measured", ["Node", "Reason"], unmeasured));
     Ok(Section { figures, tables, notes: data.notes.clone(), ..Section::default() })
 }
 
 /// The worst first.
-fn node_rows<'a>(run: &Run, data: &'a ClockData) -> Vec<Row<'a>> {
-    let mut rows = Vec::from_iter(data.nodes.iter().map(|node| Row {
+fn node_rows<'a>(run: &Run, data: &'a ClockData) -> Vec<ClockRow<'a>> {
+    let mut rows = Vec::from_iter(data.nodes.iter().map(|node| ClockRow {
         name: node.name.clone(),
         zone: node.zone.as_deref(),
         status: node.status.unwrap_or_else(|| status_of(run, &format!("node/{}", node.name))),
@@ -82,8 +82,8 @@ fn node_rows<'a>(run: &Run, data: &'a ClockData) -> Vec<Row<'a>> {
     rows
 }
 
-fn reference_rows(run: &Run, data: &ClockData) -> Vec<Row<'static>> {
-    let row = |name: String, status, value, method| Row { name, zone: None, status, value, method };
+fn reference_rows(run: &Run, data: &ClockData) -> Vec<ClockRow<'static>> {
+    let row = |name: String, status, value, method| ClockRow { name, zone: None, status, value, method };
     let auditor =
         data.auditor.map(|own| row("(auditor)".to_owned(), status_of(run, "auditor"), own, "Date header"));
     let ntp =
@@ -95,7 +95,7 @@ fn status_of(run: &Run, subject: &str) -> Status {
     Status::of(run.findings.iter().filter(|finding| finding.subject == subject))
 }
 
-impl Row<'_> {
+impl ClockRow<'_> {
     fn offset(&self) -> String {
         text::offset(self.value.offset_ms)
     }

@@ -2,7 +2,7 @@
 
 use keelwatch_results::clock::Limits;
 
-use super::{Row, ends, scale::Scale};
+use super::{ClockRow, ends, scale::Scale};
 use crate::{
     Error,
     chart::{self, Align, GRID, INK, MUTED, WIDTH, shorten, status_colour},
@@ -14,7 +14,7 @@ const NAME_CHARS: usize = 28;
 const CHAR_WIDTH: i32 = 7;
 const RIGHT: i32 = WIDTH - 150;
 
-pub fn chart(rows: &[&Row], limits: Option<Limits>) -> Result<String, Error> {
+pub fn chart(rows: &[&ClockRow], limits: Option<Limits>) -> Result<String, Error> {
     let longest_name = rows.iter().map(|row| row.name.chars().count().min(NAME_CHARS)).max().unwrap_or(0);
     let left = 20 + CHAR_WIDTH * longest_name as i32;
     let bottom = TOP + ROW_HEIGHT * rows.len() as i32;

@@ -29,18 +29,18 @@ pub struct Summary {
     groups: Vec<Group>,
     tail: String,
     /// Everything that matters to a reader, without the times and measurements that differ in every run.
-    essence: String,
+    fingerprint_input: String,
 }
 
 struct Group {
     title: &'static str,
     folded: bool,
-    rows: Vec<Row>,
+    rows: Vec<FindingRow>,
 }
 
-struct Row {
+struct FindingRow {
     /// Rows with the lowest priority are dropped first.
-    worth: (Option<Severity>, bool),
+    priority: (Option<Severity>, bool),
     text: String,
 }
 
@@ -62,7 +62,7 @@ impl Summary {
         );
         if !jobs.is_empty() {
             let line = format!("Live cluster (does not block this PR): {}\n\n", jobs.join(" · "));
-            self.essence += &line;
+            self.fingerprint_input += &line;
             self.head += &line;
         }
         self.add_items("Advice", false, advice.open().filter(|item| item.finding.counts()));
@@ -113,7 +113,7 @@ impl Summary {
              findings match the baseline again.\n\n",
             code(&Baseline::path(&cluster_status.cluster))
         );
-        summary.essence = accepted.encode() + &proposed.encode();
+        summary.fingerprint_input = accepted.encode() + &proposed.encode();
         summary
     }
 
@@ -135,7 +135,7 @@ impl Summary {
 
     /// It changes only when the findings do.
     pub fn fingerprint(&self) -> String {
-        Sha256::digest(&self.essence)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+        Sha256::digest(&self.fingerprint_input)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
     /// Drops whole rows, the least severe first, until it fits.
@@ -146,7 +146,7 @@ impl Summary {
             .enumerate()
             .flat_map(|(at, group)| group.rows.iter().map(move |row| (at, row)))
             .collect();
-        rows.sort_by_key(|(_, row)| Reverse(row.worth));
+        rows.sort_by_key(|(_, row)| Reverse(row.priority));
         let whole = self.with_rows(&rows, 0);
         if whole.len() <= max_bytes {
             return whole;
@@ -158,7 +158,7 @@ impl Summary {
         self.with_rows(&rows[..kept], rows.len() - kept)
     }
 
-    fn with_rows(&self, rows: &[(usize, &Row)], dropped: usize) -> String {
+    fn with_rows(&self, rows: &[(usize, &FindingRow)], dropped: usize) -> String {
         let mut by_group: BTreeMap<usize, String> = BTreeMap::new();
         rows.iter().for_each(|(group, row)| *by_group.entry(*group).or_default() += &row.text);
         let mut out = self.head.clone();
@@ -201,16 +201,16 @@ impl Summary {
             status.as_str(),
             facts.join(" · ")
         );
-        let mut essence = head.clone();
+        let mut fingerprint_input = head.clone();
         head += "| Job | Status | As of |\n|---|---|---|\n";
         for run in &cluster_status.runs {
             let status =
                 if is_whole { cluster_status.status_of(run) } else { status_of(Some(run.job.as_str())) };
             let row = format!("| {} | {} {} |", plain(run.job.as_str()), sign(status), status.as_str());
             head += &format!("{row} {} |\n", time(run.finished));
-            essence += &row;
+            fingerprint_input += &row;
         }
-        Self { head: head + "\n", groups: Vec::new(), tail: String::new(), essence }
+        Self { head: head + "\n", groups: Vec::new(), tail: String::new(), fingerprint_input }
     }
 
     fn add_procedures(&mut self, cluster_status: &ClusterStatus) {
@@ -230,7 +230,7 @@ impl Summary {
             stages::mermaid(journal)
         );
         if journal.stages.len() <= stages::MAX_DRAWN_STAGES && graph.len() <= MAX_GRAPH_BYTES {
-            self.essence += &graph;
+            self.fingerprint_input += &graph;
             self.tail += &graph;
         }
     }
@@ -245,7 +245,7 @@ impl Summary {
         text.extend(data.advice.iter().take(MAX_ADVICE).map(|advice| format!("- {}\n", with_code(advice))));
         text += "\n";
         text.extend(crate::rotation::tables(data).iter().map(table));
-        self.essence += &text;
+        self.fingerprint_input += &text;
         self.tail += &text;
     }
 
@@ -270,18 +270,18 @@ impl Summary {
         for item in items {
             let finding = &item.finding;
             let heading = heading(&item.finding);
-            self.essence += &format!("{title}{heading}{:?}", finding.waiver);
+            self.fingerprint_input += &format!("{title}{heading}{:?}", finding.waiver);
             // Each line starts with our own words, so that no text from the cluster can start a block.
             let mut text = format!("- {heading}<br>{}", plain(&finding.message));
             if item.since != item.last_seen || item.missing_since.is_some() || finding.waiver.is_some() {
-                text += &format!(" ({})", plain(&item.story()));
+                text += &format!(" ({})", plain(&item.describe_state()));
             }
             text.extend(
                 (!finding.remedy.is_empty() && !folded)
                     .then(|| format!("<br>**Remedy:** {}", with_code(&finding.remedy))),
             );
-            rows.push(Row {
-                worth: (finding.counts().then_some(finding.severity), !folded),
+            rows.push(FindingRow {
+                priority: (finding.counts().then_some(finding.severity), !folded),
                 text: text + "\n",
             });
         }
@@ -289,9 +289,11 @@ impl Summary {
     }
 
     fn add_changes(&mut self, title: &'static str, folded: bool, changes: &[Change]) {
-        let rows: Vec<_> =
-            changes.iter().map(|change| Row { worth: (None, !folded), text: change_row(change) }).collect();
-        self.essence.extend(rows.iter().map(|row| row.text.as_str()));
+        let rows: Vec<_> = changes
+            .iter()
+            .map(|change| FindingRow { priority: (None, !folded), text: change_row(change) })
+            .collect();
+        self.fingerprint_input.extend(rows.iter().map(|row| row.text.as_str()));
         self.groups.push(Group { title, folded, rows });
     }
 }

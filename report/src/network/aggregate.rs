@@ -21,14 +21,14 @@ pub struct Aggregate {
     /// When each run started and finished, in the order that they came.
     pub(super) runs: Vec<[Timestamp; 2]>,
     /// By job, source and destination, as positions in `names`.
-    pub(super) edges: HashMap<[u32; 3], Trouble>,
+    pub(super) edges: HashMap<[u32; 3], EdgeFailures>,
     pub(super) names: Vec<String>,
     positions: HashMap<String, u32>,
     jobs: BTreeMap<String, Totals>,
 }
 
 #[derive(Default)]
-pub(super) struct Trouble {
+pub(super) struct EdgeFailures {
     /// Positions in `runs`, and how the edge was in that run.
     pub runs: Vec<(u32, EdgeStatus)>,
     pub failed_tries: u64,
@@ -59,7 +59,7 @@ impl Aggregate {
                 if edge.status >= EdgeStatus::Degraded
                     && edge.between.is_none_or(|times| filter.overlaps(times))
                 {
-                    self.add_trouble(edge, run.started);
+                    self.add_failure(edge, run.started);
                 }
             }
         });
@@ -75,13 +75,13 @@ impl Aggregate {
         }
     }
 
-    fn add_trouble(&mut self, edge: &Edge, at: Timestamp) {
+    fn add_failure(&mut self, edge: &Edge, at: Timestamp) {
         let key = [&edge.job, &edge.src, &edge.dest].map(|name| self.position_of(name));
         let error = edge.error.map(|_| (at, self.position_of(&edge.problem())));
-        let trouble = self.edges.entry(key).or_default();
-        trouble.runs.push((self.runs.len() as u32 - 1, edge.status));
-        trouble.failed_tries += u64::from(edge.failed);
-        trouble.error = trouble.error.max(error);
+        let failures = self.edges.entry(key).or_default();
+        failures.runs.push((self.runs.len() as u32 - 1, edge.status));
+        failures.failed_tries += u64::from(edge.failed);
+        failures.error = failures.error.max(error);
     }
 
     fn position_of(&mut self, name: &str) -> u32 {

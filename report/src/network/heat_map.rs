@@ -41,7 +41,7 @@ const SHADES: [(&str, &str); 8] = [
 ];
 
 /// Where each node is, which all the maps of a run share.
-pub struct Layout {
+pub struct HeatMapLayout {
     cells: usize,
     /// The cell of each node.
     places: Vec<usize>,
@@ -71,7 +71,7 @@ pub fn legend() -> Vec<(&'static str, &'static str)> {
     SHADES[1..].iter().chain(&SHADES[..1]).copied().chain([("none", "not probed")]).collect()
 }
 
-impl Layout {
+impl HeatMapLayout {
     /// `named` are the nodes that findings point at.
     pub fn of(data: &NetworkData, zones: &[Zone], named: &HashMap<&str, Status>) -> Self {
         let nodes = &data.nodes;

@@ -77,7 +77,7 @@ fn heat_maps(
         None => job.check == Check::Tcp || adds_failures(job, data),
         pattern => takes(pattern, &job.id),
     };
-    let layout = heat_map::Layout::of(data, zones, named);
+    let layout = heat_map::HeatMapLayout::of(data, zones, named);
     let jobs = data.jobs.iter().filter(|job| job.to.is_some()).filter(is_shown);
     let charts = jobs.map(|job| layout.chart(data, job, filter)).collect::<Result<Vec<_>, _>>()?;
     Ok((!charts.is_empty()).then(|| Figure {

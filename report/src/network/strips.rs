@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use keelwatch_results::{Status, network::EdgeStatus, text};
 use serde::Serialize;
 
-use super::aggregate::{Aggregate, Trouble};
+use super::aggregate::{Aggregate, EdgeFailures};
 use crate::{
     Error,
     chart::{self, Align, GRID, INK, MUTED, WIDTH, shorten, status_colour},
@@ -29,11 +29,11 @@ pub struct Strips {
     /// The first and last Unix second of each cell, which is one run or several in a row.
     cells: Vec<[i64; 2]>,
     ends: [String; 2],
-    rows: Vec<Row>,
+    rows: Vec<StripRow>,
 }
 
 #[derive(Serialize)]
-struct Row {
+struct StripRow {
     job: String,
     src: String,
     dest: String,
@@ -52,28 +52,29 @@ impl Strips {
     pub fn of(aggregate: &Aggregate) -> Option<Self> {
         let (cells, cell_of_run) = cells(&aggregate.runs);
         let name = |position: u32| &aggregate.names[position as usize];
-        let last =
-            |trouble: &Trouble| trouble.runs.iter().map(|(run, _)| aggregate.runs[*run as usize][0]).max();
+        let last = |failures: &EdgeFailures| {
+            failures.runs.iter().map(|(run, _)| aggregate.runs[*run as usize][0]).max()
+        };
         let mut edges: Vec<_> = aggregate.edges.iter().collect();
-        edges.sort_by_cached_key(|(key, trouble)| {
-            let outright = trouble.runs.iter().filter(|(_, status)| *status == EdgeStatus::Failed).count();
-            (Reverse((outright > 0, last(trouble), outright, trouble.failed_tries)), key.map(name))
+        edges.sort_by_cached_key(|(key, failures)| {
+            let outright = failures.runs.iter().filter(|(_, status)| *status == EdgeStatus::Failed).count();
+            (Reverse((outright > 0, last(failures), outright, failures.failed_tries)), key.map(name))
         });
-        let row = |(key, trouble): &(&[u32; 3], &Trouble)| {
+        let row = |(key, failures): &(&[u32; 3], &EdgeFailures)| {
             let mut strip = vec![CLEAN; cells.len()];
-            for (run, status) in &trouble.runs {
+            for (run, status) in &failures.runs {
                 let cell = &mut strip[cell_of_run[*run as usize]];
                 *cell = if *status == EdgeStatus::Failed || *cell == FAILED { FAILED } else { DEGRADED };
             }
             let [job, src, dest] = key.map(|position| name(position).clone());
-            Row {
+            StripRow {
                 job,
                 src,
                 dest,
-                runs: trouble.runs.len(),
-                failed_tries: trouble.failed_tries,
-                last: last(trouble).unwrap_or_default(),
-                error: trouble.error.map_or(String::new(), |(_, error)| text::clipped(name(error), 120)),
+                runs: failures.runs.len(),
+                failed_tries: failures.failed_tries,
+                last: last(failures).unwrap_or_default(),
+                error: failures.error.map_or(String::new(), |(_, error)| text::clipped(name(error), 120)),
                 degraded_path: path(&strip, DEGRADED),
                 failed_path: path(&strip, FAILED),
                 strip: strip.into_iter().map(char::from).collect(),
@@ -95,7 +96,7 @@ impl Strips {
     }
 
     pub fn table(&self) -> Table {
-        let row = |row: &Row| {
+        let row = |row: &StripRow| {
             let [job, src, dest, strip, error] =
                 [&row.job, &row.src, &row.dest, &row.strip, &row.error].map(Cell::text);
             [job, src, dest, Cell::count(row.runs), Cell::count(row.failed_tries), strip, error]

@@ -31,7 +31,7 @@ pub fn cluster_status(cluster_status: &ClusterStatus) -> impl Iterator<Item = St
                 "{} {code} {subject}: was {}, and {}",
                 cluster_status.cluster,
                 severity.as_str(),
-                item.story()
+                item.describe_state()
             );
             format!("{}  {}\n", coloured("unknown", Status::Unknown), printable(&line))
         });

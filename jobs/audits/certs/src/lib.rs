@@ -77,7 +77,7 @@ pub async fn bundles_that_hold(cluster: &Cluster, cas: &Bundle) -> Vec<String> {
     let holders = seen
         .cert_sources
         .into_iter()
-        .filter(|cert_source| cert_source.family.is_none() && cas.overlaps(&cert_source.certificates));
+        .filter(|cert_source| cert_source.ca_group.is_none() && cas.overlaps(&cert_source.certificates));
     BTreeSet::from_iter(holders.map(|cert_source| cert_source.place.subject)).into_iter().collect()
 }
 

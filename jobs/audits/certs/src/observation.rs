@@ -12,11 +12,11 @@ pub struct Observation {
     pub findings: Vec<Finding>,
     pub measured: Vec<String>,
     pub notes: Vec<String>,
-    pub rotation: Option<Rotation>,
+    pub rotation: Option<UnfinishedRotation>,
 }
 
 /// A root CA rotation that has not completed.
-pub struct Rotation {
+pub struct UnfinishedRotation {
     pub description: String,
     /// The CAs that the rotation may have installed anywhere. It is empty if they are not known.
     pub cas: Bundle,
@@ -52,7 +52,7 @@ pub struct CertSource {
     /// For a `Role::Identity`, the leaf certificate comes first.
     pub certificates: Vec<Certificate>,
     pub key: Option<KeyId>,
-    pub family: Option<Family>,
+    pub ca_group: Option<CaGroup>,
     /// The CAs stored with the certificate, and whether they are known to be meant as its issuers.
     pub given_cas: Option<(Bundle, bool)>,
     pub renewal: Renewal,
@@ -75,16 +75,16 @@ pub enum Role {
 
 /// Identifies a group of certificate sources that must agree on their CAs.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Family {
+pub struct CaGroup {
     /// The pki folder of a copy of /etc/kubernetes, so that each copy is checked separately. It is empty for
     /// the live cluster.
-    pub realm: String,
-    pub authority: Authority,
+    pub copy_folder: String,
+    pub ca_kind: CaKind,
     pub node: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Authority {
+pub enum CaKind {
     Cluster,
     FrontProxy,
     Etcd,
@@ -156,8 +156,8 @@ impl std::fmt::Display for CertLocation {
 }
 
 impl CertSource {
-    pub fn new(place: CertLocation, role: Role, family: Option<Family>) -> Self {
-        Self { place, role, family, ..Self::default() }
+    pub fn new(place: CertLocation, role: Role, ca_group: Option<CaGroup>) -> Self {
+        Self { place, role, ca_group, ..Self::default() }
     }
 
     pub fn leaf(&self) -> Option<&Certificate> {
@@ -177,8 +177,8 @@ impl CertSource {
     }
 }
 
-impl Family {
-    pub fn live(authority: Authority) -> Option<Self> {
-        Some(Self { realm: String::new(), authority, node: None })
+impl CaGroup {
+    pub fn live(ca_kind: CaKind) -> Option<Self> {
+        Some(Self { copy_folder: String::new(), ca_kind, node: None })
     }
 }

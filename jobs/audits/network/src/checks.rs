@@ -6,17 +6,17 @@ use http::Uri;
 use keelwatch_agent::protocol::Https;
 use keelwatch_results::network::{Check, Network};
 
-use crate::model::{Family, Mesh};
+use crate::model::{IpFamily, Mesh};
 
 #[derive(Debug, Clone, Default)]
 pub struct Checks {
-    pub(crate) specs: Vec<Spec>,
+    pub(crate) specs: Vec<JobSpec>,
     /// Each host probes at most this many peers, whatever the size of the cluster.
     pub(crate) max_peers: Option<usize>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Spec {
+pub struct JobSpec {
     pub id: String,
     pub check: Check,
     pub from: Network,
@@ -29,11 +29,11 @@ pub struct Spec {
 #[derive(Debug, Clone)]
 pub enum Aim {
     Hosts(Mesh),
-    Endpoints(Vec<Wanted>),
+    Endpoints(Vec<WantedEndpoint>),
 }
 
 #[derive(Debug, Clone)]
-pub enum Wanted {
+pub enum WantedEndpoint {
     /// The API server, through its Service.
     ApiInternal,
     /// The API server's Service, by a short name that needs the DNS search path.
@@ -63,12 +63,12 @@ impl Checks {
         let mut specs = Vec::new();
         let mut add = |id: String, check, from, aim: Aim| {
             let scale_period = scale_period && matches!(aim, Aim::Endpoints(_));
-            specs.push(Spec { id, check, from, aim, period, scale_period });
+            specs.push(JobSpec { id, check, from, aim, period, scale_period });
         };
-        let aim_at = |wanted: &[Wanted]| Aim::Endpoints(wanted.to_vec());
+        let aim_at = |wanted: &[WantedEndpoint]| Aim::Endpoints(wanted.to_vec());
         for from in [Network::Host, Network::Pod] {
             let f = letter(from);
-            for (family, suffix) in [(Family::V4, ""), (Family::V6, "-ipv6")] {
+            for (family, suffix) in [(IpFamily::V4, ""), (IpFamily::V6, "-ipv6")] {
                 for network in [Network::Host, Network::Pod] {
                     add(
                         format!("tcp-{f}2{}{suffix}", letter(network)),
@@ -82,45 +82,45 @@ impl Checks {
                 format!("ping-{f}2n"),
                 Check::Ping,
                 from,
-                Aim::Hosts(Mesh { network: Network::Host, family: Family::V4, port: None }),
+                Aim::Hosts(Mesh { network: Network::Host, family: IpFamily::V4, port: None }),
             );
-            add(format!("tcp-{f}2api-int"), Check::Tcp, from, aim_at(&[Wanted::ApiInternal]));
-            add(format!("tcp-{f}2api-ext"), Check::Tcp, from, aim_at(&[Wanted::ApiExternal]));
-            add(format!("https-{f}2api-ext"), Check::Https, from, aim_at(&[Wanted::ApiExternal]));
+            add(format!("tcp-{f}2api-int"), Check::Tcp, from, aim_at(&[WantedEndpoint::ApiInternal]));
+            add(format!("tcp-{f}2api-ext"), Check::Tcp, from, aim_at(&[WantedEndpoint::ApiExternal]));
+            add(format!("https-{f}2api-ext"), Check::Https, from, aim_at(&[WantedEndpoint::ApiExternal]));
         }
-        add("https-p2api-int".to_owned(), Check::Https, Network::Pod, aim_at(&[Wanted::ApiInternal]));
-        add("nslookup-n".to_owned(), Check::Dns, Network::Host, aim_at(&[Wanted::ApiExternal]));
+        add("https-p2api-int".to_owned(), Check::Https, Network::Pod, aim_at(&[WantedEndpoint::ApiInternal]));
+        add("nslookup-n".to_owned(), Check::Dns, Network::Host, aim_at(&[WantedEndpoint::ApiExternal]));
         add(
             "nslookup-p".to_owned(),
             Check::Dns,
             Network::Pod,
-            aim_at(&[Wanted::ApiInternal, Wanted::ApiExternal]),
+            aim_at(&[WantedEndpoint::ApiInternal, WantedEndpoint::ApiExternal]),
         );
         Self::around(specs, None)
     }
 
     /// Adds keelwatch's checks to NWPD's jobs: UDP for each TCP mesh, a ClusterIP, and DNS through the search
     /// path.
-    pub(crate) fn around(mut specs: Vec<Spec>, max_peers: Option<usize>) -> Self {
-        let beside = |spec: &Spec| match (&spec.aim, spec.check, spec.from) {
+    pub(crate) fn around(mut specs: Vec<JobSpec>, max_peers: Option<usize>) -> Self {
+        let beside = |spec: &JobSpec| match (&spec.aim, spec.check, spec.from) {
             (Aim::Hosts(Mesh { port: None, network, family }), Check::Tcp, from) => {
                 let id = format!("udp-{}", spec.id.strip_prefix("tcp-").unwrap_or(&spec.id));
-                let mut extra = vec![Spec { id, check: Check::Udp, ..spec.clone() }];
-                if (from, *network, *family) == (Network::Pod, Network::Pod, Family::V4) {
-                    extra.push(Spec {
+                let mut extra = vec![JobSpec { id, check: Check::Udp, ..spec.clone() }];
+                if (from, *network, *family) == (Network::Pod, Network::Pod, IpFamily::V4) {
+                    extra.push(JobSpec {
                         id: "tcp-p2svc".to_owned(),
-                        aim: Aim::Endpoints(vec![Wanted::Service]),
+                        aim: Aim::Endpoints(vec![WantedEndpoint::Service]),
                         ..spec.clone()
                     });
                 }
                 extra
             }
             (Aim::Endpoints(wanted), Check::Dns, Network::Pod)
-                if wanted.iter().any(|w| matches!(w, Wanted::ApiInternal)) =>
+                if wanted.iter().any(|w| matches!(w, WantedEndpoint::ApiInternal)) =>
             {
-                vec![Spec {
+                vec![JobSpec {
                     id: format!("{}-search", spec.id),
-                    aim: Aim::Endpoints(vec![Wanted::ApiShortName]),
+                    aim: Aim::Endpoints(vec![WantedEndpoint::ApiShortName]),
                     ..spec.clone()
                 }]
             }
@@ -143,10 +143,10 @@ impl Checks {
                 Check::Ping => format!("ping-{}2ext", letter(from)),
                 Check::Tcp | Check::Udp => format!("tcp-{}2ext", letter(from)),
             };
-            let wanted = Wanted::Given(endpoint.clone());
+            let wanted = WantedEndpoint::Given(endpoint.clone());
             match self.specs.iter_mut().find(|spec| spec.id == id && spec.check == endpoint.check) {
-                Some(Spec { aim: Aim::Endpoints(all), .. }) => all.push(wanted),
-                _ => self.specs.push(Spec {
+                Some(JobSpec { aim: Aim::Endpoints(all), .. }) => all.push(wanted),
+                _ => self.specs.push(JobSpec {
                     id,
                     check: endpoint.check,
                     from,

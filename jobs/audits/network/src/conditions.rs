@@ -12,7 +12,7 @@ use crate::{blame::Explained, model::Sweep};
 const CONDITIONS: [(Network, &str); 2] =
     [(Network::Pod, "ClusterNetworkProblem"), (Network::Host, "HostNetworkProblem")];
 
-struct Change<'a> {
+struct ConditionChange<'a> {
     node: &'a Node,
     condition: &'static str,
     /// `None` clears the condition.
@@ -39,7 +39,7 @@ pub async fn update(
 }
 
 /// A condition is cleared only if this sweep measured that network of that node.
-fn changes<'a>(nodes: &'a [Node], sweep: &Sweep, verdict: &'a [Explained]) -> Vec<Change<'a>> {
+fn changes<'a>(nodes: &'a [Node], sweep: &Sweep, verdict: &'a [Explained]) -> Vec<ConditionChange<'a>> {
     let mut changes = Vec::new();
     for node in nodes {
         let Ok(id) =
@@ -61,7 +61,7 @@ fn changes<'a>(nodes: &'a [Node], sweep: &Sweep, verdict: &'a [Explained]) -> Ve
                 edges.into_iter().any(|edge| edge.src == id && edge.tally.observations > 0)
             };
             if problem.is_some() != is_set(node, condition) && (problem.is_some() || was_measured()) {
-                changes.push(Change { node, condition, problem });
+                changes.push(ConditionChange { node, condition, problem });
             }
         }
     }
@@ -72,7 +72,10 @@ fn is_set(node: &Node, condition: &str) -> bool {
     node.condition(condition).is_some_and(|condition| condition.status == "True")
 }
 
-async fn apply(cluster: &Cluster, Change { node, condition, problem }: &Change<'_>) -> Result<(), Error> {
+async fn apply(
+    cluster: &Cluster,
+    ConditionChange { node, condition, problem }: &ConditionChange<'_>,
+) -> Result<(), Error> {
     let (status, reason, kind, message) = match problem {
         Some(message) => ("True", "FailedNetworkChecks", "Warning", *message),
         None => ("False", "NoNetworkProblems", "Normal", "The last sweep found no fault with this node"),

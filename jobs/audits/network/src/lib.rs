@@ -74,7 +74,7 @@ async fn audit_cluster(
     let mut site = site::cluster::start(cluster, fleet, &nodes, options, progress).await?;
     let mut sweep = sweep::run(&mut site, options, correction, progress).await;
     site::cluster::note_changes(cluster, fleet, &nodes, options, &mut site).await;
-    site.leave_out_the_gone(&mut sweep);
+    site.drop_stopped_agents(&mut sweep);
 
     let verdict = blame::explain(&sweep);
     let mut trouble = None;
@@ -93,7 +93,7 @@ pub async fn audit_peers(peers: &[Peer], key: &Key, options: &Options, progress:
     let started = Timestamp::now();
     let mut site = site::hosts::connect(peers, key, options, progress).await;
     let mut sweep = sweep::run(&mut site, options, SignedDuration::ZERO, progress).await;
-    site.leave_out_the_gone(&mut sweep);
+    site.drop_stopped_agents(&mut sweep);
     let scope = Scope { sources: vec!["peers".to_owned()], node_selector: None, at: None };
     publish::outcome(&sweep, blame::explain(&sweep), scope, [started, Timestamp::now()])
 }

@@ -51,7 +51,7 @@ pub enum GapKind {
     /// The node left or joined during the sweep, which is not a fault.
     Churn,
     /// The agent's peers probed it, but keelwatch could not send it tasks.
-    Deaf,
+    Unresponsive,
     Absent,
 }
 
@@ -69,26 +69,26 @@ pub struct Job {
 #[derive(Debug, Clone)]
 pub enum Destinations {
     Hosts(Mesh),
-    Endpoints(Vec<Target>),
+    Endpoints(Vec<EndpointTarget>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Mesh {
     pub network: Network,
-    pub family: Family,
+    pub family: IpFamily,
     /// Another port on the host, when the destination is not the host's agent.
     pub port: Option<u16>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Family {
+pub enum IpFamily {
     V4,
     V6,
 }
 
 /// A destination that is not a host.
 #[derive(Debug, Clone, Default)]
-pub struct Target {
+pub struct EndpointTarget {
     pub name: String,
     /// The name used in findings. Several checks of the same endpoint share it.
     pub subject: String,
@@ -113,7 +113,7 @@ pub struct Edge {
 /// A job's position, and the edge's within it.
 pub type EdgeRef = (usize, usize);
 
-impl Family {
+impl IpFamily {
     pub fn of(address: IpAddr) -> Self {
         if address.is_ipv4() { Self::V4 } else { Self::V6 }
     }
@@ -134,7 +134,7 @@ impl Job {
         }
     }
 
-    pub fn target(&self, edge: &Edge) -> Option<&Target> {
+    pub fn target(&self, edge: &Edge) -> Option<&EndpointTarget> {
         match &self.to {
             Destinations::Hosts(_) => None,
             Destinations::Endpoints(targets) => targets.get(edge.dest as usize),

@@ -7,9 +7,9 @@ use keelwatch_results::network::{Check, Network};
 
 use crate::{
     Options,
-    checks::{Aim, Endpoint, Spec, Wanted},
-    model::{CLUSTER_DNS, Destinations, Edge, End, Host, HostId, Job, Mesh, Sweep, Target},
-    site::{Member, Services},
+    checks::{Aim, Endpoint, JobSpec, WantedEndpoint},
+    model::{CLUSTER_DNS, Destinations, Edge, End, EndpointTarget, Host, HostId, Job, Mesh, Sweep},
+    site::{ClusterEndpoints, SiteAgent},
     tally::Tally,
 };
 
@@ -27,15 +27,16 @@ pub struct Peers {
 
 pub fn plan(
     hosts: &[Host],
-    members: &BTreeMap<End, Member>,
-    services: &Services,
+    members: &BTreeMap<End, SiteAgent>,
+    services: &ClusterEndpoints,
     options: &Options,
 ) -> Sweep {
     let limit = if options.all_pairs { Some(usize::MAX) } else { options.checks.max_peers };
     let peers = choose_peers(hosts, limit, options.seed);
-    let job = |spec: &Spec| {
-        let sources =
-            members.iter().filter(|((_, network), member)| *network == spec.from && member.deaf.is_none());
+    let job = |spec: &JobSpec| {
+        let sources = members
+            .iter()
+            .filter(|((_, network), member)| *network == spec.from && member.unresponsive.is_none());
         let (to, pairs): (_, Vec<(HostId, u32)>) = match &spec.aim {
             Aim::Hosts(mesh) => {
                 let sources = sources.filter(|(_, member)| member.address(mesh.family).is_some());
@@ -53,7 +54,7 @@ pub fn plan(
                     .collect();
                 targets.sort_by(|a, b| a.name.cmp(&b.name));
                 targets.dedup_by(|a, b| a.name == b.name);
-                let is_service = wanted.iter().any(|wanted| matches!(wanted, Wanted::Service));
+                let is_service = wanted.iter().any(|wanted| matches!(wanted, WantedEndpoint::Service));
                 let sources =
                     sources.filter(|((src, _), _)| !is_service || hosts[*src as usize].pool.is_none());
                 let count = targets.len() as u32;
@@ -105,7 +106,7 @@ fn mesh_pairs<'a>(
     from: Network,
     mesh: Mesh,
     peers: &'a Peers,
-    members: &'a BTreeMap<End, Member>,
+    members: &'a BTreeMap<End, SiteAgent>,
 ) -> impl Iterator<Item = (HostId, u32)> + 'a {
     let itself = (from != mesh.network).then_some(src);
     let answers = move |dest: &HostId| {
@@ -115,26 +116,26 @@ fn mesh_pairs<'a>(
 }
 
 fn targets(
-    wanted: &Wanted,
+    wanted: &WantedEndpoint,
     check: Check,
     hosts: &[Host],
-    members: &BTreeMap<End, Member>,
-    services: &Services,
-) -> Vec<Target> {
+    members: &BTreeMap<End, SiteAgent>,
+    services: &ClusterEndpoints,
+) -> Vec<EndpointTarget> {
     match wanted {
-        Wanted::Given(endpoint) => given(endpoint, check).into_iter().collect(),
-        Wanted::ApiInternal | Wanted::ApiShortName => {
+        WantedEndpoint::Given(endpoint) => given(endpoint, check).into_iter().collect(),
+        WantedEndpoint::ApiInternal | WantedEndpoint::ApiShortName => {
             api_internal(wanted, check, services).into_iter().collect()
         }
-        Wanted::ApiExternal => services
+        WantedEndpoint::ApiExternal => services
             .api_external
             .iter()
             .filter_map(|endpoint| api_external(endpoint, check, services))
             .collect(),
-        Wanted::Service => {
+        WantedEndpoint::Service => {
             let in_service =
                 |(id, network): &End| *network == Network::Pod && hosts[*id as usize].pool.is_none();
-            let target = |to: &std::net::SocketAddr| Target {
+            let target = |to: &std::net::SocketAddr| EndpointTarget {
                 name: format!("cluster-ip{}", if to.is_ipv4() { "" } else { "-ipv6" }),
                 subject: "cluster-ip".to_owned(),
                 task: Some(Task::Peer { to: *to, name: None, mark: 0 }),
@@ -146,7 +147,7 @@ fn targets(
     }
 }
 
-fn given(endpoint: &Endpoint, check: Check) -> Option<Target> {
+fn given(endpoint: &Endpoint, check: Check) -> Option<EndpointTarget> {
     let task = match check {
         Check::Https => Task::Https(endpoint.request()),
         Check::Dns if endpoint.is_named() => {
@@ -157,20 +158,29 @@ fn given(endpoint: &Endpoint, check: Check) -> Option<Target> {
         Check::Tcp | Check::Udp => Task::Connect { host: endpoint.host.clone(), port: endpoint.port },
     };
     let name = if check == Check::Dns { endpoint.host.trim_end_matches('.') } else { &endpoint.name };
-    Some(Target { name: name.to_owned(), subject: name.to_owned(), task: Some(task), ..Default::default() })
+    Some(EndpointTarget {
+        name: name.to_owned(),
+        subject: name.to_owned(),
+        task: Some(task),
+        ..Default::default()
+    })
 }
 
-fn api_internal(wanted: &Wanted, check: Check, services: &Services) -> Option<Target> {
+fn api_internal(
+    wanted: &WantedEndpoint,
+    check: Check,
+    services: &ClusterEndpoints,
+) -> Option<EndpointTarget> {
     let api = services.api_internal.as_ref()?;
     let full_name =
         format!("kubernetes.default.svc.{}", services.cluster_domain.as_deref().unwrap_or("cluster.local"));
     if check == Check::Dns {
-        let asked = if matches!(wanted, Wanted::ApiShortName) {
+        let asked = if matches!(wanted, WantedEndpoint::ApiShortName) {
             "kubernetes.default".to_owned()
         } else {
             format!("{full_name}.")
         };
-        return Some(Target {
+        return Some(EndpointTarget {
             name: asked.trim_end_matches('.').to_owned(),
             subject: CLUSTER_DNS.to_owned(),
             task: Some(Task::Lookup { name: asked, expect: Some(api.address.ip()) }),
@@ -188,7 +198,7 @@ fn api_internal(wanted: &Wanted, check: Check, services: &Services) -> Option<Ta
         ),
     };
     let backends = services.api_backends.clone();
-    Some(Target {
+    Some(EndpointTarget {
         name,
         subject: "apiserver-internal".to_owned(),
         task: Some(task),
@@ -197,8 +207,9 @@ fn api_internal(wanted: &Wanted, check: Check, services: &Services) -> Option<Ta
     })
 }
 
-fn api_external(endpoint: &Endpoint, check: Check, services: &Services) -> Option<Target> {
-    let mut target = Target { discovered: services.api_external_discovered, ..given(endpoint, check)? };
+fn api_external(endpoint: &Endpoint, check: Check, services: &ClusterEndpoints) -> Option<EndpointTarget> {
+    let mut target =
+        EndpointTarget { discovered: services.api_external_discovered, ..given(endpoint, check)? };
     if check != Check::Dns {
         target.subject = "apiserver-external".to_owned();
         target.backends = services.api_backends.clone();

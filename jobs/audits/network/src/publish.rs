@@ -248,7 +248,7 @@ mod tests {
     use keelwatch_results::{Run, network::Network};
 
     use super::*;
-    use crate::blame::simulated::{Fault, sweep};
+    use crate::blame::simulated::{SimulatedFault, sweep};
 
     fn stored(mut sweep: Sweep) -> (String, NetworkData) {
         sweep.hosts.iter_mut().for_each(|host| host.name += ".eu-west-1.compute.internal.example");
@@ -269,7 +269,12 @@ mod tests {
         let (json, data) = stored(sweep(
             100,
             3,
-            &[Fault::Ipv6, Fault::NodeIn(3, Network::Pod), Fault::Link(7, 9), Fault::Mtu(5)],
+            &[
+                SimulatedFault::Ipv6,
+                SimulatedFault::NodeIn(3, Network::Pod),
+                SimulatedFault::Link(7, 9),
+                SimulatedFault::Mtu(5),
+            ],
             1,
         ));
         assert!(json.len() <= 300_000, "{}", json.len());
@@ -284,7 +289,7 @@ mod tests {
 
     #[test]
     fn a_sampled_result_reads_back_with_the_same_failures_and_says_that_it_is_a_sample() {
-        let (_, data) = stored(sweep(400, 3, &[Fault::NodeIn(3, Network::Pod)], 1));
+        let (_, data) = stored(sweep(400, 3, &[SimulatedFault::NodeIn(3, Network::Pod)], 1));
         assert_eq!(
             (data.coverage.sampled_peers, data.coverage.probed_pairs, data.coverage.pairs),
             (Some(32), 400 * 32, 400 * 399)

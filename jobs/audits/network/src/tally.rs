@@ -12,7 +12,7 @@ pub struct Tally {
     pub latency_us: Option<u32>,
     pub state: State,
     /// Boxed, since nearly every edge has none.
-    pub problem: Option<Box<Problem>>,
+    pub problem: Option<Box<EdgeProblem>>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,7 +27,7 @@ pub enum State {
 }
 
 #[derive(Debug, Clone)]
-pub struct Problem {
+pub struct EdgeProblem {
     pub failure: ProbeFailure,
     /// Unix seconds of the first and the last error.
     pub between: [i64; 2],
@@ -39,7 +39,7 @@ pub struct Problem {
 }
 
 /// One try's verdict: its latency, or what was wrong.
-pub type Try = Result<Option<u32>, ProbeFailure>;
+pub type TryResult = Result<Option<u32>, ProbeFailure>;
 
 /// Whether the probe got through, although slowly or after a retry.
 fn is_mild(class: ErrorClass) -> bool {
@@ -48,7 +48,7 @@ fn is_mild(class: ErrorClass) -> bool {
 
 impl Tally {
     /// Adds one round's tries, which end at the first success. The edge has failed if `enough` tries failed.
-    pub fn add_round(&mut self, tries: &[Try], enough: usize, now: i64) {
+    pub fn add_round(&mut self, tries: &[TryResult], enough: usize, now: i64) {
         let failures = || tries.iter().filter_map(|tried| tried.as_ref().err());
         if let Some(failure) = failures().find(|failure| failure.class == ErrorClass::CouldNotRun) {
             return self.note(failure, now);
@@ -86,7 +86,7 @@ impl Tally {
         match &mut self.problem {
             Some(problem) => (problem.failure, problem.between[1]) = (failure.clone(), now),
             None => {
-                let problem = Problem {
+                let problem = EdgeProblem {
                     failure: failure.clone(),
                     between: [now; 2],
                     ongoing: true,
@@ -127,7 +127,7 @@ mod tests {
     fn after(rounds: &[&[Option<ErrorClass>]]) -> Tally {
         let mut tally = Tally::default();
         for round in rounds {
-            let tries: Vec<Try> = round
+            let tries: Vec<TryResult> = round
                 .iter()
                 .map(|class| class.map_or(Ok(Some(5)), |class| Err(ProbeFailure::new(class, ""))))
                 .collect();

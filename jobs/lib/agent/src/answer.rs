@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use crate::{
-    Shared, control,
+    AgentState, control,
     key::{self, Proof},
     now_us,
     protocol::Mark,
@@ -52,9 +52,9 @@ impl Heard {
     }
 }
 
-pub async fn connections(listener: TcpListener, shared: Arc<Shared>) {
+pub async fn connections(listener: TcpListener, shared: Arc<AgentState>) {
     let mut answering = JoinSet::new();
-    let mut obeying = JoinSet::new();
+    let mut coordinators = JoinSet::new();
     let mut oldest_first: Vec<AbortHandle> = Vec::new();
     loop {
         tokio::select! {
@@ -70,17 +70,17 @@ pub async fn connections(listener: TcpListener, shared: Arc<Shared>) {
                 Err(_) => sleep(Duration::from_millis(20)).await,
             },
             Some(answered) = answering.join_next() => {
-                if let Ok(Ok(Ok(Some(coordinator)))) = answered && obeying.len() < MAX_COORDINATORS {
-                    obeying.spawn(execute(coordinator, shared.clone()));
+                if let Ok(Ok(Ok(Some(coordinator)))) = answered && coordinators.len() < MAX_COORDINATORS {
+                    coordinators.spawn(execute(coordinator, shared.clone()));
                 }
             }
-            Some(_) = obeying.join_next() => {}
+            Some(_) = coordinators.join_next() => {}
         }
     }
 }
 
 /// Returns the stream if it belongs to a coordinator that has proved that it has the key.
-async fn answer(mut stream: TcpStream, shared: Arc<Shared>) -> io::Result<Option<TcpStream>> {
+async fn answer(mut stream: TcpStream, shared: Arc<AgentState>) -> io::Result<Option<TcpStream>> {
     let config = &shared.config;
     stream.set_nodelay(true)?;
     let mut bytes = [0; Greeting::BYTES];
@@ -110,7 +110,7 @@ async fn exchange_payloads(stream: &mut TcpStream, greeting: Greeting) -> io::Re
     wire::write_payload(stream, greeting.download).await
 }
 
-async fn execute(mut stream: TcpStream, shared: Arc<Shared>) {
+async fn execute(mut stream: TcpStream, shared: Arc<AgentState>) {
     // Without keepalive, a coordinator that disappeared would keep its connection slot for ever.
     let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
     let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive);
@@ -120,7 +120,7 @@ async fn execute(mut stream: TcpStream, shared: Arc<Shared>) {
     }
 }
 
-pub async fn datagrams(socket: UdpSocket, shared: Arc<Shared>) {
+pub async fn datagrams(socket: UdpSocket, shared: Arc<AgentState>) {
     let tag = Datagram::tag(&shared.config.key);
     let mut buffer = [0; Datagram::BYTES + 1];
     loop {

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use crate::{
-    Shared,
+    AgentState,
     probe::{Prober, Resolver, prepare_tls},
     protocol::{Batch, Hello, MAX_TASKS, ProbeResult, Request, Task, VERSION, read_message, write_message},
 };
@@ -25,7 +25,7 @@ const IN_FLIGHT: usize = 400;
 pub async fn execute(
     from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
-    shared: &Shared,
+    shared: &AgentState,
 ) -> io::Result<()> {
     let mut from = BufReader::new(from);
     while let Some(request) = read_message(&mut from).await? {
@@ -45,7 +45,7 @@ pub async fn execute(
     Ok(())
 }
 
-async fn run(batch: Batch, resolver: Resolver, shared: &Shared) -> Vec<ProbeResult> {
+async fn run(batch: Batch, resolver: Resolver, shared: &AgentState) -> Vec<ProbeResult> {
     if batch.tasks.iter().any(|task| matches!(task, Task::Https(_))) {
         prepare_tls();
     }

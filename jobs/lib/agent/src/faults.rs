@@ -71,7 +71,7 @@ async fn relay_connection(mut client: TcpStream, agent: SocketAddr, faults: Arc<
     let mut greeting = [0; Greeting::BYTES];
     client.read_exact(&mut greeting).await?;
     if Greeting::decode(&greeting).is_some_and(|greeting| faults.drops(greeting.mark)) {
-        return vanish().await;
+        return drop_traffic().await;
     }
     let mut agent = TcpStream::connect(agent).await?;
     agent.set_nodelay(true).and(client.set_nodelay(true))?;
@@ -94,14 +94,14 @@ async fn copy(
     loop {
         match from.read(&mut buffer).await? {
             0 => return to.shutdown().await,
-            length if max_bytes.is_some_and(|max| length > max) => return vanish().await,
+            length if max_bytes.is_some_and(|max| length > max) => return drop_traffic().await,
             length => to.write_all(&buffer[..length]).await?,
         }
     }
 }
 
 /// Holds the connection open and passes nothing.
-async fn vanish() -> io::Result<()> {
+async fn drop_traffic() -> io::Result<()> {
     sleep(RELAY_TIME).await;
     Ok(())
 }

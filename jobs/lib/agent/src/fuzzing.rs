@@ -6,7 +6,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     Key,
     protocol::{Hello, ProbeResult, Request, read_message},
-    wire::{self, Datagram, Greeting, Identity, PAYLOAD_BYTES},
+    wire::{self, Datagram, Greeting, PAYLOAD_BYTES, PeerIdentity},
 };
 
 /// Decoded messages must encode to the same value, and no input may be accepted as proof of the key.
@@ -27,7 +27,7 @@ pub fn port(bytes: &[u8]) {
         );
     }
     let identity = wire::read_identity(&mut &*bytes, 0, &key).now_or_never();
-    assert!(!matches!(identity, None | Some(Ok(Identity::Proven(_)))));
+    assert!(!matches!(identity, None | Some(Ok(PeerIdentity::Proven(_)))));
 }
 
 /// A message must be unchanged after it is serialised and parsed again.

@@ -48,20 +48,20 @@ pub struct AgentConfig {
     pub etc: PathBuf,
 }
 
-struct Shared {
+struct AgentState {
     config: AgentConfig,
     heard: Heard,
 }
 
 /// Answers on its sockets until it is dropped.
 pub struct Agent {
-    shared: Arc<Shared>,
+    shared: Arc<AgentState>,
     listeners: JoinSet<()>,
 }
 
 impl Agent {
     pub fn new(config: AgentConfig) -> Self {
-        Self { shared: Arc::new(Shared { config, heard: Heard::default() }), listeners: JoinSet::new() }
+        Self { shared: Arc::new(AgentState { config, heard: Heard::default() }), listeners: JoinSet::new() }
     }
 
     /// Listens on TCP and UDP, and returns the address. With port 0, the kernel picks a free port.

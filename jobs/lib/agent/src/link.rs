@@ -12,7 +12,7 @@ use tokio::{
 use crate::{
     Key,
     protocol::{Batch, Hello, MAX_TASKS, ProbeResult, Request, Task, VERSION, read_message, write_message},
-    wire::{self, FOR_CHALLENGE, FOR_ORDERS, Greeting, Identity},
+    wire::{self, FOR_CHALLENGE, FOR_ORDERS, Greeting, PeerIdentity},
 };
 
 /// An agent may be waiting for its port to be free before it answers.
@@ -65,7 +65,7 @@ impl Link {
 
     /// Connects to the agent's port. Each side proves that it has the key, but the traffic after that is not
     /// encrypted.
-    pub async fn connect(address: SocketAddr, key: &Key, patience: Duration) -> Result<Self, LinkError> {
+    pub async fn connect(address: SocketAddr, key: &Key, time_limit: Duration) -> Result<Self, LinkError> {
         let connect = async {
             let mut stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
@@ -73,9 +73,9 @@ impl Link {
                 Greeting { purpose: FOR_ORDERS, mark: 0, nonce: fastrand::u64(..), upload: 0, download: 0 };
             stream.write_all(&greeting.encode(key)).await?;
             match wire::read_identity(&mut stream, greeting.nonce, key).await? {
-                Identity::Proven(_) => {}
-                Identity::OtherKey => return Err(LinkError::OtherKey),
-                Identity::NotAnAgent => return Err(LinkError::NotAnAgent),
+                PeerIdentity::Proven(_) => {}
+                PeerIdentity::OtherKey => return Err(LinkError::OtherKey),
+                PeerIdentity::NotAnAgent => return Err(LinkError::NotAnAgent),
             }
             let mut challenge = [0; 16];
             stream.read_exact(&mut challenge).await?;
@@ -83,7 +83,7 @@ impl Link {
             let (from, to) = stream.into_split();
             Self::over(from, to).await
         };
-        timeout(patience, connect).await.unwrap_or(Err(LinkError::TimedOut))
+        timeout(time_limit, connect).await.unwrap_or(Err(LinkError::TimedOut))
     }
 
     pub fn hello(&self) -> &Hello {
@@ -102,8 +102,8 @@ impl Link {
             };
             let count = batch.tasks.len();
             // The slowest task has about ten steps, and those that time out run a few hundred at a time.
-            let patience = ANSWER_SLACK + step * (10 + count as u32 / 100);
-            let answers: Vec<ProbeResult> = self.ask(&Request::Run(batch), patience).await?;
+            let time_limit = ANSWER_SLACK + step * (10 + count as u32 / 100);
+            let answers: Vec<ProbeResult> = self.ask(&Request::Run(batch), time_limit).await?;
             if answers.len() != count {
                 return Err(LinkError::NotAnAgent);
             }
@@ -115,12 +115,12 @@ impl Link {
     async fn ask<T: DeserializeOwned>(
         &mut self,
         request: &Request,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<T, LinkError> {
         let exchange = async {
             write_message(&mut self.to, request).await?;
             read_message(&mut self.from).await?.ok_or(LinkError::Closed)
         };
-        timeout(patience, exchange).await.unwrap_or(Err(LinkError::TimedOut))
+        timeout(time_limit, exchange).await.unwrap_or(Err(LinkError::TimedOut))
     }
 }

@@ -86,7 +86,7 @@ impl Greeting {
     }
 }
 
-pub enum Identity {
+pub enum PeerIdentity {
     Proven(String),
     OtherKey,
     NotAnAgent,
@@ -101,18 +101,18 @@ pub async fn read_identity(
     from: &mut (impl AsyncRead + Unpin),
     nonce: u64,
     key: &Key,
-) -> io::Result<Identity> {
+) -> io::Result<PeerIdentity> {
     let (mut magic, mut proof): ([u8; 4], Proof) = Default::default();
     from.read_exact(&mut magic).await?;
     if magic != MAGIC {
-        return Ok(Identity::NotAnAgent);
+        return Ok(PeerIdentity::NotAnAgent);
     }
     from.read_exact(&mut proof).await?;
     let mut name = vec![0; from.read_u16().await?.into()];
     from.read_exact(&mut name).await?;
     Ok(match key.accepts(&proof, FOR_IDENTITY, &[&nonce.to_be_bytes(), &name]) {
-        true => Identity::Proven(String::from_utf8_lossy(&name).into_owned()),
-        false => Identity::OtherKey,
+        true => PeerIdentity::Proven(String::from_utf8_lossy(&name).into_owned()),
+        false => PeerIdentity::OtherKey,
     })
 }
 

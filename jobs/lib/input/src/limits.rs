@@ -17,8 +17,8 @@ pub fn of(text: &str) -> Options {
 }
 
 pub fn caused(error: &Error) -> bool {
-    let told = error.without_snippet().to_string().to_lowercase();
-    told.contains("budget") || told.contains("limit")
+    let message = error.without_snippet().to_string().to_lowercase();
+    message.contains("budget") || message.contains("limit")
 }
 
 /// Call this before using serde_yaml, whose time grows with the square of the depth, and which copies a

@@ -33,9 +33,9 @@ pub fn documents(text: &str) -> impl Iterator<Item = Document> {
         let content = content.map_err(|error| {
             let (row, column) =
                 error.location().map_or((0, 1), |at| ((at.line() as usize).saturating_sub(1), at.column()));
-            let told = error.without_snippet().to_string().to_lowercase();
+            let message = error.without_snippet().to_string().to_lowercase();
             let cause = match piece.lines().nth(row).unwrap_or_default() {
-                _ if told.contains("duplicate") => "repeats a key",
+                _ if message.contains("duplicate") => "repeats a key",
                 _ if limits::caused(&error) => limits::EXCEEDED,
                 text if text.contains("{{") => "is a template that has not been rendered",
                 text if text.contains('\t') => "is not valid YAML: indent with spaces, not tabs",

@@ -14,7 +14,7 @@ pub type Locate = fn(&str) -> Option<String>;
 
 /// One segment of the path to a value.
 #[derive(Debug, Clone, Copy)]
-pub enum Part {
+pub enum PathSegment {
     Key(&'static str),
     Index(usize),
 }
@@ -35,7 +35,7 @@ pub fn parse<T: DeserializeOwned>(yaml: &str, locate: Locate) -> Result<Option<T
 }
 
 /// Returns ":LINE:COLUMN" of a value, for an error that is found only after the whole file is parsed.
-pub fn place_of(yaml: &str, path: &[Part]) -> String {
+pub fn place_of(yaml: &str, path: &[PathSegment]) -> String {
     // serde_yaml reports a position only in an error, so the file is parsed again by a reader that fails at
     // that value.
     let failure = serde_yaml::Deserializer::from_str(yaml)
@@ -66,16 +66,16 @@ fn with_suggestion(message: &str, locate: Locate) -> Option<String> {
     };
     let (given, expected) = rest.rsplit_once("`, expected ")?;
     let known = expected.split('`').skip(1).step_by(2);
-    let is_a_slip =
+    let is_a_typo =
         closest(given, known.clone()).is_some_and(|near| strsim::damerau_levenshtein(given, near) == 1);
-    let advice = match locate(given).filter(|_| kind == "key" && !is_a_slip) {
+    let advice = match locate(given).filter(|_| kind == "key" && !is_a_typo) {
         Some(section) => format!("it belongs {section}"),
         None => suggestion(given, known),
     };
     Some(format!("{path}unknown {kind} `{given}`; {advice}"))
 }
 
-struct FailAt<'a>(&'a [Part]);
+struct FailAt<'a>(&'a [PathSegment]);
 
 impl<'de> DeserializeSeed<'de> for FailAt<'_> {
     type Value = ();
@@ -102,7 +102,7 @@ impl<'de> Visitor<'de> for FailAt<'_> {
     }
 
     fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<(), M::Error> {
-        while let ([Part::Key(wanted), rest @ ..], Some(key)) = (self.0, map.next_key::<String>()?) {
+        while let ([PathSegment::Key(wanted), rest @ ..], Some(key)) = (self.0, map.next_key::<String>()?) {
             if key == *wanted {
                 map.next_value_seed(FailAt(rest))?
             } else {
@@ -113,7 +113,7 @@ impl<'de> Visitor<'de> for FailAt<'_> {
     }
 
     fn visit_seq<S: SeqAccess<'de>>(self, mut list: S) -> Result<(), S::Error> {
-        if let [Part::Index(wanted), rest @ ..] = self.0 {
+        if let [PathSegment::Index(wanted), rest @ ..] = self.0 {
             (0..*wanted).try_for_each(|_| list.next_element::<IgnoredAny>().map(drop))?;
             list.next_element_seed(FailAt(rest))?;
         }

@@ -143,9 +143,9 @@ impl NodeJobs {
             .max_stdin_buf_size(16 << 10)
             .max_stdout_buf_size(16 << 10);
         // A 500 means that the kubelet is unreachable, so it is not retried.
-        let may_pass = |error: &Error| error.is_status(429) || matches!(error, Error::Transport(_));
+        let is_retryable = |error: &Error| error.is_status(429) || matches!(error, Error::Transport(_));
         let attempt = || async { Ok(pods.attach(pod, &streams).await?) };
-        let mut process = self.cluster.retry(pod, may_pass, attempt).await?;
+        let mut process = self.cluster.retry(pod, is_retryable, attempt).await?;
         let (stdout, stdin) = process.stdout().zip(process.stdin()).expect("both streams were asked for");
         // The connection lasts as long as the process handle does.
         tokio::spawn(process.join());
@@ -251,9 +251,10 @@ pub(crate) fn state_of(SlimPod { metadata, status }: SlimPod) -> PodState {
     } else if status.phase.as_deref() == Some("Failed") {
         PodState::Over(format!("its pod failed: {}", explained(status.reason, status.message)))
     } else if let Some(waiting) = container.waiting {
-        let hopeless = matches!(waiting.reason.as_deref(), Some("ErrImageNeverPull" | "InvalidImageName"));
+        let is_permanent =
+            matches!(waiting.reason.as_deref(), Some("ErrImageNeverPull" | "InvalidImageName"));
         let reason = format!("its pod did not start: {}", explained(waiting.reason, waiting.message));
-        if hopeless { PodState::Over(reason) } else { PodState::Waiting(reason) }
+        if is_permanent { PodState::Over(reason) } else { PodState::Waiting(reason) }
     } else if container.running.is_some() && !addresses.is_empty() {
         PodState::Running { pod: metadata.name, addresses }
     } else if container.running.is_some() {

@@ -21,7 +21,7 @@ const RESTART_BUDGET: Duration = Duration::from_secs(45);
 /// How long to retry when the API server has never answered. A wrong address is then more likely than a
 /// restart.
 const CONNECT_BUDGET: Duration = Duration::from_secs(5);
-const PLAINLY_APART: SignedDuration = SignedDuration::from_secs(5);
+const MIN_CLOCK_CORRECTION: SignedDuration = SignedDuration::from_secs(5);
 const PAGE_SIZE: &str = "500";
 const MAX_PAGES: usize = 2_000;
 const MAX_BODY_BYTES: usize = 256 << 20;
@@ -120,7 +120,11 @@ impl Cluster {
         let Ok(Some(date)) = self.date().await else { return SignedDuration::ZERO };
         let at_least = date.duration_since(Timestamp::now());
         let at_most = date.duration_since(asked);
-        if at_least > PLAINLY_APART || at_most < -PLAINLY_APART { at_least } else { SignedDuration::ZERO }
+        if at_least > MIN_CLOCK_CORRECTION || at_most < -MIN_CLOCK_CORRECTION {
+            at_least
+        } else {
+            SignedDuration::ZERO
+        }
     }
 
     /// Creates an object whose name only we use, so a conflict means that an earlier try created it.
@@ -225,7 +229,7 @@ impl Cluster {
     pub(crate) async fn retry<T, F: Future<Output = Result<T, Error>>>(
         &self,
         what: &str,
-        may_pass: fn(&Error) -> bool,
+        is_retryable: fn(&Error) -> bool,
         attempt: impl Fn() -> F,
     ) -> Result<T, Error> {
         let started = Instant::now();
@@ -245,7 +249,7 @@ impl Cluster {
                 Error::Transport(_) => CONNECT_BUDGET,
                 _ => RETRY_BUDGET,
             };
-            if !may_pass(&error) || started.elapsed() + wait > budget {
+            if !is_retryable(&error) || started.elapsed() + wait > budget {
                 return Err(error);
             }
             tracing::debug!("trying {what} again in {wait:?}: {error}");

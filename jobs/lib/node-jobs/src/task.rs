@@ -35,11 +35,11 @@ pub struct NodeTask<'a> {
     pub reply: Option<&'a dyn Fn(&str) -> String>,
 }
 
-type Answer = Result<String, String>;
+type TaskAnswer = Result<String, String>;
 
 impl Fleet {
     /// Returns each node's answer, or the reason why there is none. A fleet can run only one task.
-    pub async fn run_task(&self, nodes: &[&Node], task: &NodeTask<'_>) -> Result<Vec<Answer>, Error> {
+    pub async fn run_task(&self, nodes: &[&Node], task: &NodeTask<'_>) -> Result<Vec<TaskAnswer>, Error> {
         let start_time = self.start_time(nodes.len());
         let start_by = Instant::now() + start_time;
         let create = async |(index, node): (usize, &&Node)| {
@@ -61,7 +61,7 @@ impl Fleet {
             .buffered(CREATES_AT_ONCE)
             .try_collect()
             .await?;
-        let mut watched: Vec<_> = nodes.iter().map(|_| Watched::default()).collect();
+        let mut history: Vec<_> = nodes.iter().map(|_| PodHistory::default()).collect();
         while outcomes.contains(&None) {
             sleep(Duration::from_millis(300 + 2 * nodes.len() as u64)).await;
             let mut pods = self.host_jobs.pods().await.map_err(cannot("list pods", &self.host_jobs))?;
@@ -71,13 +71,13 @@ impl Fleet {
             }
             let open = outcomes
                 .iter_mut()
-                .zip(&mut watched)
+                .zip(&mut history)
                 .enumerate()
                 .filter(|(_, (outcome, _))| outcome.is_none());
-            let looks = open.map(|(index, (outcome, watched))| {
+            let looks = open.map(|(index, (outcome, history))| {
                 let pod = pods.remove(&self.job_name(index));
                 let refusal = refusals.remove(&self.job_name(index));
-                async move { *outcome = self.look_at(pod, refusal, watched, task, start_by).await }
+                async move { *outcome = self.poll_task(pod, refusal, history, task, start_by).await }
             });
             stream::iter(looks).buffer_unordered(CREATES_AT_ONCE).count().await;
         }
@@ -85,24 +85,24 @@ impl Fleet {
     }
 
     /// Returns `None` while the task has not finished or failed.
-    async fn look_at(
+    async fn poll_task(
         &self,
         pod: Option<NodePod>,
         refusal: Option<PodState>,
-        watched: &mut Watched,
+        history: &mut PodHistory,
         task: &NodeTask<'_>,
         start_by: Instant,
-    ) -> Option<Answer> {
+    ) -> Option<TaskAnswer> {
         let state = match pod {
             Some(NodePod { name, exit_code: Some(0), .. }) => return Some(self.answer_of(&name).await),
             Some(pod) => pod.state,
-            None if watched.had_a_pod => PodState::Over("its pod was deleted".to_owned()),
+            None if history.had_a_pod => PodState::Over("its pod was deleted".to_owned()),
             None => return Self::without_a_pod(refusal, start_by),
         };
-        watched.had_a_pod = true;
+        history.had_a_pod = true;
         match state {
             PodState::Running { pod, .. } => {
-                let is_first_sight = !std::mem::replace(&mut watched.has_run, true);
+                let is_first_sight = !std::mem::replace(&mut history.has_run, true);
                 if let Some(reply) = task.reply.filter(|_| is_first_sight) {
                     let talk = timeout(CONVERSATION_TIME, self.converse(&pod, reply)).await;
                     if let Err(cause) = talk.unwrap_or(Err("no answer".to_owned())) {
@@ -114,14 +114,14 @@ impl Fleet {
             }
             // A kubelet that has just restarted may report a running pod as waiting.
             PodState::Waiting(reason) => {
-                let grace = if watched.has_run { task.working_time } else { Duration::ZERO };
+                let grace = if history.has_run { task.working_time } else { Duration::ZERO };
                 (Instant::now() > start_by + grace).then_some(Err(reason))
             }
             PodState::Over(reason) | PodState::Refused(reason) => Some(Err(reason)),
         }
     }
 
-    fn without_a_pod(refusal: Option<PodState>, start_by: Instant) -> Option<Answer> {
+    fn without_a_pod(refusal: Option<PodState>, start_by: Instant) -> Option<TaskAnswer> {
         match refusal {
             Some(PodState::Refused(cause)) => Some(Err(refused(&cause))),
             _ if Instant::now() < start_by => None,
@@ -146,7 +146,7 @@ impl Fleet {
     }
 
     /// The first read after a change of certificates can fail.
-    async fn answer_of(&self, pod: &str) -> Answer {
+    async fn answer_of(&self, pod: &str) -> TaskAnswer {
         let give_up = Instant::now() + LOG_TIME;
         loop {
             match self.host_jobs.log(pod).await {
@@ -214,7 +214,7 @@ impl Fleet {
 }
 
 #[derive(Default)]
-struct Watched {
+struct PodHistory {
     had_a_pod: bool,
     has_run: bool,
 }

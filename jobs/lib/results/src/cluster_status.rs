@@ -99,12 +99,12 @@ impl ClusterStatus {
         policy.waivers.apply(&mut run, policy.now);
 
         let is_flaky = Format::of_job(run.job.as_str()).is_some_and(|format| format.is_flaky);
-        let patience = if is_flaky { policy.confirm_runs.max(1) } else { 1 };
-        let mut entries = finding_history::follow(job.comparable(), patience, accepted);
+        let confirm_runs = if is_flaky { policy.confirm_runs.max(1) } else { 1 };
+        let mut entries = finding_history::follow(job.comparable(), confirm_runs, accepted);
         // A run of part of the cluster does not represent all of it, and a failed procedure should not be
         // accepted into the baseline.
         let is_reviewed = !run.scope.is_partial() && run.is_audit();
-        if is_reviewed && job.comparable().nth(patience - 1).is_some() {
+        if is_reviewed && job.comparable().nth(confirm_runs - 1).is_some() {
             self.proposed.0.retain(|key, _| key.job() != run.job.as_str());
         }
         let mut add = |item: Item, settled: Option<Severity>| {
@@ -158,7 +158,7 @@ impl ClusterStatus {
 }
 
 impl Item {
-    fn of(entry: &finding_history::Entry, finding: Finding) -> Self {
+    fn of(entry: &finding_history::TrackedFinding, finding: Finding) -> Self {
         let [since, last_seen] = entry.seen;
         let missing_since = entry.missing_since;
         Self { finding, state: entry.state, since, last_seen, missing_since }
@@ -177,7 +177,7 @@ impl Item {
     }
 
     /// Describes the finding's state in words, such as "ongoing since …".
-    pub fn story(&self) -> String {
+    pub fn describe_state(&self) -> String {
         let [since, missing] = [self.since, self.missing_since.unwrap_or(self.last_seen)].map(text::time);
         match (self.state, &self.finding.waiver) {
             (State::Resolved | State::Lapsed, _) => format!("resolved {missing}, first seen {since}"),

@@ -132,7 +132,7 @@ fn write_value(out: &mut String, value: &Value, depth: usize) {
     write_members(out, (open, members, close), depth);
 }
 
-fn write_members(out: &mut String, (open, members, close): (char, Vec<Member>, char), depth: usize) {
+fn write_members(out: &mut String, (open, members, close): (char, Vec<JsonMember>, char), depth: usize) {
     out.push(open);
     for (index, (label, member)) in members.iter().enumerate() {
         out.push_str(if index == 0 { "\n" } else { ",\n" });
@@ -158,9 +158,9 @@ fn label(key: &str) -> String {
     format!("{}: ", Value::from(key))
 }
 
-type Member<'a> = (String, &'a Value);
+type JsonMember<'a> = (String, &'a Value);
 
-fn members(value: &Value) -> Option<(char, Vec<Member<'_>>, char)> {
+fn members(value: &Value) -> Option<(char, Vec<JsonMember<'_>>, char)> {
     match value {
         Value::Array(items) => Some(('[', items.iter().map(|item| (String::new(), item)).collect(), ']')),
         Value::Object(fields) => {

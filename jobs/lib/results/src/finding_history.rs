@@ -31,7 +31,7 @@ impl State {
     }
 }
 
-pub struct Entry<'a> {
+pub struct TrackedFinding<'a> {
     /// The finding as it was last reported.
     pub finding: &'a Finding,
     pub state: State,
@@ -49,30 +49,31 @@ pub struct Entry<'a> {
 /// applies.
 pub fn follow<'a>(
     sightings: impl Iterator<Item = &'a Sighting>,
-    patience: usize,
+    confirm_runs: usize,
     accepted: &Baseline,
-) -> BTreeMap<Key, Entry<'a>> {
-    let mut entries = BTreeMap::<Key, Entry>::new();
+) -> BTreeMap<Key, TrackedFinding<'a>> {
+    let mut entries = BTreeMap::<Key, TrackedFinding>::new();
     let mut watched = BTreeSet::new();
     for sighting in sightings {
         let mut present = BTreeSet::new();
         for finding in &sighting.findings {
             let key = finding.key();
-            let entry =
-                entries.entry(key.clone()).or_insert_with(|| Entry::unseen(finding, sighting, accepted));
+            let entry = entries
+                .entry(key.clone())
+                .or_insert_with(|| TrackedFinding::unseen(finding, sighting, accepted));
             if present.insert(key) {
-                entry.found(finding, sighting, patience);
+                entry.found(finding, sighting, confirm_runs);
             }
         }
         watched.retain(|key| {
-            !present.contains(key) && entries.get_mut(key).is_some_and(|e| e.missing(sighting, patience))
+            !present.contains(key) && entries.get_mut(key).is_some_and(|e| e.missing(sighting, confirm_runs))
         });
         watched.append(&mut present);
     }
     entries
 }
 
-impl<'a> Entry<'a> {
+impl<'a> TrackedFinding<'a> {
     fn unseen(finding: &'a Finding, sighting: &'a Sighting, accepted: &Baseline) -> Self {
         Self {
             finding,
@@ -85,7 +86,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    fn found(&mut self, finding: &'a Finding, sighting: &'a Sighting, patience: usize) {
+    fn found(&mut self, finding: &'a Finding, sighting: &'a Sighting, confirm_runs: usize) {
         (self.state, self.seen) = match self.state.is_open() {
             false => (State::New, [sighting.started; 2]),
             true if finding.severity > self.finding.severity => {
@@ -96,18 +97,18 @@ impl<'a> Entry<'a> {
         self.finding = finding;
         self.scope = &sighting.scope;
         self.missing_since = None;
-        self.note(Some(finding.severity), patience);
+        self.note(Some(finding.severity), confirm_runs);
     }
 
     /// Returns whether later runs can still change anything.
-    fn missing(&mut self, sighting: &Sighting, patience: usize) -> bool {
+    fn missing(&mut self, sighting: &Sighting, confirm_runs: usize) -> bool {
         let since = *self.missing_since.get_or_insert(sighting.started);
         if sighting.rules_out(&self.finding.subject, self.scope) {
             if self.state.is_open() {
                 self.state = State::Resolved;
                 self.missing_since = Some(sighting.started);
             }
-            self.note(None, patience);
+            self.note(None, confirm_runs);
         } else if self.finding.severity == Severity::Info || sighting.started.duration_since(since) >= LAPSE {
             self.state = if self.state.is_open() { State::Lapsed } else { self.state };
             self.settled = None;
@@ -118,11 +119,11 @@ impl<'a> Entry<'a> {
         self.state.is_open() || self.settled.is_some()
     }
 
-    fn note(&mut self, severity: Option<Severity>, patience: usize) {
+    fn note(&mut self, severity: Option<Severity>, confirm_runs: usize) {
         self.recent.push(severity.filter(|severity| *severity > Severity::Info));
-        self.recent.drain(..self.recent.len().saturating_sub(patience));
+        self.recent.drain(..self.recent.len().saturating_sub(confirm_runs));
         if let (true, Some(least), Some(most)) =
-            (self.recent.len() == patience, self.recent.iter().min(), self.recent.iter().max())
+            (self.recent.len() == confirm_runs, self.recent.iter().min(), self.recent.iter().max())
         {
             self.settled = self.settled.clamp(*least, *most);
         }

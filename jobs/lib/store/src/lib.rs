@@ -42,7 +42,7 @@ pub struct Store {
 }
 
 /// Decides what to commit on top of a tip. It is called again whenever another writer commits first.
-type Plan<'a> = &'a dyn Fn(&Tip) -> Result<Change, Error>;
+type ChangePlanner<'a> = &'a dyn Fn(&Tip) -> Result<Change, Error>;
 
 impl Store {
     pub fn new(
@@ -99,7 +99,7 @@ impl Store {
         }
     }
 
-    fn commit(&self, plan: Plan) -> Result<(), Error> {
+    fn commit(&self, plan: ChangePlanner) -> Result<(), Error> {
         let deadline = Instant::now() + self.timeout;
         match &self.location {
             Location::Path(path) => local::commit(path, self.branch.as_deref(), deadline, plan),

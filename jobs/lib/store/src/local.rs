@@ -10,14 +10,19 @@ use std::{
 use git2::{ErrorCode, Oid, Repository, RepositoryInitOptions, build::CheckoutBuilder};
 
 use crate::{
-    Error, FALLBACK_BRANCH, Plan, Snapshot,
+    ChangePlanner, Error, FALLBACK_BRANCH, Snapshot,
     tree::{Change, Tip, branch_ref, if_found},
 };
 
 /// Git holds a branch's lock for milliseconds.
 const ABANDONED_AFTER: Duration = Duration::from_secs(30);
 
-pub fn commit(path: &Path, branch: Option<&str>, deadline: Instant, plan: Plan) -> Result<(), Error> {
+pub fn commit(
+    path: &Path,
+    branch: Option<&str>,
+    deadline: Instant,
+    plan: ChangePlanner,
+) -> Result<(), Error> {
     fs::create_dir_all(path).map_err(Error::io(path))?;
     let _lock = lock(path, deadline)?;
     let repo = open_or_create(path, branch)?;

@@ -14,7 +14,7 @@ use keelwatch_results::text::printable;
 use tempfile::TempDir;
 
 use crate::{
-    Change, Credentials, Error, FALLBACK_BRANCH, Plan, Snapshot, auth,
+    Change, ChangePlanner, Credentials, Error, FALLBACK_BRANCH, Snapshot, auth,
     location::RemoteUrl,
     tree::{Tip, branch_ref},
 };
@@ -54,7 +54,7 @@ impl<'a> Mirror<'a> {
     }
 
     pub fn into_snapshot(self) -> Result<Snapshot, Error> {
-        let Head { reference, commit } = self.fetch_patiently()?;
+        let Head { reference, commit } = self.fetch_with_retries()?;
         if let (None, Some(branch)) = (commit, self.branch) {
             return Err(Error::NoBranch(branch.to_owned()));
         }
@@ -76,7 +76,7 @@ impl<'a> Mirror<'a> {
     }
 
     pub fn propose(&self, branch: &str, change: &Change) -> Result<Oid, Error> {
-        let base = self.fetch_patiently()?.commit;
+        let base = self.fetch_with_retries()?.commit;
         let commit = Tip::at(&self.repo, base)?.commit(change)?.or(base).ok_or(Error::Missing)?;
         self.repo.reference(OUTGOING_REF, commit, true, "")?;
         self.with_retries(|| self.send(&format!("+{OUTGOING_REF}:{}", branch_ref(branch))))?;
@@ -87,8 +87,8 @@ impl<'a> Mirror<'a> {
         self.with_retries(|| self.send(&format!(":{}", branch_ref(branch))))
     }
 
-    pub fn commit(&self, plan: Plan) -> Result<(), Error> {
-        let mut head = self.fetch_patiently()?;
+    pub fn commit(&self, plan: ChangePlanner) -> Result<(), Error> {
+        let mut head = self.fetch_with_retries()?;
         let mut attempts = 0;
         let mut unexplained = 0;
         loop {
@@ -106,7 +106,7 @@ impl<'a> Mirror<'a> {
             }
             // Servers report a lost race with many different messages, so it is detected by whether the
             // branch has moved.
-            let before = std::mem::replace(&mut head, self.fetch_patiently()?);
+            let before = std::mem::replace(&mut head, self.fetch_with_retries()?);
             unexplained = if head == before { unexplained + 1 } else { 0 };
             if unexplained == TRIES {
                 return Err(failure);
@@ -114,7 +114,7 @@ impl<'a> Mirror<'a> {
         }
     }
 
-    fn fetch_patiently(&self) -> Result<Head, Error> {
+    fn fetch_with_retries(&self) -> Result<Head, Error> {
         self.with_retries(|| self.fetch())
     }
 

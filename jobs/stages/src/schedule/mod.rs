@@ -71,8 +71,8 @@ pub struct Progress {
     blockers: usize,
     /// `unadmitted` has the steps that are waiting for room in the stage. `admitted` counts those that got
     /// room and have not finished.
-    outside: VecDeque<usize>,
-    inside: usize,
+    unadmitted: VecDeque<usize>,
+    admitted: usize,
     /// The number of failures of each step in this run.
     failures: Vec<u32>,
 }
@@ -160,7 +160,7 @@ impl<'p, A> Scheduler<'p, A> {
                 step.order = Some(self.successes);
                 step.output = output;
                 step.error = None;
-                progress.inside -= 1;
+                progress.admitted -= 1;
                 self.revision += 1;
             }
             Err(error) => {
@@ -260,10 +260,10 @@ impl<'p, A> Scheduler<'p, A> {
         let room = self.plan.stages[at].parallelism.map_or(usize::MAX, usize::from);
         let progress = &mut self.stages[at];
         while progress.problem.is_none()
-            && progress.inside < room
-            && let Some(index) = progress.outside.pop_front()
+            && progress.admitted < room
+            && let Some(index) = progress.unadmitted.pop_front()
         {
-            progress.inside += 1;
+            progress.admitted += 1;
             // A step that an earlier runner left running may still be running, so it gets its slot back
             // first.
             match std::mem::replace(&mut progress.steps[index].state, StepState::Pending) {
@@ -271,7 +271,7 @@ impl<'p, A> Scheduler<'p, A> {
                 _ => self.queue.push_back((at, index)),
             }
         }
-        match (progress.state, progress.problem.is_some(), progress.inside) {
+        match (progress.state, progress.problem.is_some(), progress.admitted) {
             (StageState::Running, false, 0) => self.close(at, StageState::Succeeded),
             (StageState::Running, true, _) if self.running_in(at).is_empty() => {
                 self.close(at, StageState::Failed)

@@ -54,8 +54,8 @@ pub fn progress<A>(plan: &Plan<A>, mut past: Vec<Past>, approved: &BTreeSet<Stri
         needs_approval,
         is_clean: false,
         blockers: needs.len(),
-        outside: VecDeque::new(),
-        inside: 0,
+        unadmitted: VecDeque::new(),
+        admitted: 0,
         failures: Vec::new(),
     };
     past.into_iter().zip(asks).zip(&plan.needs).map(progress).collect()
@@ -68,7 +68,7 @@ pub fn match_steps(progress: &mut Progress, stage: &Name, items: Vec<Option<Valu
     let mut earlier: HashMap<_, _> = progress.steps.drain(..).map(|step| (key(&step.item), step)).collect();
     let step = |item| earlier.remove(&key(&item)).unwrap_or_else(|| StepRecord::new(stage, item));
     progress.steps = items.into_iter().map(step).collect();
-    progress.outside = (0..progress.steps.len())
+    progress.unadmitted = (0..progress.steps.len())
         .filter(|index| progress.steps[*index].state != StepState::Succeeded)
         .collect();
     for step in progress

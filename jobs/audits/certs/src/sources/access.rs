@@ -4,7 +4,7 @@
 use keelwatch_kube::{Cluster, Error};
 use keelwatch_node_files::Entry;
 
-use crate::observation::{Authority, CertLocation, CertSource, Family, Observation, Rank, Role};
+use crate::observation::{CaGroup, CaKind, CertLocation, CertSource, Observation, Rank, Role};
 
 const KUBECONFIG: &str = "kubeconfig";
 pub const API_SERVER: &str = "apiserver";
@@ -31,7 +31,7 @@ pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Er
     }
     if cluster.context().is_some() {
         let own = CertLocation { rank: Rank::Copy, ..place.at("certificate-authority") };
-        let trust = CertSource::new(own, Role::TrustOrSeparate, Family::live(Authority::Cluster));
+        let trust = CertSource::new(own, Role::TrustOrSeparate, CaGroup::live(CaKind::Cluster));
         seen.add(Entry { certificates: cas.to_vec(), ..Entry::default() }, trust);
     }
     if let Some(client) = cluster.expose_client_certificate() {

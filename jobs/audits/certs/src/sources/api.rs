@@ -20,7 +20,7 @@ use keelwatch_x509::{Bundle, Certificate};
 use serde_json::{Value, value::RawValue};
 
 use super::objects::{self, CLUSTER_INFO, Managed, ROOT_CA, SHARED_CLIENT_CAS};
-use crate::observation::{CertLocation, Observation, Rank, Rotation};
+use crate::observation::{CertLocation, Observation, Rank, UnfinishedRotation};
 
 fn kinds_with_ca_bundles() -> [Collection; 4] {
     [
@@ -32,7 +32,7 @@ fn kinds_with_ca_bundles() -> [Collection; 4] {
 }
 
 pub async fn read(cluster: &Cluster, with_secrets: bool, seen: &mut Observation) {
-    let mut reader = Reader { cluster, seen, managed: HashMap::new() };
+    let mut reader = ObjectReader { cluster, seen, managed: HashMap::new() };
     let mut has_all = reader.add(ROOT_CA, &Collection::all::<ConfigMap>().with_name(ROOT_CA)).await;
     for (namespace, name) in [CLUSTER_INFO, SHARED_CLIENT_CAS] {
         has_all &= reader.add(name, &Collection::namespaced::<ConfigMap>(namespace).with_name(name)).await;
@@ -49,14 +49,14 @@ pub async fn read(cluster: &Cluster, with_secrets: bool, seen: &mut Observation)
     }
 }
 
-struct Reader<'a> {
+struct ObjectReader<'a> {
     cluster: &'a Cluster,
     seen: &'a mut Observation,
     /// The cert-manager Certificates, keyed by the subject of their Secret.
     managed: HashMap<String, Managed>,
 }
 
-impl Reader<'_> {
+impl ObjectReader<'_> {
     async fn add_kind(&mut self, collection: &Collection) {
         let name = collection.kind().to_lowercase();
         if self.add(&format!("{name}s"), collection).await {
@@ -84,7 +84,7 @@ impl Reader<'_> {
             (found.cert_sources.into_boxed_slice(), found.findings)
         });
         let found = found.await;
-        let Some(found) = self.noting(source, found) else { return false };
+        let Some(found) = self.report_if_unreadable(source, found) else { return false };
         for (cert_sources, findings) in found {
             self.seen.cert_sources.extend(cert_sources);
             self.seen.findings.extend(findings);
@@ -95,7 +95,7 @@ impl Reader<'_> {
     async fn learn_renewals(&mut self) -> bool {
         let certificates = Collection::custom("cert-manager.io", "v1", "Certificate", None);
         let listed = self.list(&certificates, |object| Managed::of(&object)).await;
-        let listed = self.noting("certificates.cert-manager.io", listed);
+        let listed = self.report_if_unreadable("certificates.cert-manager.io", listed);
         listed.map(|managed| self.managed = managed.into_iter().flatten().collect()).is_some()
     }
 
@@ -104,24 +104,29 @@ impl Reader<'_> {
         let collection = Collection::all::<ConfigMap>().with_name(ROTATION_RECORD);
         let Ok(records) = self.list(&collection, |record| record["data"].clone()).await else { return };
         let text = |data: &Value, key: &str| data[key].as_str().unwrap_or_default().to_owned();
-        self.seen.rotation = records.iter().find(|data| data["unfinished"] == "true").map(|data| Rotation {
-            description: format!("The root CA rotation {} is at {}", text(data, "id"), text(data, "state")),
-            cas: Bundle::read(text(data, "bundle.pem").as_bytes()).unwrap_or_default(),
-        });
+        self.seen.rotation =
+            records.iter().find(|data| data["unfinished"] == "true").map(|data| UnfinishedRotation {
+                description: format!(
+                    "The root CA rotation {} is at {}",
+                    text(data, "id"),
+                    text(data, "state")
+                ),
+                cas: Bundle::read(text(data, "bundle.pem").as_bytes()).unwrap_or_default(),
+            });
         self.seen.measured.push("cluster".to_owned());
     }
 
     /// Parses one object at a time and keeps only what `extract` returns, so that no private key stays in
     /// memory after its page.
-    async fn list<T>(&self, collection: &Collection, boil: impl Fn(Value) -> T) -> Result<Vec<T>, Error> {
-        let each = |raw: Box<RawValue>| boil(serde_json::from_str(raw.get()).unwrap_or_default());
+    async fn list<T>(&self, collection: &Collection, extract: impl Fn(Value) -> T) -> Result<Vec<T>, Error> {
+        let each = |raw: Box<RawValue>| extract(serde_json::from_str(raw.get()).unwrap_or_default());
         match self.cluster.list_as(collection, each).await {
             Err(error) if error.is_status(404) => Ok(Vec::new()),
             listed => listed.map(|(items, _)| items),
         }
     }
 
-    fn noting<T>(&mut self, source: &str, result: Result<T, Error>) -> Option<T> {
+    fn report_if_unreadable<T>(&mut self, source: &str, result: Result<T, Error>) -> Option<T> {
         let place = CertLocation::new(Rank::Object, format!("source/{source}"));
         self.seen.measured.push(place.subject.clone());
         result.inspect_err(|error| self.seen.unreadable(&place, &error.to_string())).ok()

@@ -17,7 +17,7 @@ use keelwatch_x509::looks_like_material;
 use walkdir::{DirEntry, WalkDir};
 
 use super::{
-    kubeadm::Layout,
+    kubeadm::KubeadmLayout,
     objects::{self, Origin},
 };
 use crate::observation::{CertLocation, Observation, Rank};
@@ -25,7 +25,7 @@ use crate::observation::{CertLocation, Observation, Rank};
 const MAX_FILES: usize = 100_000;
 const MATERIAL_ENDINGS: [&str; 5] = ["crt", "pem", "cer", "cert", "der"];
 /// A file with none of these cannot be a manifest or a kubeconfig that holds a certificate.
-const TELLTALES: [&str; 7] = [
+const CERTIFICATE_MARKERS: [&str; 7] = [
     "tls.crt",
     "caBundle",
     "certificate-authority",
@@ -64,7 +64,7 @@ pub fn read(given: &[Source]) -> Result<Observation, String> {
     }
     for (pki, entries) in by_layout {
         let pki = pki.copied();
-        Layout { realm: pki.unwrap_or_default(), node: None, pki }.add(
+        KubeadmLayout { copy_folder: pki.unwrap_or_default(), node: None, pki }.add(
             &entries,
             |path| place(path, None),
             &mut seen,
@@ -132,7 +132,8 @@ impl Input {
     fn may_hold_certificates(&self) -> bool {
         let has_signs = |bytes: &Vec<u8>| {
             looks_like_material(bytes)
-                || text::decode(bytes).is_ok_and(|text| TELLTALES.iter().any(|sign| text.contains(sign)))
+                || text::decode(bytes)
+                    .is_ok_and(|text| CERTIFICATE_MARKERS.iter().any(|sign| text.contains(sign)))
         };
         let is_prose = self.path.ends_with(".md") || self.path.ends_with(".key");
         self.is_called_material()

@@ -7,13 +7,13 @@ use keelwatch_node_files::{Entry, Inventory, Root, Served, paths};
 use keelwatch_node_jobs::{Fleet, HOST_MOUNT, NodeTask, OnNode};
 use keelwatch_results::text::{count, some_of};
 
-use super::kubeadm::{Layout, is_kubelets_own};
-use crate::observation::{Authority, CertLocation, CertSource, Observation, Rank, Renewal, Role};
+use super::kubeadm::{KubeadmLayout, is_kubelet_self_signed};
+use crate::observation::{CaKind, CertLocation, CertSource, Observation, Rank, Renewal, Role};
 
 const TASK: &str = "certs";
 const MOUNTS: [(&str, &str); 2] = [(paths::KUBERNETES, "Directory"), (paths::KUBELET_PKI, "Directory")];
 /// If more nodes than this fail for the same reason, they are reported in one finding.
-const NAMED_ONE_BY_ONE: usize = 3;
+const MAX_SEPARATE_FINDINGS: usize = 3;
 
 /// The Job on each node runs this function.
 pub fn answer_on_node(node: &OnNode) -> anyhow::Result<()> {
@@ -62,7 +62,7 @@ pub async fn read(
     }
     seen.measured.push("source/hosts".to_owned());
     for (reason, names) in unread {
-        if names.len() > NAMED_ONE_BY_ONE {
+        if names.len() > MAX_SEPARATE_FINDINGS {
             let place = CertLocation::new(Rank::File, "source/hosts").at(format!(
                 "{}: {}",
                 count(names.len(), "node"),
@@ -79,7 +79,7 @@ pub async fn read(
 }
 
 fn add(node: &str, inventory: &Inventory, seen: &mut Observation) {
-    let layout = Layout { realm: "", node: Some(node), pki: Some(paths::PKI) };
+    let layout = KubeadmLayout { copy_folder: "", node: Some(node), pki: Some(paths::PKI) };
     let place_of = |path: &str| CertLocation::new(Rank::File, format!("node/{node}/file{path}"));
     layout.add(&inventory.entries, place_of, seen);
     for Served { by, from, chain } in &inventory.served {
@@ -91,8 +91,8 @@ fn add(node: &str, inventory: &Inventory, seen: &mut Observation) {
         cert_source.on_disk =
             inventory.file(from).and_then(Entry::leaf).map(|leaf| (from.clone(), leaf.clone()));
         match chain {
-            Ok(chain) if is_kubelets_own(chain) => cert_source.renewal = Renewal::NotNeeded,
-            _ if by == "apiserver" => cert_source.family = layout.family(Authority::Cluster),
+            Ok(chain) if is_kubelet_self_signed(chain) => cert_source.renewal = Renewal::NotNeeded,
+            _ if by == "apiserver" => cert_source.ca_group = layout.ca_group(CaKind::Cluster),
             _ => {}
         }
         let certificates = chain.clone().unwrap_or_default();

@@ -4,18 +4,18 @@ use keelwatch_node_files::{Entry, Kubeconfig, Part, paths};
 use keelwatch_x509::{Bundle, Certificate};
 
 use crate::observation::{
-    Authority, CertLocation, CertSource, Family, Observation, Rank, Renewal, Role, Rotation,
+    CaGroup, CaKind, CertLocation, CertSource, Observation, Rank, Renewal, Role, UnfinishedRotation,
 };
 
 /// One node's files, or a copy of them.
-pub struct Layout<'a> {
-    pub realm: &'a str,
+pub struct KubeadmLayout<'a> {
+    pub copy_folder: &'a str,
     pub node: Option<&'a str>,
     /// The path of the pki folder. It is `None` for files that are not in kubeadm's layout.
     pub pki: Option<&'a str>,
 }
 
-impl Layout<'_> {
+impl KubeadmLayout<'_> {
     pub fn add(&self, entries: &[Entry], place_of: impl Fn(&str) -> CertLocation, seen: &mut Observation) {
         let is_control_plane =
             entries.iter().any(|entry| self.within_pki(&entry.path) == Some("apiserver.crt"));
@@ -36,16 +36,16 @@ impl Layout<'_> {
             }
             if paths::file_name(&entry.path) == paths::file_name(paths::SIGNER) && seen.rotation.is_none() {
                 let description = format!("{} shows that a root CA rotation is under way", cert_source.place);
-                seen.rotation = Some(Rotation { description, cas: Bundle::default() });
+                seen.rotation = Some(UnfinishedRotation { description, cas: Bundle::default() });
             }
             seen.add(entry.clone(), cert_source);
         }
     }
 
-    pub fn family(&self, authority: Authority) -> Option<Family> {
-        self.pki.map(|_| Family {
-            realm: self.realm.to_owned(),
-            authority,
+    pub fn ca_group(&self, ca_kind: CaKind) -> Option<CaGroup> {
+        self.pki.map(|_| CaGroup {
+            copy_folder: self.copy_folder.to_owned(),
+            ca_kind,
             node: self.node.map(str::to_owned),
         })
     }
@@ -53,7 +53,7 @@ impl Layout<'_> {
     fn cert_source(&self, entry: &Entry, place: CertLocation) -> CertSource {
         let name = paths::file_name(&entry.path);
         let in_kubeconfig =
-            self.family(Authority::Cluster).filter(|_| Kubeconfig::KUBEADM_FILES.contains(&name));
+            self.ca_group(CaKind::Cluster).filter(|_| Kubeconfig::KUBEADM_FILES.contains(&name));
         match (&entry.part, self.within_pki(&entry.path).and_then(purpose)) {
             (Part::Cluster(cluster), _) => CertSource::new(
                 CertLocation { rank: Rank::Copy, ..place.at(format!("cluster {cluster}")) },
@@ -63,20 +63,20 @@ impl Layout<'_> {
             (Part::User(user), _) => {
                 CertSource::new(place.at(format!("user {user}")), Role::Identity, in_kubeconfig)
             }
-            (_, Some((Role::Issuer, authority))) => CertSource::new(
+            (_, Some((Role::Issuer, ca_kind))) => CertSource::new(
                 CertLocation { rank: Rank::Origin, ..place },
                 Role::Issuer,
-                self.family(authority),
+                self.ca_group(ca_kind),
             ),
-            (_, Some((role, authority))) => CertSource::new(place, role, self.family(authority)),
+            (_, Some((role, ca_kind))) => CertSource::new(place, role, self.ca_group(ca_kind)),
             _ if [paths::KUBELET_CLIENT, paths::KUBELET_SERVER].map(paths::file_name).contains(&name) => {
                 CertSource {
                     renewal: entry.leaf().map_or(Renewal::ByHand, kubelet_renewal),
-                    ..CertSource::new(place, Role::Identity, self.family(Authority::Cluster))
+                    ..CertSource::new(place, Role::Identity, self.ca_group(CaKind::Cluster))
                 }
             }
             _ if name == paths::file_name(paths::KUBELET_SELF_SIGNED)
-                && is_kubelets_own(&entry.certificates) =>
+                && is_kubelet_self_signed(&entry.certificates) =>
             {
                 CertSource { renewal: Renewal::NotNeeded, ..CertSource::new(place, Role::Identity, None) }
             }
@@ -89,15 +89,15 @@ impl Layout<'_> {
     }
 }
 
-fn purpose(within_pki: &str) -> Option<(Role, Authority)> {
+fn purpose(within_pki: &str) -> Option<(Role, CaKind)> {
     Some(match within_pki.strip_suffix(".crt")? {
-        "ca" => (Role::Issuer, Authority::Cluster),
-        "apiserver" | "apiserver-kubelet-client" => (Role::Identity, Authority::Cluster),
-        "front-proxy-ca" => (Role::Issuer, Authority::FrontProxy),
-        "front-proxy-client" => (Role::Identity, Authority::FrontProxy),
-        "etcd/ca" => (Role::Issuer, Authority::Etcd),
+        "ca" => (Role::Issuer, CaKind::Cluster),
+        "apiserver" | "apiserver-kubelet-client" => (Role::Identity, CaKind::Cluster),
+        "front-proxy-ca" => (Role::Issuer, CaKind::FrontProxy),
+        "front-proxy-client" => (Role::Identity, CaKind::FrontProxy),
+        "etcd/ca" => (Role::Issuer, CaKind::Etcd),
         "etcd/server" | "etcd/peer" | "etcd/healthcheck-client" | "apiserver-etcd-client" => {
-            (Role::Identity, Authority::Etcd)
+            (Role::Identity, CaKind::Etcd)
         }
         _ => return None,
     })
@@ -113,7 +113,7 @@ fn kubelet_renewal(own: &Certificate) -> Renewal {
 
 /// A kubelet generates a temporary CA and serves it with its certificate. Both names contain `@` and the
 /// time.
-pub fn is_kubelets_own(chain: &[Certificate]) -> bool {
+pub fn is_kubelet_self_signed(chain: &[Certificate]) -> bool {
     chain.iter().any(Certificate::is_self_signed)
         && chain.iter().all(|own| own.subject.values("CN").any(|name| name.contains('@')))
 }

@@ -10,7 +10,7 @@ use keelwatch_x509::Certificate;
 use serde_json::Value;
 
 use super::kubeadm::role_by_content;
-use crate::observation::{Authority, CertLocation, CertSource, Family, Observation, Rank, Renewal, Role};
+use crate::observation::{CaGroup, CaKind, CertLocation, CertSource, Observation, Rank, Renewal, Role};
 
 pub const ROOT_CA: &str = "kube-root-ca.crt";
 pub const CLUSTER_INFO: (&str, &str) = ("kube-public", "cluster-info");
@@ -91,14 +91,12 @@ fn add_config_map(
 ) {
     for (key, text) in object["data"].as_object().into_iter().flatten() {
         let text = text.as_str().unwrap_or_default();
-        let (rank, role, authority) = match (name, key.as_str()) {
-            ((_, ROOT_CA), "ca.crt") => (Rank::RootConfigMap, Role::Trust, Authority::Cluster),
-            (CLUSTER_INFO, "kubeconfig") => (Rank::Object, Role::Trust, Authority::Cluster),
-            (SHARED_CLIENT_CAS, "client-ca-file") => {
-                (Rank::Object, Role::TrustOrSeparate, Authority::Cluster)
-            }
+        let (rank, role, ca_kind) = match (name, key.as_str()) {
+            ((_, ROOT_CA), "ca.crt") => (Rank::RootConfigMap, Role::Trust, CaKind::Cluster),
+            (CLUSTER_INFO, "kubeconfig") => (Rank::Object, Role::Trust, CaKind::Cluster),
+            (SHARED_CLIENT_CAS, "client-ca-file") => (Rank::Object, Role::TrustOrSeparate, CaKind::Cluster),
             (SHARED_CLIENT_CAS, "requestheader-client-ca-file") => {
-                (Rank::Object, Role::TrustOrSeparate, Authority::FrontProxy)
+                (Rank::Object, Role::TrustOrSeparate, CaKind::FrontProxy)
             }
             _ => {
                 add_if_it_has_certificates(text.as_bytes(), place.at(key), seen);
@@ -108,7 +106,7 @@ fn add_config_map(
         let cert_source = CertSource::new(
             CertLocation { rank, ..place.at(key) },
             role,
-            Family::live(authority).filter(|_| is_live),
+            CaGroup::live(ca_kind).filter(|_| is_live),
         );
         let entries = match (key.as_str(), Kubeconfig::read(text.as_bytes())) {
             ("kubeconfig", Ok(kubeconfig)) => kubeconfig

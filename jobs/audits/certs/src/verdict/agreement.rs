@@ -8,7 +8,7 @@ use keelwatch_results::{
 };
 use keelwatch_x509::{Bundle, Certificate};
 
-use crate::observation::{Authority, CertSource, Rank, Role, Rotation};
+use crate::observation::{CaKind, CertSource, Rank, Role, UnfinishedRotation};
 
 #[derive(Default)]
 pub struct Agreement {
@@ -18,42 +18,42 @@ pub struct Agreement {
 }
 
 /// The certificate sources that have exactly the same set of CAs.
-struct Camp<'a> {
+struct BundleGroup<'a> {
     cas: Bundle,
     members: Vec<&'a CertSource>,
 }
 
-pub fn judge(cert_sources: &[CertSource], rotation: Option<&Rotation>) -> Agreement {
-    let mut families: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (cert_source, family) in
-        cert_sources.iter().filter_map(|cert_source| Some((cert_source, cert_source.family.as_ref()?)))
+pub fn judge(cert_sources: &[CertSource], rotation: Option<&UnfinishedRotation>) -> Agreement {
+    let mut ca_groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (cert_source, ca_group) in
+        cert_sources.iter().filter_map(|cert_source| Some((cert_source, cert_source.ca_group.as_ref()?)))
     {
-        families.entry((&family.realm, family.authority)).or_default().push(cert_source);
+        ca_groups.entry((&ca_group.copy_folder, ca_group.ca_kind)).or_default().push(cert_source);
     }
     let mut agreement = Agreement::default();
-    for ((realm, authority), mut members) in families {
+    for ((copy_folder, ca_kind), mut members) in ca_groups {
         members.sort_by_key(|cert_source| cert_source.place.order());
         let (leaves, trusts): (Vec<_>, Vec<_>) =
             members.into_iter().partition(|cert_source| cert_source.role == Role::Identity);
         // The certificate served to keelwatch shows which CA is in use. It is only evidence, because a proxy
         // may validly serve a different one.
         let served = cert_sources.iter().filter(|h| {
-            realm.is_empty() && authority == Authority::Cluster && h.place.subject == "apiserver"
+            copy_folder.is_empty() && ca_kind == CaKind::Cluster && h.place.subject == "apiserver"
         });
         let evidence: Vec<_> = leaves.iter().copied().chain(served).collect();
         let explained = agreement.blame_swapped_cas(&trusts, &leaves);
         let trusts: Vec<_> =
             trusts.into_iter().filter(|trust| !agreement.swapped.contains(&trust.place.subject)).collect();
-        let camps = camps(&trusts);
-        let Some(usual) = usual_camp(&camps, &evidence) else { continue };
-        let strays = leaves
+        let bundle_groups = bundle_groups(&trusts);
+        let Some(majority) = majority_group(&bundle_groups, &evidence) else { continue };
+        let wrongly_issued = leaves
             .iter()
-            .filter(|leaf| !explained.contains(&leaf.place.subject) && !leaf.is_verified_by(&usual.cas));
-        agreement.findings.extend(strays.map(|leaf| stray(leaf, &usual.cas)));
-        let expected = rotation.filter(|_| authority == Authority::Cluster);
-        agreement
-            .findings
-            .extend(camps.iter().filter_map(|camp| disagreement(camp, usual, &evidence, expected)));
+            .filter(|leaf| !explained.contains(&leaf.place.subject) && !leaf.is_verified_by(&majority.cas));
+        agreement.findings.extend(wrongly_issued.map(|leaf| wrong_issuer(leaf, &majority.cas)));
+        let expected = rotation.filter(|_| ca_kind == CaKind::Cluster);
+        agreement.findings.extend(
+            bundle_groups.iter().filter_map(|group| disagreement(group, majority, &evidence, expected)),
+        );
     }
     agreement.findings.extend(rotation.map(|rotation| {
         let message = format!("{}. Until it completes, hosts and objects may hold different CAs", rotation.description);
@@ -71,7 +71,7 @@ impl Agreement {
         let mut explained = BTreeSet::new();
         let mut by_content = BTreeMap::<_, (Vec<&CertSource>, Vec<_>)>::new();
         for issuer in trusts.iter().filter(|trust| trust.role == Role::Issuer) {
-            let own: Vec<_> = leaves.iter().filter(|leaf| leaf.family == issuer.family).collect();
+            let own: Vec<_> = leaves.iter().filter(|leaf| leaf.ca_group == issuer.ca_group).collect();
             let cas = issuer.bundle();
             // With only one leaf and no other evidence, the leaf is more likely to be wrong than the CA.
             let is_vouched_for =
@@ -102,31 +102,34 @@ impl Agreement {
     }
 }
 
-fn camps<'a>(trusts: &[&'a CertSource]) -> Vec<Camp<'a>> {
+fn bundle_groups<'a>(trusts: &[&'a CertSource]) -> Vec<BundleGroup<'a>> {
     let mut by_content: BTreeMap<BTreeSet<&Certificate>, Vec<_>> = BTreeMap::new();
     trusts
         .iter()
         .for_each(|trust| by_content.entry(trust.certificates.iter().collect()).or_default().push(*trust));
-    by_content.into_values().map(|members| Camp { cas: members[0].bundle(), members }).collect()
+    by_content.into_values().map(|members| BundleGroup { cas: members[0].bundle(), members }).collect()
 }
 
 /// Picks the bundle that verifies the most certificates, then the one in the most places. The
 /// kube-root-ca.crt copies in namespaces are not counted separately.
-fn usual_camp<'a>(camps: &'a [Camp<'a>], evidence: &[&CertSource]) -> Option<&'a Camp<'a>> {
-    let weight = |camp: &&Camp| {
-        let copies = camp.members.iter().filter(|member| member.place.rank == Rank::RootConfigMap).count();
-        let verified = evidence.iter().filter(|leaf| leaf.is_verified_by(&camp.cas)).count();
+fn majority_group<'a>(
+    bundle_groups: &'a [BundleGroup<'a>],
+    evidence: &[&CertSource],
+) -> Option<&'a BundleGroup<'a>> {
+    let weight = |group: &&BundleGroup| {
+        let copies = group.members.iter().filter(|member| member.place.rank == Rank::RootConfigMap).count();
+        let verified = evidence.iter().filter(|leaf| leaf.is_verified_by(&group.cas)).count();
         let witnesses =
-            camp.members.iter().filter(|member| member.role != Role::TrustOrSeparate).count() - copies;
-        (verified, witnesses + copies.min(1) * 2, copies, std::cmp::Reverse(camp.cas.len()))
+            group.members.iter().filter(|member| member.role != Role::TrustOrSeparate).count() - copies;
+        (verified, witnesses + copies.min(1) * 2, copies, std::cmp::Reverse(group.cas.len()))
     };
-    camps
+    bundle_groups
         .iter()
-        .filter(|camp| camp.members.iter().any(|member| member.role != Role::TrustOrSeparate))
+        .filter(|group| group.members.iter().any(|member| member.role != Role::TrustOrSeparate))
         .max_by_key(weight)
 }
 
-fn stray(leaf: &CertSource, cas: &Bundle) -> Finding {
+fn wrong_issuer(leaf: &CertSource, cas: &Bundle) -> Finding {
     let message =
         format!("{}, in {}, is not signed by {}", leaf.certificates[0].label(), leaf.place, cas.labels());
     let remedy = "Reissue the certificate from the cluster's CA: run `kubeadm certs renew` on a control-plane \
@@ -135,22 +138,23 @@ fn stray(leaf: &CertSource, cas: &Bundle) -> Finding {
 }
 
 fn disagreement(
-    camp: &Camp,
-    usual: &Camp,
+    group: &BundleGroup,
+    majority: &BundleGroup,
     evidence: &[&CertSource],
-    rotation: Option<&Rotation>,
+    rotation: Option<&UnfinishedRotation>,
 ) -> Option<Finding> {
-    let extra = camp.cas.without(&usual.cas);
-    let missing = usual.cas.without(&camp.cas);
-    let is_separate = !camp.cas.overlaps(&usual.cas);
+    let extra = group.cas.without(&majority.cas);
+    let missing = majority.cas.without(&group.cas);
+    let is_separate = !group.cas.overlaps(&majority.cas);
     let members: Vec<_> =
-        camp.members.iter().copied().filter(|m| !is_separate || m.role != Role::TrustOrSeparate).collect();
+        group.members.iter().copied().filter(|m| !is_separate || m.role != Role::TrustOrSeparate).collect();
     let broken =
-        evidence.iter().filter(|leaf| leaf.is_verified_by(&usual.cas) && !leaf.is_verified_by(&camp.cas));
+        evidence.iter().filter(|leaf| leaf.is_verified_by(&majority.cas) && !leaf.is_verified_by(&group.cas));
     let broken: Vec<_> = broken.map(|leaf| leaf.place.subject.as_str()).collect();
-    let is_the_rotations =
+    let is_due_to_rotation =
         rotation.is_some_and(|r| r.cas.is_empty() || extra.with(&missing).without(&r.cas).is_empty());
-    if members.is_empty() || extra.is_empty() && missing.is_empty() || is_the_rotations && broken.is_empty() {
+    if members.is_empty() || extra.is_empty() && missing.is_empty() || is_due_to_rotation && broken.is_empty()
+    {
         return None;
     }
     let differences = [("trusts", &extra), ("lacks", &missing)]
@@ -170,7 +174,7 @@ fn disagreement(
         "The bundle in {} {}, unlike the bundle in {}{harm}",
         places(&members),
         Vec::from_iter(differences.into_iter().flatten()).join(" and "),
-        usual.members[0].place
+        majority.members[0].place
     );
     let remedy = match members[0].place.subject.ends_with("/extension-apiserver-authentication") {
         true => {

@@ -13,9 +13,9 @@ use crate::observation::{CertLocation, CertSource};
 
 const LISTED_PLACES: usize = 50;
 
-pub struct Catalogue<'a>(pub Vec<Known<'a>>);
+pub struct Catalogue<'a>(pub Vec<CatalogueEntry<'a>>);
 
-pub struct Known<'a> {
+pub struct CatalogueEntry<'a> {
     pub certificate: &'a Certificate,
     /// This is never empty. A finding names the first source.
     pub cert_sources: Vec<&'a CertSource>,
@@ -29,13 +29,13 @@ impl<'a> Catalogue<'a> {
     pub fn of(cert_sources: &'a [CertSource]) -> Self {
         let mut in_order: Vec<_> = cert_sources.iter().collect();
         in_order.sort_by_key(|cert_source| cert_source.place.order());
-        let mut all = Vec::<Known>::new();
+        let mut all = Vec::<CatalogueEntry>::new();
         let mut positions = HashMap::new();
         for cert_source in in_order {
             for certificate in &cert_source.certificates {
                 let at = *positions.entry(certificate).or_insert(all.len());
                 if at == all.len() {
-                    all.push(Known {
+                    all.push(CatalogueEntry {
                         certificate,
                         cert_sources: Vec::new(),
                         signer: None,
@@ -54,22 +54,22 @@ impl<'a> Catalogue<'a> {
     /// each be tried for every certificate.
     fn find_signers(&mut self, positions: &HashMap<&Certificate, usize>) {
         let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
-        for Known { certificate, .. } in self.0.iter().filter(|known| known.certificate.is_ca) {
+        for CatalogueEntry { certificate, .. } in self.0.iter().filter(|known| known.certificate.is_ca) {
             by_name.entry(&certificate.subject).or_default().push(*certificate);
         }
         // A CA that was renewed with the same key has two certificates. The one that expires later is used.
         by_name.values_mut().for_each(|cas| cas.sort_by_key(|ca| std::cmp::Reverse(ca.not_after)));
         for at in 0..self.0.len() {
-            let Known { certificate, cert_sources, .. } = &self.0[at];
-            let namesakes = by_name.get(&certificate.issuer).map_or(&[][..], Vec::as_slice);
-            let near = cert_sources.iter().take(1).filter(|_| namesakes.len() > 8).flat_map(|cert_source| {
+            let CatalogueEntry { certificate, cert_sources, .. } = &self.0[at];
+            let same_name = by_name.get(&certificate.issuer).map_or(&[][..], Vec::as_slice);
+            let near = cert_sources.iter().take(1).filter(|_| same_name.len() > 8).flat_map(|cert_source| {
                 cert_source
                     .certificates
                     .iter()
                     .chain(cert_source.given_cas.iter().flat_map(|(cas, _)| cas.iter()))
             });
             let mut candidates =
-                [*certificate].into_iter().chain(near).chain(namesakes.iter().copied().take(100));
+                [*certificate].into_iter().chain(near).chain(same_name.iter().copied().take(100));
             let signer =
                 candidates.find(|ca| certificate.is_issued_by(ca)).and_then(|ca| positions.get(ca)).copied();
             self.0[at].signer = signer;
@@ -80,7 +80,7 @@ impl<'a> Catalogue<'a> {
     }
 
     /// Returns ". It signs 2 certificates: …", or an empty string.
-    pub fn dependants(&self, ca: &Known) -> String {
+    pub fn dependants(&self, ca: &CatalogueEntry) -> String {
         let places: Vec<_> = ca.signs.iter().map(|at| self.0[*at].place().subject.as_str()).collect();
         match places.len() {
             0 => String::new(),
@@ -89,7 +89,7 @@ impl<'a> Catalogue<'a> {
     }
 
     pub fn records(&self, statuses: impl Iterator<Item = Status>) -> Vec<CertificateRecord> {
-        let record = |(known, status): (&Known, Status)| {
+        let record = |(known, status): (&CatalogueEntry, Status)| {
             let own = known.certificate;
             let places = known.subjects();
             CertificateRecord {
@@ -112,7 +112,7 @@ impl<'a> Catalogue<'a> {
     }
 }
 
-impl Known<'_> {
+impl CatalogueEntry<'_> {
     pub fn place(&self) -> &CertLocation {
         &self.cert_sources[0].place
     }

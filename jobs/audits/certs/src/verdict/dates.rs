@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_results::{Finding, Severity, text};
 
-use super::catalogue::{Catalogue, Known};
+use super::catalogue::{Catalogue, CatalogueEntry};
 use crate::{
     Options,
     observation::{CertSource, Rank, Renewal, Role},
@@ -18,7 +18,7 @@ const NOT_YET_VALID: &str = "certs.not-yet-valid";
 const RENEWAL_GRACE: SignedDuration = SignedDuration::from_mins(15);
 const CLOCK_GRACE: SignedDuration = SignedDuration::from_secs(60);
 
-pub struct Verdict {
+pub struct DateVerdict {
     code: &'static str,
     pub severity: Severity,
     /// The part of the message that follows the certificate's description.
@@ -32,8 +32,8 @@ pub fn judge(
     options: &Options,
     at: Timestamp,
     now: Timestamp,
-) -> Vec<Option<Verdict>> {
-    let judge = |known: &Known| {
+) -> Vec<Option<DateVerdict>> {
+    let judge = |known: &CatalogueEntry| {
         let verdict = by_dates(known, options, at);
         let renewals = || {
             known.cert_sources.iter().filter(|h| h.certificates[0] == *known.certificate).map(|h| &h.renewal)
@@ -48,10 +48,10 @@ pub fn judge(
                 if known.cert_sources.iter().all(|cert_source| cert_source.renewal == Renewal::NotNeeded) =>
             {
                 (verdict.code == EXPIRED).then(|| {
-                    verdict.excused("It is the kubelet's self-signed certificate, which nothing verifies")
+                    verdict.downgraded("It is the kubelet's self-signed certificate, which nothing verifies")
                 })
             }
-            (Some(verdict), _) if is_spare(known, catalogue, at) => Some(verdict.excused(
+            (Some(verdict), _) if is_unused(known, catalogue, at) => Some(verdict.downgraded(
                 "Its bundle also has a valid certificate, and no certificate in this audit depends on it",
             )),
             (verdict, _) => verdict,
@@ -61,9 +61,9 @@ pub fn judge(
 }
 
 /// A certificate that expires together with its CA is reported in the CA's finding.
-pub fn findings(catalogue: &Catalogue, verdicts: &[Option<Verdict>]) -> Vec<Finding> {
-    let finding = |(at, (known, verdict)): (usize, (&Known, &Option<Verdict>))| {
-        let Verdict { code, severity, predicate } = verdict.as_ref()?;
+pub fn findings(catalogue: &Catalogue, verdicts: &[Option<DateVerdict>]) -> Vec<Finding> {
+    let finding = |(at, (known, verdict)): (usize, (&CatalogueEntry, &Option<DateVerdict>))| {
+        let DateVerdict { code, severity, predicate } = verdict.as_ref()?;
         let follows_its_ca = known.signer.filter(|signer| *signer != at).is_some_and(|signer| {
             let own = known.certificate;
             let ca = catalogue.0[signer].certificate;
@@ -81,7 +81,7 @@ pub fn findings(catalogue: &Catalogue, verdicts: &[Option<Verdict>]) -> Vec<Find
     catalogue.0.iter().zip(verdicts).enumerate().filter_map(finding).collect()
 }
 
-fn by_dates(known: &Known, options: &Options, at: Timestamp) -> Option<Verdict> {
+fn by_dates(known: &CatalogueEntry, options: &Options, at: Timestamp) -> Option<DateVerdict> {
     let own = known.certificate;
     let apart = |time: Timestamp| text::duration(time.duration_since(at).as_millis() as i64);
     let left = Duration::try_from(own.not_after.duration_since(at));
@@ -111,32 +111,32 @@ fn by_dates(known: &Known, options: &Options, at: Timestamp) -> Option<Verdict> 
         }
         Ok(_) => return None,
     };
-    Some(Verdict { code, severity, predicate })
+    Some(DateVerdict { code, severity, predicate })
 }
 
 /// A short lifetime is not a problem while the certificate is renewed on time.
 fn with_renewal(
-    verdict: Option<Verdict>,
-    known: &Known,
+    verdict: Option<DateVerdict>,
+    known: &CatalogueEntry,
     by: &str,
     due: Timestamp,
     now: Timestamp,
-) -> Option<Verdict> {
+) -> Option<DateVerdict> {
     let end = known.certificate.not_after;
     let is_overdue = now.duration_since(due) > RENEWAL_GRACE.min(end.duration_since(due) / 2);
     let late = format!("{by} should have renewed it on {}", text::time(due));
     match verdict {
         Some(verdict) if verdict.code == NOT_YET_VALID => Some(verdict),
         Some(verdict) if is_overdue => {
-            Some(Verdict { predicate: format!("{}. {late}", verdict.predicate), ..verdict })
+            Some(DateVerdict { predicate: format!("{}. {late}", verdict.predicate), ..verdict })
         }
-        None if is_overdue => Some(Verdict {
+        None if is_overdue => Some(DateVerdict {
             code: EXPIRING,
             severity: Severity::Warn,
             predicate: format!("expires on {}. {late}", text::time(end)),
         }),
         Some(verdict) if verdict.code == EXPIRED => {
-            Some(verdict.excused(&format!("{by} is due to renew it before then")))
+            Some(verdict.downgraded(&format!("{by} is due to renew it before then")))
         }
         _ => None,
     }
@@ -144,7 +144,7 @@ fn with_renewal(
 
 /// Whether the certificate is unused: it appears only in trust bundles that also have a valid, longer-lived
 /// CA, and nothing that it signed is still valid.
-fn is_spare(known: &Known, catalogue: &Catalogue, at: Timestamp) -> bool {
+fn is_unused(known: &CatalogueEntry, catalogue: &Catalogue, at: Timestamp) -> bool {
     let own = known.certificate;
     let has_better = |cert_source: &&CertSource| {
         let is_better = |other: &keelwatch_x509::Certificate| {
@@ -158,16 +158,16 @@ fn is_spare(known: &Known, catalogue: &Catalogue, at: Timestamp) -> bool {
         && !known.signs.iter().any(|leaf| catalogue.0[*leaf].certificate.is_valid_at(at))
 }
 
-impl Verdict {
-    fn excused(self, reason: &str) -> Self {
+impl DateVerdict {
+    fn downgraded(self, reason: &str) -> Self {
         Self { severity: Severity::Info, predicate: format!("{}. {reason}", self.predicate), ..self }
     }
 }
 
-fn remedy(known: &Known, code: &str, severity: Severity) -> &'static str {
-    let in_family =
-        |test: fn(&CertSource) -> bool| known.cert_sources.iter().any(|h| h.family.is_some() && test(h));
-    let is_cluster_ca = in_family(|h| {
+fn remedy(known: &CatalogueEntry, code: &str, severity: Severity) -> &'static str {
+    let in_ca_group =
+        |test: fn(&CertSource) -> bool| known.cert_sources.iter().any(|h| h.ca_group.is_some() && test(h));
+    let is_cluster_ca = in_ca_group(|h| {
         h.place.rank == Rank::RootConfigMap
             || h.role == Role::Issuer && h.place.subject.ends_with("pki/ca.crt")
     });
@@ -189,7 +189,7 @@ fn remedy(known: &Known, code: &str, severity: Severity) -> &'static str {
         _ if known.certificate.is_ca => {
             "Replace this CA, then reissue what it signs and update whatever trusts it."
         }
-        _ if in_family(|h| h.role == Role::Identity) || known.place().subject == "apiserver" => {
+        _ if in_ca_group(|h| h.role == Role::Identity) || known.place().subject == "apiserver" => {
             "On kubeadm, run `kubeadm certs renew all` on that control-plane host, and restart its static pods."
         }
         _ => "Issue a new certificate, and put it in each place that holds this one.",

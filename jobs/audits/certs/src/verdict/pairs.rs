@@ -3,7 +3,7 @@
 use keelwatch_results::{Finding, Severity};
 use keelwatch_x509::Bundle;
 
-use super::catalogue::{Catalogue, Known};
+use super::catalogue::{Catalogue, CatalogueEntry};
 use crate::{observation::CertSource, sources::access::API_SERVER};
 
 /// Skips the `swapped` CAs. They do not match their keys either, but already have a finding.
@@ -38,9 +38,9 @@ pub fn wrong_chains(cert_sources: &[CertSource]) -> Vec<Finding> {
                 && !chain.iter().any(|ca| leaf.is_issued_by(ca)) =>
             {
                 // If the name is different too, the chain may just contain an unnecessary root.
-                let is_a_namesake = chain.iter().any(|ca| ca.subject == leaf.issuer);
+                let has_issuer_name = chain.iter().any(|ca| ca.subject == leaf.issuer);
                 (
-                    if is_a_namesake { Severity::Fail } else { Severity::Warn },
+                    if has_issuer_name { Severity::Fail } else { Severity::Warn },
                     Bundle::from_iter(chain.to_vec()).labels(),
                 )
             }
@@ -94,7 +94,7 @@ pub fn stale_servers(cert_sources: &[CertSource]) -> Vec<Finding> {
 
 /// A root's signature on itself is ignored, because no client checks it.
 pub fn weak(catalogue: &Catalogue) -> Vec<Finding> {
-    let finding = |known: &Known| {
+    let finding = |known: &CatalogueEntry| {
         let own = known.certificate;
         let key = own.key_type.is_weak().then(|| format!("has a weak key, {}", own.key_type));
         let hash = own

@@ -48,7 +48,7 @@ pub enum ClockJump {
 
 /// A renewal, as evidence of the node's offset.
 #[derive(Debug, Clone, Copy)]
-struct Reading {
+struct RenewalReading {
     stamped: Micros,
     /// The offset according to the API server's timestamp, which does not depend on the auditor's clock.
     by_stamp: Bounds,
@@ -138,7 +138,7 @@ fn from_renewals(lease: &Lease, api: &ApiClock) -> Option<Measurement> {
     Some(Measurement { offset, proven_high, method, step })
 }
 
-fn readings(lease: &Lease, api: &ApiClock) -> Vec<Reading> {
+fn readings(lease: &Lease, api: &ApiClock) -> Vec<RenewalReading> {
     let mut previous_write: Option<Micros> = None;
     let mut readings = Vec::new();
     for renewal in &lease.renewals {
@@ -151,7 +151,7 @@ fn readings(lease: &Lease, api: &ApiClock) -> Vec<Reading> {
             Some((previous, _)) => previous.min(written),
             None => Micros::MIN,
         };
-        readings.push(Reading {
+        readings.push(RenewalReading {
             stamped: renewal.stamped,
             by_stamp: Bounds::new(renewal.stamped - written - SECOND, renewal.stamped - written),
             proven_high: renewal.stamped - stamped_after.max(written - WRITE_TIMEOUT),
@@ -162,7 +162,10 @@ fn readings(lease: &Lease, api: &ApiClock) -> Vec<Reading> {
     readings
 }
 
-fn since_last_step<'a>(lease: &Lease, readings: &'a [Reading]) -> (&'a [Reading], Option<ClockJump>) {
+fn since_last_step<'a>(
+    lease: &Lease,
+    readings: &'a [RenewalReading],
+) -> (&'a [RenewalReading], Option<ClockJump>) {
     let step_before = |index: usize| step_between(lease, &readings[index - 1], &readings[index]);
     let last =
         (1..readings.len()).rev().find_map(|index| Some((&readings[index..], Some(step_before(index)?))));
@@ -170,8 +173,8 @@ fn since_last_step<'a>(lease: &Lease, readings: &'a [Reading]) -> (&'a [Reading]
 }
 
 /// Two readings that no delay can reconcile show a step, of the node's clock or of the one that stamped them.
-fn step_between(lease: &Lease, before: &Reading, after: &Reading) -> Option<ClockJump> {
-    let proven = |reading: &Reading| Bounds::new(reading.by_stamp.low, reading.proven_high);
+fn step_between(lease: &Lease, before: &RenewalReading, after: &RenewalReading) -> Option<ClockJump> {
+    let proven = |reading: &RenewalReading| Bounds::new(reading.by_stamp.low, reading.proven_high);
     if proven(before).gap_to(proven(after)) <= STEP_MARGIN {
         return None;
     }
@@ -187,7 +190,7 @@ fn step_between(lease: &Lease, before: &Reading, after: &Reading) -> Option<Cloc
 }
 
 /// The kubelet's wait starts when its write has finished, so slow writes space the stamps out.
-fn write_slowness(lease: &Lease, readings: &[Reading]) -> Micros {
+fn write_slowness(lease: &Lease, readings: &[RenewalReading]) -> Micros {
     let excess =
         readings.windows(2).map(|pair| pair[1].stamped - pair[0].stamped - renewal_wait(lease)).min();
     excess.filter(|excess| (wait_jitter(lease)..WRITE_TIMEOUT).contains(excess)).unwrap_or(0)

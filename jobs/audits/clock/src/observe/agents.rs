@@ -25,7 +25,7 @@ const LEAD_TIME: Micros = 250 * MILLISECOND;
 const STEP_TIMEOUT: Duration = Duration::from_secs(2);
 const WORKING_TIME: Duration = Duration::from_secs(120);
 
-struct Member<'a> {
+struct ConnectedAgent<'a> {
     node: &'a Node,
     address: SocketAddr,
     link: Link,
@@ -60,7 +60,7 @@ async fn start<'a>(
     fleet: &Fleet,
     nodes: &'a [Node],
     progress: &dyn Fn(&str),
-) -> Result<Vec<Member<'a>>, String> {
+) -> Result<Vec<ConnectedAgent<'a>>, String> {
     let wanted = nodes.iter().filter(|node| node.is_linux() && !node.is_being_removed());
     let places: Vec<_> =
         wanted.map(|node| AgentPlacement { node, network: Network::Pod, in_service: false }).collect();
@@ -69,9 +69,8 @@ async fn start<'a>(
     let mut problem = "there is no Linux node".to_owned();
     for (AgentPlacement { node, .. }, agent) in places.into_iter().zip(agents) {
         match agent {
-            Agent::Running { addresses, link: Ok(link) } => {
-                members.extend(addresses.first().map(|address| Member { node, address: *address, link }))
-            }
+            Agent::Running { addresses, link: Ok(link) } => members
+                .extend(addresses.first().map(|address| ConnectedAgent { node, address: *address, link })),
             Agent::Running { link: Err(reason), .. } | Agent::Absent(reason) | Agent::Refused(reason) => {
                 problem = format!("on {}, {reason}", node.name());
             }
@@ -96,7 +95,7 @@ async fn api_offset(link: &mut Link, api: &Https) -> Option<Bounds> {
 }
 
 /// Measures the node's offset through the anchor that gives the narrowest interval.
-async fn own_offset(member: &mut Member<'_>, anchors: &[(SocketAddr, Bounds)]) -> Option<Bounds> {
+async fn own_offset(member: &mut ConnectedAgent<'_>, anchors: &[(SocketAddr, Bounds)]) -> Option<Bounds> {
     let tasks = anchors.iter().map(|(to, _)| Task::Time { to: *to }).collect();
     let outcomes = member.link.run(tasks, STEP_TIMEOUT).await.ok()?;
     let by_each =

@@ -13,11 +13,11 @@ const BUILT_IN_ALLOWANCE: Micros = 10 * SECOND;
 
 #[derive(Deserialize)]
 struct ConfigMap {
-    data: Option<Data>,
+    data: Option<ConfigMapData>,
 }
 
 #[derive(Deserialize)]
-struct Data {
+struct ConfigMapData {
     values: Option<String>,
 }
 

@@ -3,11 +3,11 @@
 use keelwatch_kube::ServedCertificate;
 use keelwatch_results::Severity;
 
-use super::{Verdict, wording};
+use super::{ClockVerdict, wording};
 use crate::bounds::Micros;
 
 /// `now` is on the auditor's timeline. The verdict already holds what the `Date` header and NTP showed.
-pub fn explain(verdict: &mut Verdict, served: ServedCertificate, now: Micros) {
+pub fn explain(verdict: &mut ClockVerdict, served: ServedCertificate, now: Micros) {
     let true_time = now + verdict.correction;
     let valid = served.not_before.as_microsecond()..=served.not_after.as_microsecond();
     if !valid.contains(&true_time) {

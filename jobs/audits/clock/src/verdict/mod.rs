@@ -38,7 +38,7 @@ struct Clocks<'a> {
 }
 
 #[derive(Default)]
-struct Verdict {
+struct ClockVerdict {
     findings: Vec<Finding>,
     measured: Vec<String>,
     data: ClockData,
@@ -50,7 +50,7 @@ pub fn decide(observation: &Observation, options: &Options) -> Outcome {
     let limits = Limits::new(options, observation.linkerd_allowance);
     let mut verdict = match apiserver::estimate(observation) {
         Some(api) => judge(observation, options, &limits, api),
-        None => Verdict::default(),
+        None => ClockVerdict::default(),
     };
     verdict.data.limits = Some(limits.published());
     verdict.data.notes.extend(observation.notes.iter().cloned());
@@ -68,8 +68,8 @@ pub fn decide(observation: &Observation, options: &Options) -> Outcome {
     into_outcome(verdict, observation, options)
 }
 
-fn judge(observation: &Observation, options: &Options, limits: &Limits, api: ApiClock) -> Verdict {
-    let mut verdict = Verdict::default();
+fn judge(observation: &Observation, options: &Options, limits: &Limits, api: ApiClock) -> ClockVerdict {
+    let mut verdict = ClockVerdict::default();
     let nodes = measure_nodes(observation, options, &api, &mut verdict);
     let clocks = Clocks::new(observation, options, api, nodes);
     let truth = Truth::establish(&clocks, limits);
@@ -94,7 +94,7 @@ fn measure_nodes<'a>(
     observation: &'a Observation,
     options: &Options,
     api: &ApiClock,
-    verdict: &mut Verdict,
+    verdict: &mut ClockVerdict,
 ) -> Vec<(&'a Node, Measurement)> {
     let now = observation.nodes_listed + api.offset.middle();
     let mut measured = Vec::new();
@@ -171,7 +171,7 @@ fn measured_subjects(
     subjects
 }
 
-fn into_outcome(verdict: Verdict, observation: &Observation, options: &Options) -> Outcome {
+fn into_outcome(verdict: ClockVerdict, observation: &Observation, options: &Options) -> Outcome {
     // Results are ordered by their start, so a run dated by a wrong clock would hide the ones after it.
     let correction = if verdict.correction.abs() > SECOND { verdict.correction } else { 0 };
     let time = |time: Micros| Timestamp::from_microsecond(time + correction).unwrap_or(Timestamp::UNIX_EPOCH);

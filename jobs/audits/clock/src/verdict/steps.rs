@@ -14,7 +14,7 @@ const SAME_STEP: Micros = 2 * SECOND;
 
 pub fn findings(clocks: &Clocks, wall_clock_step: Micros) -> Vec<Finding> {
     let (api_step, timeline_step) = match clocks.api.step {
-        Some(step) if was_the_auditors(step, clocks, wall_clock_step) => (None, Some(-step.size)),
+        Some(step) if is_auditor_step(step, clocks, wall_clock_step) => (None, Some(-step.size)),
         Some(step) => (Some(step.size), None),
         None => (seen_in_stamps(clocks), None),
     };
@@ -33,7 +33,7 @@ pub fn findings(clocks: &Clocks, wall_clock_step: Micros) -> Vec<Finding> {
 }
 
 /// A sleeping laptop's monotonic clock stands still, which looks like a step of every other clock.
-fn was_the_auditors(step: ApiClockJump, clocks: &Clocks, wall_clock_step: Micros) -> bool {
+fn is_auditor_step(step: ApiClockJump, clocks: &Clocks, wall_clock_step: Micros) -> bool {
     let wall_clock_kept_up =
         wall_clock_step.abs() > SECOND && (wall_clock_step - step.size).abs() <= SAME_STEP;
     let workers = clocks.nodes.iter().filter(|(node, _)| !node.control_plane);

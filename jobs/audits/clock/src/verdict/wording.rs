@@ -31,7 +31,8 @@ pub fn ntp_subject(server: &str) -> String {
 
 pub fn node_skew(name: &str, status: Status, own: &Measurement, truth: &Truth, limits: &Limits) -> Finding {
     let error = own.offset - truth.offset();
-    let mut message = format!("{name} is {}{}", apart(error, &believed(truth)), limit_passed(status, limits));
+    let mut message =
+        format!("{name} is {}{}", apart(error, &reference_name(truth)), limit_passed(status, limits));
     if status == Status::Warn && error.at_least() > limits.max {
         message += ". It is not a failure because a slow write could give the same reading";
     }
@@ -40,7 +41,7 @@ pub fn node_skew(name: &str, status: Status, own: &Measurement, truth: &Truth, l
 }
 
 pub fn auditor_skew(status: Status, auditor: Bounds, truth: &Truth, limits: &Limits) -> Finding {
-    let distance = apart(auditor - truth.offset(), &believed(truth));
+    let distance = apart(auditor - truth.offset(), &reference_name(truth));
     let message = format!("The machine that ran this audit is {distance}{}", limit_passed(status, limits));
     let remedy = format!("{SET_AUDITOR_CLOCK} If that clock is right, check the whole cluster with --ntp.");
     Finding::new("clock.auditor-skew", severity(status), AUDITOR, message, remedy)
@@ -52,7 +53,7 @@ pub fn slight_auditor_skew(error: Micros) -> Finding {
 }
 
 pub fn apiserver_skew(status: Status, truth: &Truth, limits: &Limits, sharers: &[&str]) -> Finding {
-    let distance = apart(-truth.offset(), &believed(truth));
+    let distance = apart(-truth.offset(), &reference_name(truth));
     let mut message = format!("The API server is {distance}{}", limit_passed(status, limits));
     if !sharers.is_empty() {
         message += &format!(". The same error is on {}", some_of(sharers));
@@ -186,7 +187,7 @@ fn apart(error: Bounds, reference: &str) -> String {
     format!("{} {side} {reference} (±{})", duration(offset.offset_ms), duration(offset.uncertainty_ms))
 }
 
-fn believed(truth: &Truth) -> String {
+fn reference_name(truth: &Truth) -> String {
     match truth {
         Truth::ApiServer => "the API server".to_owned(),
         Truth::Majority { witnesses, .. } => format!("the {witnesses} clocks that agree with each other"),

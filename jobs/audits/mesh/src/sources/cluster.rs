@@ -39,13 +39,16 @@ fn cert_manager(kind: &str, namespace: Option<&str>) -> Collection {
 }
 
 pub async fn read(cluster: &Cluster, options: &Options) -> Result<Objects, Error> {
-    let home = &options.linkerd_namespace;
-    let reader =
-        Reader { cluster, home, objects: RefCell::new(Objects { is_live: true, ..Objects::default() }) };
-    let config_maps = Collection::namespaced::<ConfigMap>(home);
+    let linkerd_namespace = &options.linkerd_namespace;
+    let reader = ClusterReader {
+        cluster,
+        linkerd_namespace,
+        objects: RefCell::new(Objects { is_live: true, ..Objects::default() }),
+    };
+    let config_maps = Collection::namespaced::<ConfigMap>(linkerd_namespace);
     let everywhere = kinds_in_all_namespaces();
     if !reader.get(&config_maps, CONFIG).await? {
-        let note = format!("Linkerd is not installed: there is no ConfigMap {home}/{CONFIG}");
+        let note = format!("Linkerd is not installed: there is no ConfigMap {linkerd_namespace}/{CONFIG}");
         let measured = everywhere.iter().map(Collection::kind).chain([
             "Namespace",
             "ConfigMap",
@@ -61,33 +64,35 @@ pub async fn read(cluster: &Cluster, options: &Options) -> Result<Objects, Error
     }
     // Every verdict depends on the namespaces, so this error ends the audit.
     reader.list(&Collection::all::<Namespace>()).await?;
-    let of_cert_manager = ["Certificate", "Issuer"].map(|kind| cert_manager(kind, Some(home)));
+    let of_cert_manager = ["Certificate", "Issuer"].map(|kind| cert_manager(kind, Some(linkerd_namespace)));
     for collection in everywhere.iter().chain(&of_cert_manager) {
         let listed = reader.list(collection).await;
         reader.note(&format!("source/{}s", collection.kind().to_lowercase()), listed.err());
     }
     let roots = reader.get(&config_maps, TRUST_ROOTS).await;
-    reader.note(&format!("configmap/{home}/{TRUST_ROOTS}"), roots.err());
-    match reader.get(&Collection::namespaced::<Secret>(home), ISSUER).await {
+    reader.note(&format!("configmap/{linkerd_namespace}/{TRUST_ROOTS}"), roots.err());
+    match reader.get(&Collection::namespaced::<Secret>(linkerd_namespace), ISSUER).await {
         // Permission to read this Secret is optional.
         Err(Error::Forbidden(_)) => {}
-        issuer => reader.note(&format!("secret/{home}/{ISSUER}"), issuer.err()),
+        issuer => reader.note(&format!("secret/{linkerd_namespace}/{ISSUER}"), issuer.err()),
     }
     Ok(reader.objects.into_inner())
 }
 
-struct Reader<'a> {
+struct ClusterReader<'a> {
     cluster: &'a Cluster,
-    home: &'a str,
+    linkerd_namespace: &'a str,
     objects: RefCell<Objects>,
 }
 
-impl Reader<'_> {
+impl ClusterReader<'_> {
     /// Returns whether the object exists.
     async fn get(&self, collection: &Collection, name: &str) -> Result<bool, Error> {
         let kind = collection.kind();
         let object = self.cluster.get::<Value>(&collection.object(name)).await?;
-        Ok(object.is_some_and(|object| self.objects.borrow_mut().add(kind, &object, self.home, None).is_ok()))
+        Ok(object.is_some_and(|object| {
+            self.objects.borrow_mut().add(kind, &object, self.linkerd_namespace, None).is_ok()
+        }))
     }
 
     async fn list(&self, collection: &Collection) -> Result<(), Error> {

@@ -17,7 +17,7 @@ use crate::{
 };
 
 pub fn read(sources: &[Source], options: &Options) -> Objects {
-    let mut reader = Reader { objects: Objects::default(), namespace: &options.default_namespace };
+    let mut reader = ManifestReader { objects: Objects::default(), namespace: &options.default_namespace };
     for source in sources {
         match source {
             Source::File { path, bytes } if !looks_like_material(bytes) => reader.add_file(path, bytes),
@@ -28,12 +28,12 @@ pub fn read(sources: &[Source], options: &Options) -> Objects {
     reader.objects
 }
 
-struct Reader<'a> {
+struct ManifestReader<'a> {
     objects: Objects,
     namespace: &'a str,
 }
 
-impl Reader<'_> {
+impl ManifestReader<'_> {
     /// Hidden folders, links to folders and charts' templates are left out.
     fn add_folder(&mut self, folder: &Path) {
         let mut walk = WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter();

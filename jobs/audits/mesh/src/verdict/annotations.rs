@@ -5,7 +5,7 @@ use keelwatch_results::{Finding, Severity};
 use super::{
     injection::Injection,
     keys::{AWAIT, INJECT, NATIVE_SIDECAR, OPAQUE, SKIP_INBOUND, SKIP_OUTBOUND, VALUES, WEBHOOKS, boolean},
-    subject::Subject,
+    subject::WorkloadSubject,
 };
 use crate::{
     objects::{Meta, ObjectLocation, Service},
@@ -58,7 +58,7 @@ pub fn of_service(service: &Service) -> Vec<Finding> {
     bad_values(&service.meta, &service.place, "metadata", &named)
 }
 
-pub fn of_workload(subject: &Subject, injection: &Injection) -> Vec<Finding> {
+pub fn of_workload(subject: &WorkloadSubject, injection: &Injection) -> Vec<Finding> {
     let workload = subject.workload;
     let mut findings =
         bad_values(&workload.pod, &workload.place, workload.pod_path, &|name| workload.port_named(name));
@@ -70,15 +70,15 @@ pub fn of_workload(subject: &Subject, injection: &Injection) -> Vec<Finding> {
             "is a label on the workload, and Linkerd reads it only as an annotation on the pod template",
         ),
     ];
-    let mut told = Vec::new();
+    let mut reported = Vec::new();
     for (key, value, mistake) in
         misplaced.iter().flat_map(|(map, mistake)| map.iter().map(move |(key, value)| (key, value, mistake)))
     {
         // Charts often put one set of annotations in both places.
-        if !is_setting(key) || workload.pod.annotations.contains_key(key) || told.contains(&key) {
+        if !is_setting(key) || workload.pod.annotations.contains_key(key) || reported.contains(&key) {
             continue;
         }
-        told.push(key);
+        reported.push(key);
         let (severity, effect) = match (key == INJECT, injection.is_meshed()) {
             (true, is_meshed) if is_meshed == (value != "disabled") => {
                 (Severity::Info, ", though it makes no difference here")
@@ -167,9 +167,9 @@ fn likely_meant(key: &str) -> Option<&'static str> {
 }
 
 /// The severity, what is wrong, and the value that was probably intended.
-type Fault = (Severity, String, String);
+type InvalidValue = (Severity, String, String);
 
-fn unquoted(meta: &Meta, key: &String, value: &str) -> Option<Fault> {
+fn unquoted(meta: &Meta, key: &String, value: &str) -> Option<InvalidValue> {
     meta.unquoted.contains(key).then(|| {
         (
             Severity::Fail,
@@ -179,7 +179,7 @@ fn unquoted(meta: &Meta, key: &String, value: &str) -> Option<Fault> {
     })
 }
 
-fn bad_ports(key: &str, value: &str, resolve: &dyn Fn(&str) -> Option<u16>) -> Option<Fault> {
+fn bad_ports(key: &str, value: &str, resolve: &dyn Fn(&str) -> Option<u16>) -> Option<InvalidValue> {
     let (meant, unknown) = Ports::read(&value.replace(';', ","), resolve);
     let meant = if meant.has(0) { "PORT,LOW-HIGH".to_owned() } else { meant.to_string() };
     let (severity, bad, effect) = match key {

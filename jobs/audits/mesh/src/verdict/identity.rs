@@ -18,18 +18,18 @@ const WARN_WITHIN: SignedDuration = SignedDuration::from_hours(60 * 24);
 const RENEWAL_GRACE: SignedDuration = SignedDuration::from_mins(15);
 const ECDSA_SHA256: &str = "1.2.840.10045.4.3.2";
 const RSA_SHA256: &str = "1.2.840.113549.1.1.11";
-const OF_THE_SECRET: &str = "This is the Secret's content, and the identity service may have loaded another";
+const SECRET_CAVEAT: &str = "This is the Secret's content, and the identity service may have loaded another";
 
 #[derive(Default)]
-pub struct Identity {
+pub struct MeshIdentity {
     pub anchors: Option<Bundle>,
     /// The issuer's certificate and its chain. It is empty if the issuer was not read.
     pub issuer: Vec<Certificate>,
 }
 
-type Fault = (Severity, String);
+type IdentityProblem = (Severity, String);
 
-impl Identity {
+impl MeshIdentity {
     /// Whether a proxy with these anchors would reject the certificates of other proxies.
     pub fn is_cut_off(&self, own: &Bundle) -> bool {
         match (self.issuer.split_first(), &self.anchors) {
@@ -45,11 +45,11 @@ pub fn judge(
     options: &Options,
     now: Timestamp,
     findings: &mut Vec<Finding>,
-) -> Identity {
+) -> MeshIdentity {
     let home = &options.linkerd_namespace;
     let at = options.at.unwrap_or(now);
-    let mut identity = Identity::default();
-    let mut tell = |place: &ObjectLocation, faults: Vec<Fault>, remedy: &str| {
+    let mut identity = MeshIdentity::default();
+    let mut report = |place: &ObjectLocation, faults: Vec<IdentityProblem>, remedy: &str| {
         findings.extend(
             faults.into_iter().map(|(severity, message)| place.finding(CODE, severity, message, remedy)),
         );
@@ -67,15 +67,15 @@ pub fn judge(
         .map(|(roots, place)| (Bundle::read(text(&roots["data"]["ca-bundle.crt"]).as_bytes()), place))
     {
         Some((Ok(anchors), place)) => {
-            tell(place, anchors.iter().flat_map(|anchor| anchor_faults(anchor, at)).collect(), remedy);
+            report(place, anchors.iter().flat_map(|anchor| anchor_faults(anchor, at)).collect(), remedy);
             identity.anchors = Some(anchors);
         }
-        Some((Err(cause), place)) => tell(
+        Some((Err(cause), place)) => report(
             place,
             vec![(Severity::Fail, format!("There is no usable trust anchor in ca-bundle.crt: {cause}"))],
             remedy,
         ),
-        None if is_missing => tell(
+        None if is_missing => report(
             &place,
             vec![(Severity::Fail, "Linkerd is installed, but its trust anchors are missing".to_owned())],
             remedy,
@@ -90,7 +90,7 @@ pub fn judge(
     if let Some((certificate, place)) = managed {
         let remedy = "Set `isCA: true` and `privateKey: {algorithm: ECDSA, rotationPolicy: Always}` in the \
              Certificate's spec. Run `kubectl describe` on the Certificate and on its issuer.";
-        tell(place, cert_manager_faults(certificate, objects, home), remedy);
+        report(place, cert_manager_faults(certificate, objects, home), remedy);
     }
 
     let (is_missing, place) = absent(format!("secret/{home}/{ISSUER}"));
@@ -110,11 +110,11 @@ pub fn judge(
             });
             let faults: Vec<_> = faults
                 .into_iter()
-                .map(|(severity, fault)| (severity, format!("{fault}. {OF_THE_SECRET}")))
+                .map(|(severity, fault)| (severity, format!("{fault}. {SECRET_CAVEAT}")))
                 .collect();
-            tell(place, faults, remedy);
+            report(place, faults, remedy);
         }
-        None if is_missing => tell(
+        None if is_missing => report(
             &place,
             vec![(Severity::Fail, "Linkerd is installed, but its issuer is missing".to_owned())],
             remedy,
@@ -122,7 +122,7 @@ pub fn judge(
         None if objects.is_live => {
             let remedy =
                 "To check the issuer, allow `get` on that Secret: set `mesh.readIssuer: true` in the chart.";
-            tell(
+            report(
                 &place,
                 vec![(
                     Severity::Info,
@@ -136,7 +136,7 @@ pub fn judge(
     identity
 }
 
-fn anchor_faults(anchor: &Certificate, at: Timestamp) -> Vec<Fault> {
+fn anchor_faults(anchor: &Certificate, at: Timestamp) -> Vec<IdentityProblem> {
     let is_allowed = matches!(
         (anchor.key_type, anchor.signature_oid.as_str()),
         (KeyType::Ecdsa(256), ECDSA_SHA256) | (KeyType::Rsa(2048 | 4096), RSA_SHA256)
@@ -176,7 +176,11 @@ fn read_issuer(secret: &Value, config: &Config) -> Result<Vec<Certificate>, Stri
 }
 
 /// `renewal` is the issuer's cert-manager Certificate, or any other evidence that cert-manager renews it.
-fn issuer_faults(identity: &Identity, renewal: Option<&Value>, [at, now]: [Timestamp; 2]) -> Vec<Fault> {
+fn issuer_faults(
+    identity: &MeshIdentity,
+    renewal: Option<&Value>,
+    [at, now]: [Timestamp; 2],
+) -> Vec<IdentityProblem> {
     let Some((issuer, chain)) = identity.issuer.split_first() else { return Vec::new() };
     let dates = match renewal {
         None => validity(issuer, at).or(expires_soon(issuer, at)),
@@ -206,11 +210,11 @@ fn issuer_faults(identity: &Identity, renewal: Option<&Value>, [at, now]: [Times
     ];
     let faults = dates
         .into_iter()
-        .chain(others.into_iter().filter(|(is_so, _)| *is_so).map(|(_, fault)| (Severity::Fail, fault)));
+        .chain(others.into_iter().filter(|(applies, _)| *applies).map(|(_, fault)| (Severity::Fail, fault)));
     faults.map(|(severity, fault)| (severity, format!("The issuer {} {fault}", issuer.label()))).collect()
 }
 
-fn cert_manager_faults(certificate: &Value, objects: &Objects, home: &str) -> Vec<Fault> {
+fn cert_manager_faults(certificate: &Value, objects: &Objects, home: &str) -> Vec<IdentityProblem> {
     let spec = &certificate["spec"];
     let reference = &certificate["spec"]["issuerRef"];
     let kind = reference["kind"].as_str().unwrap_or("Issuer").to_lowercase();
@@ -245,10 +249,14 @@ fn cert_manager_faults(certificate: &Value, objects: &Objects, home: &str) -> Ve
             format!("{signer} is missing or not Ready, so the issuer cannot be renewed"),
         ),
     ];
-    faults.into_iter().filter(|(is_so, ..)| *is_so).map(|(_, severity, fault)| (severity, fault)).collect()
+    faults
+        .into_iter()
+        .filter(|(applies, ..)| *applies)
+        .map(|(_, severity, fault)| (severity, fault))
+        .collect()
 }
 
-fn validity(own: &Certificate, at: Timestamp) -> Option<Fault> {
+fn validity(own: &Certificate, at: Timestamp) -> Option<IdentityProblem> {
     let fault = if at < own.not_before {
         format!("is not valid before {}", time(own.not_before))
     } else {
@@ -257,7 +265,7 @@ fn validity(own: &Certificate, at: Timestamp) -> Option<Fault> {
     (!own.is_valid_at(at)).then_some((Severity::Fail, fault))
 }
 
-fn expires_soon(own: &Certificate, at: Timestamp) -> Option<Fault> {
+fn expires_soon(own: &Certificate, at: Timestamp) -> Option<IdentityProblem> {
     (own.not_after.duration_since(at) < WARN_WITHIN)
         .then(|| (Severity::Warn, format!("expires within 60 days, on {}", time(own.not_after))))
 }

@@ -4,7 +4,7 @@ use keelwatch_results::{Finding, Severity};
 
 use super::{
     keys::{INJECT, VALUES, WEBHOOKS},
-    subject::Subject,
+    subject::WorkloadSubject,
 };
 use crate::objects::{Container, Meta, PROXY};
 
@@ -29,7 +29,7 @@ pub fn inject_of(meta: &Meta) -> Option<&str> {
 }
 
 impl Injection {
-    pub fn of(subject: &Subject) -> Self {
+    pub fn of(subject: &WorkloadSubject) -> Self {
         let own = inject_of(&subject.workload.pod);
         let inherited = subject.namespace.and_then(inject_of);
         let invalid = [("namespace", inherited), ("pod", own)]
@@ -71,10 +71,10 @@ impl Injection {
         matches!(self.decision, InjectionDecision::Injected | InjectionDecision::HasOwnProxy)
     }
 
-    pub fn finding(&self, subject: &Subject) -> Option<Finding> {
+    pub fn finding(&self, subject: &WorkloadSubject) -> Option<Finding> {
         let workload = subject.workload;
         let opt_out = subject.annotate(INJECT, "disabled");
-        let is_its_own_wish = inject_of(&workload.pod).is_some();
+        let is_set_on_pod = inject_of(&workload.pod).is_some();
         match (self.decision, workload.namespace == "kube-system") {
             (InjectionDecision::HasOwnProxy, true) => Some(super::policy::in_kube_system(
                 &workload.place,
@@ -82,7 +82,7 @@ impl Injection {
             )),
             // If the annotation is on the namespace, the namespace gets the only finding.
             (InjectionDecision::Blocked, true) => {
-                is_its_own_wish.then(|| super::policy::in_kube_system(&workload.place, &opt_out))
+                is_set_on_pod.then(|| super::policy::in_kube_system(&workload.place, &opt_out))
             }
             (InjectionDecision::Blocked, false) => {
                 let message = format!("It gets no proxy: {}", self.reason);
@@ -95,7 +95,7 @@ impl Injection {
     }
 }
 
-fn obstacle(Subject { workload, namespace, config }: &Subject) -> Option<String> {
+fn obstacle(WorkloadSubject { workload, namespace, config }: &WorkloadSubject) -> Option<String> {
     let is_linkerds = ["linkerd.io/control-plane-component", "linkerd.io/cni-resource"]
         .iter()
         .find(|label| workload.pod.labels.contains_key(**label));

@@ -4,17 +4,17 @@ use keelwatch_results::{Finding, Severity};
 
 use super::{
     keys::{AWAIT, INJECT, NATIVE_SIDECAR, boolean},
-    subject::Subject,
+    subject::WorkloadSubject,
 };
 use crate::objects::PROXY;
 
-pub fn judge(subject: &Subject) -> impl Iterator<Item = Finding> {
+pub fn judge(subject: &WorkloadSubject) -> impl Iterator<Item = Finding> {
     never_ends(subject).into_iter().chain(starts_early(subject))
 }
 
-fn never_ends(subject: &Subject) -> Option<Finding> {
+fn never_ends(subject: &WorkloadSubject) -> Option<Finding> {
     const SHUTDOWN: &str = "config.linkerd.io/proxy-admin-shutdown";
-    let Subject { workload, config, .. } = subject;
+    let WorkloadSubject { workload, config, .. } = subject;
     let set = NATIVE_SIDECAR.iter().find_map(|key| Some((*key, boolean(subject.setting(key)?)?)));
     let own_proxy = workload.spec.containers.iter().find(|container| container.name == PROXY);
     let is_native =
@@ -57,7 +57,7 @@ fn never_ends(subject: &Subject) -> Option<Finding> {
     Some(workload.place.finding("mesh.job-sidecar", severity, message, remedy))
 }
 
-fn starts_early(subject: &Subject) -> Option<Finding> {
+fn starts_early(subject: &WorkloadSubject) -> Option<Finding> {
     let awaits = subject.setting(AWAIT).map_or(subject.config.awaits_proxy, |value| value != "disabled");
     let waits_itself =
         subject.workload.spec.containers.iter().any(|container| container.command.contains("linkerd-await"));

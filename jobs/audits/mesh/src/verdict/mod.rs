@@ -21,7 +21,7 @@ use keelwatch_results::{
 };
 use serde_json::Value;
 
-use self::{injection::Injection, subject::Subject};
+use self::{injection::Injection, subject::WorkloadSubject};
 use crate::{
     Options,
     config::Config,
@@ -40,13 +40,13 @@ pub fn decide(objects: &Objects, options: &Options, now: Timestamp) -> (Vec<Find
     );
     findings.extend(objects.services.iter().flat_map(annotations::of_service));
 
-    let services = Services::of(objects);
+    let services = ServiceIndex::of(objects);
     let mut pods = HashMap::<_, Vec<_>>::new();
     objects.pods.iter().for_each(|pod| pods.entry(pod.owner.as_str()).or_default().push(pod));
     let mut workloads = Vec::new();
     for (name, workload) in &objects.workloads {
         let subject =
-            Subject { workload, namespace: objects.namespace(&workload.namespace), config: &config };
+            WorkloadSubject { workload, namespace: objects.namespace(&workload.namespace), config: &config };
         let injection = Injection::of(&subject);
         findings.extend(annotations::of_workload(&subject, &injection));
         findings.extend(injection.finding(&subject));
@@ -98,9 +98,9 @@ fn values(objects: &Objects, options: &Options, findings: &mut Vec<Finding>) -> 
 
 /// Indexes Services by namespace and one label of their selector, so that each workload is not compared with
 /// thousands of Services.
-struct Services<'a>(HashMap<[&'a str; 3], Vec<&'a Service>>);
+struct ServiceIndex<'a>(HashMap<[&'a str; 3], Vec<&'a Service>>);
 
-impl<'a> Services<'a> {
+impl<'a> ServiceIndex<'a> {
     fn of(objects: &'a Objects) -> Self {
         let mut index: HashMap<_, Vec<_>> = HashMap::new();
         for service in &objects.services {

@@ -5,7 +5,7 @@ use keelwatch_results::{Finding, Severity};
 use super::{
     injection::inject_of,
     keys::{INJECT, SKIP_OUTBOUND},
-    subject::Subject,
+    subject::WorkloadSubject,
 };
 use crate::{
     Options,
@@ -45,7 +45,7 @@ pub fn in_kube_system(place: &ObjectLocation, remedy: &str) -> Finding {
     )
 }
 
-pub fn judge(subject: &Subject, options: &Options) -> Option<Finding> {
+pub fn judge(subject: &WorkloadSubject, options: &Options) -> Option<Finding> {
     let workload = subject.workload;
     let has_its_image = workload
         .spec

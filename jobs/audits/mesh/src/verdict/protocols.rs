@@ -6,7 +6,7 @@ use keelwatch_results::{Finding, Severity};
 
 use super::{
     keys::{OPAQUE, SKIP_INBOUND},
-    subject::Subject,
+    subject::WorkloadSubject,
 };
 use crate::{
     objects::{Service, ServicePort, Workload},
@@ -18,8 +18,8 @@ const CODE: &str = "mesh.protocol-port";
 /// A Service's port, with the pod's port that it leads to.
 type Route<'a> = (&'a Service, &'a ServicePort, u16);
 
-pub fn judge(subject: &Subject, services: &[&Service]) -> Vec<Finding> {
-    let Subject { workload, config, .. } = subject;
+pub fn judge(subject: &WorkloadSubject, services: &[&Service]) -> Vec<Finding> {
+    let WorkloadSubject { workload, config, .. } = subject;
     let opaque = subject.ports(OPAQUE, &config.opaque);
     let skipped = subject.ports(SKIP_INBOUND, &config.skip_inbound);
     let target = |port: &ServicePort| port.target.parse().ok().or(workload.port_named(&port.target));
@@ -130,18 +130,18 @@ fn is_opaque_by_every_service(port: u16, routes: &[Route]) -> bool {
         })
 }
 
-fn ports_at_service(subject: &Subject, service: &Service) -> Ports {
+fn ports_at_service(subject: &WorkloadSubject, service: &Service) -> Ports {
     let set = service.meta.annotations.get(OPAQUE).or_else(|| subject.namespace?.annotations.get(OPAQUE));
     let named = |name: &str| service.ports.iter().find(|port| port.name == name).map(|port| port.port);
     set.map_or(subject.config.opaque.clone(), |text| Ports::read(text, &named).0)
 }
 
-fn opaque_at_service(subject: &Subject, (service, port, _): &Route) -> bool {
+fn opaque_at_service(subject: &WorkloadSubject, (service, port, _): &Route) -> bool {
     ports_at_service(subject, service).has(port.port)
 }
 
 /// Returns `None` if the Service needs no change.
-fn service_remedy(subject: &Subject, route @ (service, port, _): &Route) -> Option<String> {
+fn service_remedy(subject: &WorkloadSubject, route @ (service, port, _): &Route) -> Option<String> {
     let is_needed = !service.is_headless && port.app_protocol.is_none() && !opaque_at_service(subject, route);
     let now = ports_at_service(subject, service);
     let ports = Ports::default()
@@ -152,7 +152,7 @@ fn service_remedy(subject: &Subject, route @ (service, port, _): &Route) -> Opti
 }
 
 fn undetectable(
-    subject: &Subject,
+    subject: &WorkloadSubject,
     exposed: &BTreeMap<u16, (String, bool)>,
     opaque: &Ports,
     routes: &[Route],

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use keelwatch_results::{Finding, Severity, text::some_of};
 use keelwatch_x509::Bundle;
 
-use super::{identity::Identity, injection::Injection};
+use super::{identity::MeshIdentity, injection::Injection};
 use crate::objects::{RunningPod, Workload};
 
 /// If a workload has a correct pod younger than this, a rollout is assumed to be in progress.
@@ -16,7 +16,7 @@ pub fn judge(
     workload: &Workload,
     injection: &Injection,
     pods: &[&RunningPod],
-    identity: &Identity,
+    identity: &MeshIdentity,
     now: Timestamp,
 ) -> (Vec<Finding>, bool) {
     let anchors_of = |pod: &RunningPod| Bundle::read(pod.anchors.as_ref()?.as_bytes()).ok();
@@ -86,7 +86,7 @@ pub fn judge(
 }
 
 /// This matters only while there is a second anchor, which someone might remove.
-fn may_hold_an_old_certificate(pod: &RunningPod, identity: &Identity, now: Timestamp) -> bool {
+fn may_hold_an_old_certificate(pod: &RunningPod, identity: &MeshIdentity, now: Timestamp) -> bool {
     let issued = identity
         .issuer
         .first()

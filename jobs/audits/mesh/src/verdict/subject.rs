@@ -7,14 +7,14 @@ use crate::{
     ports::Ports,
 };
 
-pub struct Subject<'a> {
+pub struct WorkloadSubject<'a> {
     pub workload: &'a Workload,
     /// This is `None` if the namespace is not in the input.
     pub namespace: Option<&'a Meta>,
     pub config: &'a Config,
 }
 
-impl Subject<'_> {
+impl WorkloadSubject<'_> {
     /// Returns the pod's annotation, or else its namespace's.
     pub fn setting(&self, key: &str) -> Option<&str> {
         let inherited = || self.namespace.filter(|_| !key.starts_with("config.beta."))?.annotations.get(key);

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use keelwatch_results::network::Network;
 
 use super::{
-    cover::{Cover, Problem},
-    evidence::{Evidence, Layer, Symptom},
+    cover::{Cover, SetCover},
+    evidence::{Layer, PathEvidence, Symptom},
     suspects::{Culprit, Patterns},
 };
 use crate::model::{EdgeRef, End, HostId, Sweep};
@@ -24,7 +24,7 @@ pub struct Cause {
     /// The probes that it explains, starting with those of `paths`.
     pub probes: Vec<EdgeRef>,
     /// Other causes that would explain the evidence equally well.
-    pub rivals: Vec<Culprit>,
+    pub alternatives: Vec<Culprit>,
     /// The zone names that `Culprit::Zones` indexes.
     pub zones: Vec<String>,
     /// For a partition, each host's side.
@@ -32,7 +32,7 @@ pub struct Cause {
 }
 
 pub fn find(sweep: &Sweep, symptom: Symptom) -> Vec<Cause> {
-    let mut evidence = Evidence::gather(sweep, symptom);
+    let mut evidence = PathEvidence::gather(sweep, symptom);
     if evidence.failures.is_empty() {
         return Vec::new();
     }
@@ -41,9 +41,11 @@ pub fn find(sweep: &Sweep, symptom: Symptom) -> Vec<Cause> {
 
     let (culprits, problem) = as_set_cover(&evidence, &patterns);
     let covers = problem.covers();
-    let oddness =
-        |set: &u32| oddness(culprits[*set as usize], &problem.sets[*set as usize], &evidence, &patterns);
-    let Some(best) = covers.iter().min_by_key(|cover| (cover.len(), cover.iter().map(oddness).sum::<u32>()))
+    let implausibility = |set: &u32| {
+        implausibility(culprits[*set as usize], &problem.sets[*set as usize], &evidence, &patterns)
+    };
+    let Some(best) =
+        covers.iter().min_by_key(|cover| (cover.len(), cover.iter().map(implausibility).sum::<u32>()))
     else {
         return Vec::new();
     };
@@ -69,7 +71,7 @@ pub fn find(sweep: &Sweep, symptom: Symptom) -> Vec<Cause> {
                 .flat_map(|failure| evidence.failures[*failure as usize].probes)
                 .flatten()
                 .collect(),
-            rivals: rivals(culprit, best, &covers, &culprits),
+            alternatives: alternatives(culprit, best, &covers, &culprits),
             zones: patterns.zones.clone(),
             sides: own
                 .first()
@@ -81,10 +83,10 @@ pub fn find(sweep: &Sweep, symptom: Symptom) -> Vec<Cause> {
     explained.into_iter().map(cause).collect()
 }
 
-fn as_set_cover(evidence: &Evidence, patterns: &Patterns) -> (Vec<Culprit>, Problem) {
+fn as_set_cover(evidence: &PathEvidence, patterns: &Patterns) -> (Vec<Culprit>, SetCover) {
     let mut culprits = Vec::new();
     let mut positions = HashMap::new();
-    let mut problem = Problem { sets: Vec::new(), holders: Vec::new() };
+    let mut problem = SetCover { sets: Vec::new(), holders: Vec::new() };
     for (failure, index) in evidence.failures.iter().zip(0..) {
         let mut holders = Vec::new();
         for (culprit, _) in patterns.suspects(failure.path) {
@@ -115,7 +117,7 @@ fn as_set_cover(evidence: &Evidence, patterns: &Patterns) -> (Vec<Culprit>, Prob
 
 /// Breaks ties between explanations of the same size. The lowest score goes to the one that assumes least and
 /// has the most natural shape.
-fn oddness(culprit: Culprit, failures: &[u32], evidence: &Evidence, patterns: &Patterns) -> u32 {
+fn implausibility(culprit: Culprit, failures: &[u32], evidence: &PathEvidence, patterns: &Patterns) -> u32 {
     let paths = || failures.iter().map(|failure| evidence.failures[*failure as usize].path);
     match culprit {
         Culprit::Link(low, _)
@@ -147,7 +149,12 @@ fn oddness(culprit: Culprit, failures: &[u32], evidence: &Evidence, patterns: &P
     }
 }
 
-fn rivals(culprit: Culprit, best: &Cover, covers: &BTreeSet<Cover>, culprits: &[Culprit]) -> Vec<Culprit> {
+fn alternatives(
+    culprit: Culprit,
+    best: &Cover,
+    covers: &BTreeSet<Cover>,
+    culprits: &[Culprit],
+) -> Vec<Culprit> {
     let name = |set: &u32| culprits[*set as usize];
     if !best.iter().any(|set| name(set) == culprit) {
         return Vec::new();

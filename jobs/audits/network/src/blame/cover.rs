@@ -8,7 +8,7 @@ use std::{
 /// Up to this many sets, every smallest cover is found. Each element is in six sets at most, so that is quick.
 const EXACT_UP_TO: usize = 3;
 
-pub struct Problem {
+pub struct SetCover {
     /// For each set, its elements.
     pub sets: Vec<Vec<u32>>,
     /// For each element, the sets that hold it.
@@ -18,13 +18,13 @@ pub struct Problem {
 pub type Cover = BTreeSet<u32>;
 
 struct Search<'a> {
-    problem: &'a Problem,
+    problem: &'a SetCover,
     /// For each element, how many chosen sets hold it.
     held: Vec<u32>,
     chosen: Cover,
 }
 
-impl Problem {
+impl SetCover {
     /// Returns the smallest covers. If those are large, it returns a good cover and the covers that differ
     /// from it by one set.
     pub fn covers(&self) -> BTreeSet<Cover> {

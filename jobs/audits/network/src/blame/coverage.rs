@@ -23,7 +23,7 @@ pub fn explain(sweep: &Sweep, explained: &mut Vec<Explained>) {
         let is_blamed = explained
             .iter()
             .any(|other| other.finding.subject == subject && other.finding.severity == Severity::Fail);
-        if kind != GapKind::Deaf || !is_blamed {
+        if kind != GapKind::Unresponsive || !is_blamed {
             by_reason.entry((kind, reason)).or_default().push(host);
         }
     }
@@ -79,7 +79,7 @@ fn one_node(host: &str, kind: GapKind, reason: &str) -> Finding {
     let (severity, message) = match kind {
         GapKind::Churn => (Severity::Info, format!("{host} was not swept: {reason}")),
         GapKind::Absent => (Severity::Unknown, format!("{host} was not swept: {reason}")),
-        GapKind::Deaf => {
+        GapKind::Unresponsive => {
             (Severity::Unknown, format!("{host} was probed by its peers, but could not probe them: {reason}"))
         }
     };
@@ -90,7 +90,7 @@ fn remedy(kind: GapKind) -> &'static str {
     match kind {
         GapKind::Churn => "No action is needed. The next sweep uses the cluster's current nodes.",
         GapKind::Absent => "Fix the error that stops the agent from running, then run the audit again.",
-        GapKind::Deaf => {
+        GapKind::Unresponsive => {
             "Check that the API server can reach the kubelet on port 10250. With --peers, check that this \
              machine can reach the host's agent."
         }

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Whether it is a name that fails to resolve, and the endpoint's subject.
-pub type Subject<'a> = (bool, &'a str);
+pub type EndpointSubject<'a> = (bool, &'a str);
 
 /// On entry, `explained` must have one entry for each of `causes`.
 pub fn explain(sweep: &Sweep, causes: &[Cause], explained: &mut Vec<Explained>) {
@@ -33,7 +33,7 @@ pub fn explain(sweep: &Sweep, causes: &[Cause], explained: &mut Vec<Explained>) 
         let servers =
             || server.iter().flat_map(|server| server.backends.iter().copied().map(Some)).chain([None]);
         let is_cause = |index: &usize| {
-            can_give(causes[*index].symptom, class)
+            can_cause(causes[*index].symptom, class)
                 && servers().any(|server| separations[*index]((edge.src, job.from), server))
         };
         match (0..causes.len()).find(is_cause).filter(|_| !server.is_some_and(|server| server.has_no_backend))
@@ -76,7 +76,7 @@ fn is_lookup(check: Check, class: ErrorClass) -> bool {
 }
 
 /// A fault between nodes cannot cause a wrong certificate, status or DNS answer.
-fn can_give(symptom: Symptom, class: ErrorClass) -> bool {
+fn can_cause(symptom: Symptom, class: ErrorClass) -> bool {
     use ErrorClass::*;
     match symptom {
         Symptom::Cut => !matches!(class, Tls | Status | NoSuchName | WrongAnswer),
@@ -87,7 +87,7 @@ fn can_give(symptom: Symptom, class: ErrorClass) -> bool {
 }
 
 /// If an agent cannot use the cluster's DNS, all its other lookup failures belong to the same fault.
-fn group_by_subject(sweep: &Sweep, edges: Vec<EdgeRef>) -> BTreeMap<Subject<'_>, Vec<EdgeRef>> {
+fn group_by_subject(sweep: &Sweep, edges: Vec<EdgeRef>) -> BTreeMap<EndpointSubject<'_>, Vec<EdgeRef>> {
     let parts = |at: EdgeRef| {
         let (job, edge) = sweep.edge(at);
         let subject = job.target(edge).map_or("", |target| target.subject.as_str());
@@ -114,7 +114,7 @@ fn group_by_subject(sweep: &Sweep, edges: Vec<EdgeRef>) -> BTreeMap<Subject<'_>,
 /// kube-proxy.
 fn take_lone_nodes(
     sweep: &Sweep,
-    by_subject: &mut BTreeMap<Subject, Vec<EdgeRef>>,
+    by_subject: &mut BTreeMap<EndpointSubject, Vec<EdgeRef>>,
 ) -> BTreeMap<HostId, Vec<EdgeRef>> {
     let source = |at: &EdgeRef| sweep.edge(*at).1.src;
     let sources = |edges: &Vec<EdgeRef>| edges.iter().map(source).collect::<BTreeSet<_>>();

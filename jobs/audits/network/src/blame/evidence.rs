@@ -30,7 +30,7 @@ pub struct Layer {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Path {
-    /// A position in `Evidence::layers`.
+    /// A position in `PathEvidence::layers`.
     pub layer: u16,
     pub src: HostId,
     pub dest: HostId,
@@ -46,13 +46,13 @@ pub struct FailedPath {
 }
 
 #[derive(Debug, Default)]
-pub struct Evidence {
+pub struct PathEvidence {
     pub layers: Vec<Layer>,
     pub failures: Vec<FailedPath>,
     pub working: Vec<Path>,
 }
 
-enum Shows {
+enum ProbeEvidence {
     Nothing,
     Works,
     Fails,
@@ -77,28 +77,28 @@ impl Symptom {
         }
     }
 
-    fn shown_by(self, check: Check, edge: &Edge) -> Shows {
+    fn shown_by(self, check: Check, edge: &Edge) -> ProbeEvidence {
         let Some(problem) = edge.tally.problem.as_ref().filter(|_| edge.tally.state >= State::Suspect) else {
             return match (check, self) {
-                _ if edge.tally.state == State::NotRun => Shows::Nothing,
-                (Check::Tcp, Self::Loss) if edge.tally.is_flaky() => Shows::Fails,
+                _ if edge.tally.state == State::NotRun => ProbeEvidence::Nothing,
+                (Check::Tcp, Self::Loss) if edge.tally.is_flaky() => ProbeEvidence::Fails,
                 (Check::Tcp, Self::Cut | Self::Mtu | Self::Latency)
                 | (Check::Udp, Self::Loss)
-                | (Check::Ping, Self::Icmp) => Shows::Works,
-                _ => Shows::Nothing,
+                | (Check::Ping, Self::Icmp) => ProbeEvidence::Works,
+                _ => ProbeEvidence::Nothing,
             };
         };
         match (check, Self::of_tcp(problem.failure.class)) {
-            (Check::Udp, _) if self == Self::Loss => Shows::Fails,
-            (Check::Ping, _) if self == Self::Icmp => Shows::Fails,
+            (Check::Udp, _) if self == Self::Loss => ProbeEvidence::Fails,
+            (Check::Ping, _) if self == Self::Icmp => ProbeEvidence::Fails,
             (Check::Tcp, Some(shown)) if shown == self => {
                 match problem.answer_lost || problem.failure.class == ErrorClass::DownloadStalled {
-                    true => Shows::FailsOnReturn,
-                    false => Shows::Fails,
+                    true => ProbeEvidence::FailsOnReturn,
+                    false => ProbeEvidence::Fails,
                 }
             }
-            (Check::Tcp, Some(Self::Mtu | Self::Latency)) if self == Self::Cut => Shows::Works,
-            _ => Shows::Nothing,
+            (Check::Tcp, Some(Self::Mtu | Self::Latency)) if self == Self::Cut => ProbeEvidence::Works,
+            _ => ProbeEvidence::Nothing,
         }
     }
 }
@@ -113,7 +113,7 @@ impl Layer {
     }
 }
 
-impl Evidence {
+impl PathEvidence {
     pub fn gather(sweep: &Sweep, symptom: Symptom) -> Self {
         let mut ids: BTreeMap<Layer, u16> =
             sweep.jobs.iter().filter_map(Layer::of).flat_map(|l| [(l, 0), (l.reversed(), 0)]).collect();
@@ -134,14 +134,14 @@ impl Evidence {
             for (edge_index, edge) in job.edges.iter().enumerate() {
                 let there = Path { layer, src: edge.src, dest: edge.dest };
                 let path = match symptom.shown_by(job.check, edge) {
-                    Shows::Nothing => continue,
-                    Shows::Works => {
+                    ProbeEvidence::Nothing => continue,
+                    ProbeEvidence::Works => {
                         evidence.working.push(there);
                         continue;
                     }
-                    Shows::Fails if dead.contains(&there) => continue,
-                    Shows::Fails => there,
-                    Shows::FailsOnReturn => {
+                    ProbeEvidence::Fails if dead.contains(&there) => continue,
+                    ProbeEvidence::Fails => there,
+                    ProbeEvidence::FailsOnReturn => {
                         evidence.working.push(there);
                         Path { layer: back, src: edge.dest, dest: edge.src }
                     }

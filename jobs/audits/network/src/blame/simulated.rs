@@ -7,13 +7,13 @@ use keelwatch_results::network::{Check, ErrorClass, Network};
 
 use super::Explained;
 use crate::{
-    model::{Destinations, Edge, End, Family, Host, HostId, Job, Mesh, Sweep},
+    model::{Destinations, Edge, End, Host, HostId, IpFamily, Job, Mesh, Sweep},
     plan::choose_peers,
-    tally::{Tally, Try},
+    tally::{Tally, TryResult},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Fault {
+pub enum SimulatedFault {
     NodeIn(HostId, Network),
     NodeOut(HostId, Network),
     NodeDown(HostId),
@@ -27,8 +27,14 @@ pub enum Fault {
     Mtu(HostId),
 }
 
-impl Fault {
-    fn gives(self, src @ (a, _): End, dest @ (b, _): End, family: Family, zones: u32) -> Option<ErrorClass> {
+impl SimulatedFault {
+    fn error_for(
+        self,
+        src @ (a, _): End,
+        dest @ (b, _): End,
+        family: IpFamily,
+        zones: u32,
+    ) -> Option<ErrorClass> {
         let broken = match self {
             Self::NodeIn(host, network) => dest == (host, network),
             Self::NodeOut(host, network) => src == (host, network),
@@ -36,7 +42,7 @@ impl Fault {
             Self::Link(from, to) => (a, b) == (from, to),
             Self::Zones(from, to) => (a % zones, b % zones) == (from, to),
             Self::Partition(first_of_rest) => (a < first_of_rest) != (b < first_of_rest),
-            Self::Ipv6 => family == Family::V6,
+            Self::Ipv6 => family == IpFamily::V6,
             Self::Mtu(host) => [src, dest].contains(&(host, Network::Pod)),
         };
         (broken && a != b).then_some(if matches!(self, Self::Mtu(_)) {
@@ -61,7 +67,7 @@ impl Fault {
 
 /// Simulates all four paths, and IPv6 too if a fault involves it. Each try also has a one-in-a-thousand
 /// chance of being lost.
-pub fn sweep(hosts: u32, zones: u32, faults: &[Fault], seed: u64) -> Sweep {
+pub fn sweep(hosts: u32, zones: u32, faults: &[SimulatedFault], seed: u64) -> Sweep {
     let host = |id: u32| Host {
         name: format!("n{id}"),
         zone: Some(format!("z{}", id % zones)),
@@ -70,7 +76,8 @@ pub fn sweep(hosts: u32, zones: u32, faults: &[Fault], seed: u64) -> Sweep {
     let hosts: Vec<_> = (0..hosts).map(host).collect();
     let peers = choose_peers(&hosts, None, seed);
     let mut random = fastrand::Rng::with_seed(seed);
-    let families = [Family::V4].into_iter().chain(faults.contains(&Fault::Ipv6).then_some(Family::V6));
+    let families =
+        [IpFamily::V4].into_iter().chain(faults.contains(&SimulatedFault::Ipv6).then_some(IpFamily::V6));
     let mut jobs = Vec::new();
     for family in families {
         for (from, network) in [Network::Host, Network::Pod]
@@ -82,9 +89,9 @@ pub fn sweep(hosts: u32, zones: u32, faults: &[Fault], seed: u64) -> Sweep {
             let edge = |(src, dest): (HostId, HostId)| {
                 let fault = faults
                     .iter()
-                    .filter_map(|fault| fault.gives((src, from), (dest, network), family, zones))
+                    .filter_map(|fault| fault.error_for((src, from), (dest, network), family, zones))
                     .min();
-                let mut tries: Vec<Try> = Vec::new();
+                let mut tries: Vec<TryResult> = Vec::new();
                 while tries.len() < 3 && tries.last().is_none_or(Result::is_err) {
                     let class = fault.or((random.u32(..1000) == 0).then_some(ErrorClass::Timeout));
                     tries.push(class.map_or(Ok(Some(300)), |class| Err(ProbeFailure::new(class, ""))));

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::evidence::{Evidence, Path, Symptom};
+use super::evidence::{Path, PathEvidence, Symptom};
 use crate::model::{Host, HostId};
 
 /// This many unconfirmed failures in one pattern are unlikely to be chance.
@@ -51,7 +51,7 @@ pub struct Patterns {
 }
 
 impl Patterns {
-    pub fn count(hosts: &[Host], evidence: &Evidence, symptom: Symptom) -> Self {
+    pub fn count(hosts: &[Host], evidence: &PathEvidence, symptom: Symptom) -> Self {
         let (zones, zone_of) = zones(hosts);
         let empty = || LayerCounts {
             out_of: vec![Count::default(); hosts.len()],

@@ -12,10 +12,10 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::{
     explain,
-    simulated::{Fault, lines, sweep},
+    simulated::{SimulatedFault, lines, sweep},
 };
 use crate::{
-    model::{CLUSTER_DNS, Destinations, Edge, End, HostId, Job, Sweep, Target},
+    model::{CLUSTER_DNS, Destinations, Edge, End, EndpointTarget, HostId, Job, Sweep},
     tally::{State, Tally},
 };
 
@@ -36,7 +36,7 @@ fn add_endpoint(
     broken: &[HostId],
     class: ErrorClass,
 ) {
-    let target = Target {
+    let target = EndpointTarget {
         name: subject.to_owned(),
         subject: subject.to_owned(),
         backends: backends.to_vec(),
@@ -59,14 +59,14 @@ fn add_endpoint(
 #[test]
 fn each_kind_of_fault_is_one_finding_with_its_code() {
     for (fault, expected) in [
-        (Fault::NodeIn(3, Pod), "network.node-unreachable node/n3"),
-        (Fault::NodeOut(3, Host), "network.node-egress node/n3"),
-        (Fault::NodeDown(3), "network.node-unreachable node/n3"),
-        (Fault::Link(5, 2), "network.link link/n5/n2"),
-        (Fault::Zones(2, 0), "network.link zones/z2/z0"),
-        (Fault::Partition(4), "network.partition cluster"),
-        (Fault::Ipv6, "network.family family/ipv6"),
-        (Fault::Mtu(3), "network.mtu node/n3"),
+        (SimulatedFault::NodeIn(3, Pod), "network.node-unreachable node/n3"),
+        (SimulatedFault::NodeOut(3, Host), "network.node-egress node/n3"),
+        (SimulatedFault::NodeDown(3), "network.node-unreachable node/n3"),
+        (SimulatedFault::Link(5, 2), "network.link link/n5/n2"),
+        (SimulatedFault::Zones(2, 0), "network.link zones/z2/z0"),
+        (SimulatedFault::Partition(4), "network.partition cluster"),
+        (SimulatedFault::Ipv6, "network.family family/ipv6"),
+        (SimulatedFault::Mtu(3), "network.mtu node/n3"),
     ] {
         let verdict = explain(&sweep(12, 3, &[fault], 1));
         assert_eq!(lines(&verdict), [format!("fail {expected}")]);
@@ -76,12 +76,15 @@ fn each_kind_of_fault_is_one_finding_with_its_code() {
 
 #[test]
 fn of_four_nodes_only_b_to_a_fails_and_no_node_is_blamed() {
-    assert_eq!(lines(&explain(&sweep(4, 1, &[Fault::Link(1, 0)], 1))), ["fail network.link link/n1/n0"]);
+    assert_eq!(
+        lines(&explain(&sweep(4, 1, &[SimulatedFault::Link(1, 0)], 1))),
+        ["fail network.link link/n1/n0"]
+    );
 }
 
 #[test]
 fn a_lost_answer_blames_the_way_back() {
-    let mut sweep = sweep(3, 1, &[Fault::Link(0, 1), Fault::Link(1, 0)], 1);
+    let mut sweep = sweep(3, 1, &[SimulatedFault::Link(0, 1), SimulatedFault::Link(1, 0)], 1);
     assert!(explain(&sweep)[0].finding.message.contains("in both directions"));
     for edge in
         sweep.jobs.iter_mut().flat_map(|job| &mut job.edges).filter(|edge| (edge.src, edge.dest) == (0, 1))
@@ -93,7 +96,8 @@ fn a_lost_answer_blames_the_way_back() {
 
 #[test]
 fn with_two_nodes_the_finding_says_what_else_it_could_be() {
-    let verdict = explain(&sweep(2, 1, &[Fault::NodeIn(1, Pod), Fault::NodeOut(1, Pod)], 1));
+    let verdict =
+        explain(&sweep(2, 1, &[SimulatedFault::NodeIn(1, Pod), SimulatedFault::NodeOut(1, Pod)], 1));
     assert_eq!(lines(&verdict), ["fail network.node-unreachable node/n1"]);
     assert!(
         verdict[0]
@@ -105,16 +109,16 @@ fn with_two_nodes_the_finding_says_what_else_it_could_be() {
 
 #[test]
 fn a_node_with_many_broken_links_and_links_all_over_are_one_finding_each() {
-    let some_peers: Vec<_> = (1..12).map(|src| Fault::Link(src, 0)).collect();
+    let some_peers: Vec<_> = (1..12).map(|src| SimulatedFault::Link(src, 0)).collect();
     assert_eq!(lines(&explain(&sweep(40, 1, &some_peers, 1))), ["fail network.node-unreachable node/n0"]);
-    let all_over: Vec<_> = (0..40).map(|src| Fault::Link(src, (src + 7) % 40)).collect();
+    let all_over: Vec<_> = (0..40).map(|src| SimulatedFault::Link(src, (src + 7) % 40)).collect();
     assert_eq!(lines(&explain(&sweep(40, 1, &all_over, 1))), ["fail network.link link/*"]);
 }
 
 #[test]
 fn a_sampled_sweep_of_a_thousand_nodes_has_one_culprit_and_no_unprobed_failure() {
     assert_eq!(
-        lines(&explain(&sweep(1_000, 3, &[Fault::NodeDown(7)], 1))),
+        lines(&explain(&sweep(1_000, 3, &[SimulatedFault::NodeDown(7)], 1))),
         ["fail network.node-unreachable node/n7"]
     );
     assert!(explain(&sweep(1_000, 3, &[], 1)).is_empty());
@@ -122,14 +126,16 @@ fn a_sampled_sweep_of_a_thousand_nodes_has_one_culprit_and_no_unprobed_failure()
 
 #[test]
 fn dns_that_fails_because_of_a_fault_between_nodes_is_no_second_finding() {
-    for (fault, broken) in
-        [(Fault::NodeIn(0, Pod), &[1, 2, 3][..]), (Fault::NodeOut(2, Pod), &[2]), (Fault::Link(0, 1), &[1])]
-    {
+    for (fault, broken) in [
+        (SimulatedFault::NodeIn(0, Pod), &[1, 2, 3][..]),
+        (SimulatedFault::NodeOut(2, Pod), &[2]),
+        (SimulatedFault::Link(0, 1), &[1]),
+    ] {
         let mut sweep = sweep(4, 1, &[fault], 1);
         add_endpoint(&mut sweep, CLUSTER_DNS, Check::Dns, &[(0, Pod)], broken, ErrorClass::Dns);
         assert_eq!(Vec::from_iter(explain(&sweep).into_iter().map(|e| e.finding.subject)), [fault.subject()]);
     }
-    let mut unrelated = sweep(4, 1, &[Fault::Link(2, 3)], 1);
+    let mut unrelated = sweep(4, 1, &[SimulatedFault::Link(2, 3)], 1);
     add_endpoint(&mut unrelated, CLUSTER_DNS, Check::Dns, &[(0, Pod)], &[0, 1, 2, 3], ErrorClass::Dns);
     add_endpoint(&mut unrelated, "registry", Check::Https, &[], &[0, 1, 2, 3], ErrorClass::Dns);
     assert_eq!(
@@ -165,24 +171,30 @@ fn slow_paths_warn_and_ping_that_is_filtered_throughout_is_only_a_note() {
 }
 
 /// Every size up to 500, with most cases on the small clusters where causes overlap.
-fn planted() -> impl Strategy<Value = (u32, Vec<Fault>, u64)> {
+fn planted() -> impl Strategy<Value = (u32, Vec<SimulatedFault>, u64)> {
     prop_oneof![30 => 3..12u32, 8 => 12..60u32, 1 => 60..130u32, 1 => 301..=500u32].prop_flat_map(|hosts| {
         let host = 0..hosts;
         let network = prop::sample::select(vec![Network::Host, Network::Pod]);
-        let link = move |(a, step): (u32, u32)| Fault::Link(a, (a + step) % hosts);
+        let link = move |(a, step): (u32, u32)| SimulatedFault::Link(a, (a + step) % hosts);
         let mut kinds = vec![
-            (host.clone(), network.clone()).prop_map(|(host, network)| Fault::NodeIn(host, network)).boxed(),
-            (host.clone(), network).prop_map(|(host, network)| Fault::NodeOut(host, network)).boxed(),
-            host.clone().prop_map(Fault::NodeDown).boxed(),
-            host.clone().prop_map(Fault::Mtu).boxed(),
+            (host.clone(), network.clone())
+                .prop_map(|(host, network)| SimulatedFault::NodeIn(host, network))
+                .boxed(),
+            (host.clone(), network)
+                .prop_map(|(host, network)| SimulatedFault::NodeOut(host, network))
+                .boxed(),
+            host.clone().prop_map(SimulatedFault::NodeDown).boxed(),
+            host.clone().prop_map(SimulatedFault::Mtu).boxed(),
             (host, 1..hosts).prop_map(link).boxed(),
-            Just(Fault::Ipv6).boxed(),
+            Just(SimulatedFault::Ipv6).boxed(),
         ];
         if hosts >= 12 {
             kinds.push(
-                (0..3u32, 1..3u32).prop_map(|(zone, step)| Fault::Zones(zone, (zone + step) % 3)).boxed(),
+                (0..3u32, 1..3u32)
+                    .prop_map(|(zone, step)| SimulatedFault::Zones(zone, (zone + step) % 3))
+                    .boxed(),
             );
-            kinds.push((hosts / 3 + 1..hosts * 2 / 3).prop_map(Fault::Partition).boxed());
+            kinds.push((hosts / 3 + 1..hosts * 2 / 3).prop_map(SimulatedFault::Partition).boxed());
         }
         (Just(hosts), prop::collection::vec(prop::strategy::Union::new(kinds), 1..=3), any::<u64>())
     })
@@ -205,7 +217,7 @@ proptest! {
         let explained: HashSet<_> = verdict.iter().flat_map(|explained| explained.edges.iter().copied()).collect();
         prop_assert!(sweep.edges().all(|(at, _, edge)| (edge.tally.state == State::Failed) == explained.contains(&at)));
 
-        let planted: BTreeSet<_> = faults.iter().map(|fault| (matches!(fault, Fault::Mtu(_)), undirected(&fault.subject()))).collect();
+        let planted: BTreeSet<_> = faults.iter().map(|fault| (matches!(fault, SimulatedFault::Mtu(_)), undirected(&fault.subject()))).collect();
         let found: BTreeSet<_> = verdict.iter().map(|e| (e.finding.code == "network.mtu", undirected(&e.finding.subject))).collect();
         prop_assert!(verdict.len() <= planted.len(), "{:?}", lines(&verdict));
 
@@ -213,7 +225,7 @@ proptest! {
         let is_unsure = verdict.iter().any(|explained| explained.finding.message.contains(UNSURE));
         prop_assert!(found == planted || found.len() < planted.len() || is_unsure, "{:?}", lines(&verdict));
         // With room to spare, faults cannot pass for each other. One may still hide inside a larger one.
-        let large = faults.iter().filter(|fault| matches!(fault, Fault::Zones(..) | Fault::Partition(_))).count();
+        let large = faults.iter().filter(|fault| matches!(fault, SimulatedFault::Zones(..) | SimulatedFault::Partition(_))).count();
         if hosts >= 30 && large <= 1 {
             prop_assert!(found.is_subset(&planted) && !is_unsure, "{:?}", lines(&verdict));
         }
@@ -225,8 +237,16 @@ proptest! {
 #[ignore = "a benchmark"]
 fn benchmark_blame() {
     for nodes in [5_000, 50_000] {
-        let sweep =
-            sweep(nodes, 3, &[Fault::NodeDown(7), Fault::Zones(0, 1), Fault::Partition(nodes * 2 / 5)], 1);
+        let sweep = sweep(
+            nodes,
+            3,
+            &[
+                SimulatedFault::NodeDown(7),
+                SimulatedFault::Zones(0, 1),
+                SimulatedFault::Partition(nodes * 2 / 5),
+            ],
+            1,
+        );
         let started = std::time::Instant::now();
         let verdict = explain(&sweep);
         println!("\nblame {nodes} {:.2}", started.elapsed().as_secs_f64());

@@ -9,15 +9,15 @@ use keelwatch_results::{
     text::{count, some_of},
 };
 
-use super::{Explained, causes::Cause, endpoints::Subject, evidence::Symptom, suspects::Culprit};
+use super::{Explained, causes::Cause, endpoints::EndpointSubject, evidence::Symptom, suspects::Culprit};
 use crate::{
-    model::{CLUSTER_DNS, EdgeRef, Family, HostId, Sweep},
-    tally::Problem,
+    model::{CLUSTER_DNS, EdgeRef, HostId, IpFamily, Sweep},
+    tally::EdgeProblem,
 };
 
 /// IP and TCP headers, with the timestamp option that Linux sends.
-fn header_bytes(family: Family) -> u32 {
-    if family == Family::V4 { 52 } else { 72 }
+fn header_bytes(family: IpFamily) -> u32 {
+    if family == IpFamily::V4 { 52 } else { 72 }
 }
 
 pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
@@ -58,10 +58,13 @@ pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
         summary(sweep, &cause.probes)
     );
     message.extend(bracket(sweep, &cause.probes));
-    if !cause.rivals.is_empty() {
-        let rivals: Vec<_> = cause.rivals.iter().map(|rival| name_of(sweep, *rival, cause)).collect();
-        message +=
-            &format!(". The probes would give the same results for a fault of {}", rivals.join(", or of "));
+    if !cause.alternatives.is_empty() {
+        let alternatives: Vec<_> =
+            cause.alternatives.iter().map(|alternative| name_of(sweep, *alternative, cause)).collect();
+        message += &format!(
+            ". The probes would give the same results for a fault of {}",
+            alternatives.join(", or of ")
+        );
     }
     let node =
         if let Culprit::Node(host) = cause.culprit { Some((host, cause.networks_of(host))) } else { None };
@@ -214,7 +217,7 @@ fn sides(sweep: &Sweep, cause: &Cause) -> String {
 }
 
 /// Returns the family that fails, if the sweep has another family that works.
-fn only_family(sweep: &Sweep, cause: &Cause) -> Option<Family> {
+fn only_family(sweep: &Sweep, cause: &Cause) -> Option<IpFamily> {
     let family = cause.paths.first()?.0.to.family;
     let has_another = sweep.jobs.iter().any(|job| job.mesh().is_some_and(|mesh| mesh.family != family));
     (has_another && cause.paths.iter().all(|(layer, _, _)| layer.to.family == family)).then_some(family)
@@ -246,7 +249,7 @@ fn name_of(sweep: &Sweep, culprit: Culprit, cause: &Cause) -> String {
     }
 }
 
-fn problems<'a>(sweep: &'a Sweep, edges: &'a [EdgeRef]) -> impl Iterator<Item = &'a Problem> {
+fn problems<'a>(sweep: &'a Sweep, edges: &'a [EdgeRef]) -> impl Iterator<Item = &'a EdgeProblem> {
     edges.iter().filter_map(|at| sweep.edge(*at).1.tally.problem.as_deref())
 }
 
@@ -334,7 +337,7 @@ pub fn node_endpoints(sweep: &Sweep, host: HostId, edges: Vec<EdgeRef>) -> Expla
     Explained { node: Some((host, networks)), ..explained }
 }
 
-pub fn endpoint(sweep: &Sweep, (is_lookup, subject): Subject, edges: Vec<EdgeRef>) -> Explained {
+pub fn endpoint(sweep: &Sweep, (is_lookup, subject): EndpointSubject, edges: Vec<EdgeRef>) -> Explained {
     let probes = || edges.iter().map(|at| sweep.edge(*at));
     let sources = Vec::from_iter(probes().map(|(_, edge)| sweep.name(edge.src)).collect::<BTreeSet<_>>());
     let whom = if sources.len() == sweep.hosts.len() { "every node".to_owned() } else { some_of(&sources) };

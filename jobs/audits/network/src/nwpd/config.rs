@@ -8,8 +8,8 @@ use keelwatch_results::network::{Check, Network};
 use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
-    checks::{Aim, Checks, Endpoint, Spec, Wanted},
-    model::{Family, Mesh},
+    checks::{Aim, Checks, Endpoint, JobSpec, WantedEndpoint},
+    model::{IpFamily, Mesh},
 };
 
 const DEFAULT_HOST_PORT: u16 = 12996;
@@ -161,7 +161,7 @@ fn read_job(
     from: Network,
     default_period: Duration,
     agent_port: u16,
-) -> Result<Spec, String> {
+) -> Result<JobSpec, String> {
     let first_line = |error: clap::Error| {
         error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned()
     };
@@ -170,23 +170,24 @@ fn read_job(
         Aim::Hosts(Mesh { network, family, port: Some(port).filter(|port| ![0, agent_port].contains(port)) })
     };
     let given = |texts: &[String], read: fn(&str) -> Option<Endpoint>, form: &str| {
-        let one =
-            |text: &String| read(text).map(Wanted::Given).ok_or_else(|| format!("{text:?} is not {form}"));
+        let one = |text: &String| {
+            read(text).map(WantedEndpoint::Given).ok_or_else(|| format!("{text:?} is not {form}"))
+        };
         texts.iter().map(one).collect::<Result<Vec<_>, _>>()
     };
     let (check, aim) = match line.command {
         Command::Tcp { endpoints, .. } if !endpoints.is_empty() => {
             (Check::Tcp, Aim::Endpoints(given(&endpoints, tcp_endpoint, "HOSTNAME:IP:PORT")?))
         }
-        Command::Tcp { node_port: port @ 1.., .. } => (Check::Tcp, mesh(Network::Host, Family::V4, port)),
+        Command::Tcp { node_port: port @ 1.., .. } => (Check::Tcp, mesh(Network::Host, IpFamily::V4, port)),
         Command::Tcp { node_port_ipv6: port @ 1.., .. } => {
-            (Check::Tcp, mesh(Network::Host, Family::V6, port))
+            (Check::Tcp, mesh(Network::Host, IpFamily::V6, port))
         }
         Command::Tcp { endpoints_of_pod_ds: Some(true), .. } => {
-            (Check::Tcp, mesh(Network::Pod, Family::V4, 0))
+            (Check::Tcp, mesh(Network::Pod, IpFamily::V4, 0))
         }
         Command::Tcp { endpoints_of_pod_ds_ipv6: Some(true), .. } => {
-            (Check::Tcp, mesh(Network::Pod, Family::V6, 0))
+            (Check::Tcp, mesh(Network::Pod, IpFamily::V6, 0))
         }
         Command::Tcp { api, .. } => (Check::Tcp, api.aim()),
         Command::Https { endpoints, api } if endpoints.is_empty() => (Check::Https, api.aim()),
@@ -206,7 +207,7 @@ fn read_job(
             wanted.extend(flagged(internal, external));
             (Check::Dns, Aim::Endpoints(wanted))
         }
-        Command::Ping { hosts } if hosts.is_empty() => (Check::Ping, mesh(Network::Host, Family::V4, 0)),
+        Command::Ping { hosts } if hosts.is_empty() => (Check::Ping, mesh(Network::Host, IpFamily::V4, 0)),
         Command::Ping { hosts } => {
             (Check::Ping, Aim::Endpoints(given(&hosts, ping_endpoint, "HOSTNAME:IP")?))
         }
@@ -215,7 +216,14 @@ fn read_job(
         return Err("it names nothing to check".to_owned());
     }
     let period = line.period.filter(|period| !period.is_zero()).unwrap_or(default_period);
-    Ok(Spec { id: job.id.clone(), check, from, aim, period, scale_period: line.scale_period == Some(true) })
+    Ok(JobSpec {
+        id: job.id.clone(),
+        check,
+        from,
+        aim,
+        period,
+        scale_period: line.scale_period == Some(true),
+    })
 }
 
 impl ApiFlags {
@@ -228,8 +236,8 @@ impl ApiFlags {
     }
 }
 
-fn flagged(internal: Option<bool>, external: Option<bool>) -> impl Iterator<Item = Wanted> {
-    [(internal, Wanted::ApiInternal), (external, Wanted::ApiExternal)]
+fn flagged(internal: Option<bool>, external: Option<bool>) -> impl Iterator<Item = WantedEndpoint> {
+    [(internal, WantedEndpoint::ApiInternal), (external, WantedEndpoint::ApiExternal)]
         .into_iter()
         .filter(|(flag, _)| *flag == Some(true))
         .map(|(_, wanted)| wanted)
@@ -271,7 +279,7 @@ mod tests {
         read_config(serde_yaml::from_str(yaml).unwrap(), yaml, None)
     }
 
-    fn job(args: &str) -> Result<Spec, (usize, String)> {
+    fn job(args: &str) -> Result<JobSpec, (usize, String)> {
         let yaml = format!(
             "retentionHours: 24\nhostNetwork:\n  defaultPeriod: 5s\n  jobs:\n  - jobID: mine\n    args: {:?}\n",
             Vec::from_iter(args.split(' '))

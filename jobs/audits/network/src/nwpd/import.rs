@@ -19,7 +19,7 @@ use walkdir::WalkDir;
 use super::records::{self, Observation, Record};
 use crate::{
     blame,
-    model::{CLUSTER_DNS, Destinations, Edge, Family, Host, Job, Mesh, Sweep, Target},
+    model::{CLUSTER_DNS, Destinations, Edge, EndpointTarget, Host, IpFamily, Job, Mesh, Sweep},
     publish,
     tally::{State, Tally},
 };
@@ -171,7 +171,11 @@ impl Hour {
             .jobs
             .iter()
             .map(|(id, job)| {
-                Kind::of(text(id), job.from_pod, job.edges.keys().any(|(_, dest)| sources.contains(dest)))
+                ImportedJobKind::of(
+                    text(id),
+                    job.from_pod,
+                    job.edges.keys().any(|(_, dest)| sources.contains(dest)),
+                )
             })
             .collect();
         let mesh_jobs = self.jobs.values().zip(&kinds).filter(|(_, kind)| kind.mesh.is_some());
@@ -180,7 +184,7 @@ impl Hour {
             &self.texts,
         );
 
-        let job = |((id, tallies), kind): ((TextId, JobTallies), Kind)| {
+        let job = |((id, tallies), kind): ((TextId, JobTallies), ImportedJobKind)| {
             let endpoints = kind
                 .mesh
                 .is_none()
@@ -242,13 +246,13 @@ impl Numbering {
 }
 
 /// Records hold only a job's ID, so the kind of job is inferred from the ID.
-struct Kind {
+struct ImportedJobKind {
     check: Check,
     from: Network,
     mesh: Option<Mesh>,
 }
 
-impl Kind {
+impl ImportedJobKind {
     fn of(id: &str, in_pod_file: bool, aims_at_nodes: bool) -> Self {
         let parts: Vec<_> = id.split('-').collect();
         let has = |wanted: &[&str]| parts.iter().any(|part| wanted.contains(part));
@@ -265,7 +269,7 @@ impl Kind {
             && (aims_at_nodes || has(&["n2n", "n2p", "p2n", "p2p"]));
         let mesh = is_mesh.then_some(Mesh {
             network,
-            family: if has(&["ipv6"]) { Family::V6 } else { Family::V4 },
+            family: if has(&["ipv6"]) { IpFamily::V6 } else { IpFamily::V4 },
             port: None,
         });
         Self { check, from: if from_pod { Network::Pod } else { Network::Host }, mesh }
@@ -273,14 +277,14 @@ impl Kind {
 }
 
 /// Uses the same subjects that a sweep uses for the same endpoints.
-fn target(job: &str, check: Check, name: &str) -> Target {
+fn target(job: &str, check: Check, name: &str) -> EndpointTarget {
     let subject = match check {
         Check::Dns if name.starts_with("kubernetes.default.") => CLUSTER_DNS,
         _ if job.ends_with("2api-int") => "apiserver-internal",
         _ if job.ends_with("2api-ext") => "apiserver-external",
         _ => name,
     };
-    Target { name: name.to_owned(), subject: subject.to_owned(), ..Default::default() }
+    EndpointTarget { name: name.to_owned(), subject: subject.to_owned(), ..Default::default() }
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use keelwatch_results::{
     text::some_of,
 };
 
-use super::{Services, Site};
+use super::{ClusterEndpoints, Site};
 use crate::{
     Error, Options,
     checks::Endpoint,
@@ -133,7 +133,12 @@ fn ends(hosts: usize, options: &Options) -> Vec<End> {
 }
 
 /// An endpoint that cannot be found is not checked, and a note says so.
-async fn find_services(cluster: &Cluster, fleet: &Fleet, options: &Options, site: &mut Site) -> Services {
+async fn find_services(
+    cluster: &Cluster,
+    fleet: &Fleet,
+    options: &Options,
+    site: &mut Site,
+) -> ClusterEndpoints {
     let (api_internal, agents_service, api, dns, advertised) = tokio::join!(
         fleet.kubernetes_service(),
         fleet.expose(),
@@ -172,7 +177,7 @@ async fn find_services(cluster: &Cluster, fleet: &Fleet, options: &Options, site
         (position.map_or(HostId::MAX, |id| id as HostId), Network::Pod)
     };
     let pod_links = site.links.iter().filter(|((_, network), _)| *network == Network::Pod);
-    Services {
+    ClusterEndpoints {
         api_internal: api_internal.ok(),
         api_external,
         api_external_discovered: options.api_server.is_none(),
@@ -206,7 +211,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{blame, model::Sweep, site::Member};
+    use crate::{blame, model::Sweep, site::SiteAgent};
 
     fn nodes(names: &[&str]) -> Vec<Node> {
         names
@@ -218,12 +223,13 @@ mod tests {
     #[test]
     fn a_node_that_leaves_and_one_that_joins_are_not_covered_and_no_fault() {
         let mut sweep: Sweep =
-            blame::simulated::sweep(3, 1, &[blame::simulated::Fault::NodeIn(2, Network::Pod)], 0);
-        let members = (0..3)
-            .flat_map(|id| [Network::Host, Network::Pod].map(|network| ((id, network), Member::default())));
+            blame::simulated::sweep(3, 1, &[blame::simulated::SimulatedFault::NodeIn(2, Network::Pod)], 0);
+        let members = (0..3).flat_map(|id| {
+            [Network::Host, Network::Pod].map(|network| ((id, network), SiteAgent::default()))
+        });
         let mut site = Site { hosts: sweep.hosts.clone(), members: members.collect(), ..Default::default() };
         apply_churn(&mut site, &nodes(&["n0", "n1", "n2"]), &nodes(&["n0", "n1", "n3"]));
-        site.leave_out_the_gone(&mut sweep);
+        site.drop_stopped_agents(&mut sweep);
 
         let verdict = blame::explain(&sweep);
         assert_eq!(

@@ -28,9 +28,9 @@ pub async fn connect(peers: &[Peer], key: &Key, options: &Options, progress: &dy
     site.services.api_external.extend(options.api_server.clone());
 
     // The timeout must be long enough for the first packet to be retransmitted.
-    let patience = options.timeout.max(Duration::from_secs(2));
+    let time_limit = options.timeout.max(Duration::from_secs(2));
     let reached: Vec<_> =
-        stream::iter(peers).map(|peer| reach(peer, key, patience)).buffered(AT_ONCE).collect().await;
+        stream::iter(peers).map(|peer| reach(peer, key, time_limit)).buffered(AT_ONCE).collect().await;
     for ((reached, peer), id) in reached.into_iter().zip(peers).zip(0..) {
         match reached {
             Ok((addresses, link)) => site.add_member((id, Network::Host), peer.name.clone(), addresses, link),
@@ -44,7 +44,7 @@ pub async fn connect(peers: &[Peer], key: &Key, options: &Options, progress: &dy
 async fn reach(
     peer: &Peer,
     key: &Key,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<(Vec<SocketAddr>, Result<Link, String>), String> {
     let mut addresses = Vec::new();
     for address in &peer.addresses {
@@ -55,7 +55,7 @@ async fn reach(
         None => addresses.clone(),
     };
     let control = *control.first().ok_or("it has no address")?;
-    let link = match Link::connect(control, key, patience).await {
+    let link = match Link::connect(control, key, time_limit).await {
         Ok(link) if link.hello().name == peer.name => Ok(link),
         Ok(link) => Err(format!("the agent at {control} is {:?}", link.hello().name)),
         Err(LinkError::Io(error)) if error.kind() == ErrorKind::ConnectionRefused => {

@@ -12,7 +12,7 @@ use keelwatch_results::network::ErrorClass;
 
 use crate::{
     checks::Endpoint,
-    model::{End, Family, Gap, GapKind, Host, Sweep},
+    model::{End, Gap, GapKind, Host, IpFamily, Sweep},
     tally::State,
 };
 
@@ -20,29 +20,29 @@ use crate::{
 pub struct Site {
     pub hosts: Vec<Host>,
     /// The agents that are running.
-    pub members: BTreeMap<End, Member>,
+    pub members: BTreeMap<End, SiteAgent>,
     /// The running agents that keelwatch can send tasks to.
     pub links: BTreeMap<End, Link>,
-    pub services: Services,
+    pub services: ClusterEndpoints,
     pub gaps: Vec<Gap>,
     pub host_network_refused: Option<String>,
     pub notes: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Member {
+pub struct SiteAgent {
     /// The name that the agent must prove to its peers.
     pub name: String,
     pub addresses: Vec<SocketAddr>,
     /// The reason why keelwatch cannot send it tasks, if it cannot.
-    pub deaf: Option<String>,
+    pub unresponsive: Option<String>,
     /// The reason why it stopped during the sweep, if it is known to have stopped.
     pub gone: Option<(GapKind, String)>,
 }
 
 /// The cluster's own endpoints. Plain hosts have none.
 #[derive(Debug, Clone, Default)]
-pub struct Services {
+pub struct ClusterEndpoints {
     pub api_internal: Option<KubernetesService>,
     pub api_external: Vec<Endpoint>,
     pub api_external_discovered: bool,
@@ -53,15 +53,18 @@ pub struct Services {
     pub agents_service: Vec<SocketAddr>,
 }
 
-impl Member {
-    pub fn address(&self, family: Family) -> Option<SocketAddr> {
-        self.addresses.iter().copied().find(|address| Family::of(address.ip()) == family)
+impl SiteAgent {
+    pub fn address(&self, family: IpFamily) -> Option<SocketAddr> {
+        self.addresses.iter().copied().find(|address| IpFamily::of(address.ip()) == family)
     }
 }
 
 impl Site {
     fn add_member(&mut self, end: End, name: String, addresses: Vec<SocketAddr>, link: Result<Link, String>) {
-        self.members.insert(end, Member { name, addresses, deaf: link.as_ref().err().cloned(), gone: None });
+        self.members.insert(
+            end,
+            SiteAgent { name, addresses, unresponsive: link.as_ref().err().cloned(), gone: None },
+        );
         self.links.extend(link.ok().map(|link| (end, link)));
     }
 
@@ -75,13 +78,15 @@ impl Site {
     }
 
     /// An agent that stopped says nothing about the network, so all its probe results are dropped.
-    pub fn leave_out_the_gone(mut self, sweep: &mut Sweep) {
+    pub fn drop_stopped_agents(mut self, sweep: &mut Sweep) {
         let mut gone = Vec::new();
         for (end, member) in std::mem::take(&mut self.members) {
             let stopped = || (GapKind::Absent, "its agent stopped during the sweep".to_owned());
-            match (member.gone, member.deaf) {
+            match (member.gone, member.unresponsive) {
                 (None, None) => {}
-                (None, Some(reason)) if !is_refusing(sweep, end) => self.add_gap(end, GapKind::Deaf, reason),
+                (None, Some(reason)) if !is_refusing(sweep, end) => {
+                    self.add_gap(end, GapKind::Unresponsive, reason)
+                }
                 (known, _) => {
                     let (kind, reason) = known.unwrap_or_else(stopped);
                     self.add_gap(end, kind, reason);

@@ -42,7 +42,7 @@ pub async fn run(
     for (end, error) in lost {
         site.links.remove(&end);
         if let Some(member) = site.members.get_mut(&end) {
-            member.deaf = Some(format!("its agent stopped responding to keelwatch: {error}"));
+            member.unresponsive = Some(format!("its agent stopped responding to keelwatch: {error}"));
         }
     }
     outcomes

@@ -22,7 +22,7 @@ use crate::{
     model::{EdgeRef, Sweep},
     plan,
     site::Site,
-    tally::{State, Try},
+    tally::{State, TryResult},
 };
 
 const TRIES: usize = 3;
@@ -31,7 +31,7 @@ const WARM_UP_PAUSE: Duration = Duration::from_millis(500);
 /// Each search for the packet size takes a few timeouts, and one search for each host is enough.
 const MAX_BRACKETS: usize = 24;
 
-struct Runner<'a> {
+struct SweepRunner<'a> {
     site: &'a mut Site,
     options: &'a Options,
     correction: SignedDuration,
@@ -41,9 +41,9 @@ struct Runner<'a> {
 }
 
 /// An edge's tries in this round.
-struct Trial {
+struct EdgeTries {
     edge: EdgeRef,
-    tries: Vec<Try>,
+    tries: Vec<TryResult>,
     /// The salt of the pass that made the last try.
     salt: u32,
 }
@@ -56,7 +56,7 @@ pub async fn run(
     progress: &dyn Fn(&str),
 ) -> Sweep {
     let sweep = plan::plan(&site.hosts, &site.members, &site.services, options);
-    let mut runner = Runner { site, options, correction, sweep, salt: fastrand::u32(..) };
+    let mut runner = SweepRunner { site, options, correction, sweep, salt: fastrand::u32(..) };
     let mut due = vec![Duration::ZERO; runner.sweep.jobs.len()];
     let mut began = None;
     while let Some(now) = due.iter().copied().min().filter(|next| next.is_zero() || *next < options.duration)
@@ -73,11 +73,11 @@ pub async fn run(
     runner.sweep
 }
 
-impl Runner<'_> {
+impl SweepRunner<'_> {
     async fn round(&mut self, jobs: &[usize], is_first: bool, progress: &dyn Fn(&str)) {
         let edges =
             jobs.iter().flat_map(|job| (0..self.sweep.jobs[*job].edges.len()).map(move |edge| (*job, edge)));
-        let mut trials: Vec<_> = edges.map(|edge| Trial { edge, tries: Vec::new(), salt: 0 }).collect();
+        let mut trials: Vec<_> = edges.map(|edge| EdgeTries { edge, tries: Vec::new(), salt: 0 }).collect();
         self.sweep.rounds += 1;
         if is_first {
             progress(&format!(
@@ -99,19 +99,19 @@ impl Runner<'_> {
             }
         }
         let now = (Timestamp::now() + self.correction).as_second();
-        for Trial { edge: (job, edge), tries, .. } in &trials {
+        for EdgeTries { edge: (job, edge), tries, .. } in &trials {
             self.sweep.jobs[*job].edges[*edge].tally.add_round(tries, TRIES, now);
         }
         self.find_lost_answers(&trials).await;
     }
 
     /// A new pod may have no network for a while, and a new Service no rules. Tries that fail meanwhile are not counted.
-    async fn warm_up(&mut self, trials: &mut [Trial], started: Instant, progress: &dyn Fn(&str)) {
+    async fn warm_up(&mut self, trials: &mut [EdgeTries], started: Instant, progress: &dyn Fn(&str)) {
         let mut reached: HashSet<_> =
             trials.iter().filter(|trial| !trial.is_failing()).map(|trial| self.source(trial.edge)).collect();
         let mut announced = false;
         // Ping and UDP are often filtered permanently, so the warm-up waits only for the other checks.
-        let is_awaited = |sweep: &Sweep, trial: &Trial| {
+        let is_awaited = |sweep: &Sweep, trial: &EdgeTries| {
             trial.is_broken() && !matches!(sweep.jobs[trial.edge.0].check, Check::Ping | Check::Udp)
         };
         while started.elapsed() < self.options.warm_up
@@ -145,7 +145,7 @@ impl Runner<'_> {
     }
 
     /// Tries each edge once more, unless its agent has stopped responding.
-    async fn try_each(&mut self, mut trials: Vec<&mut Trial>) {
+    async fn try_each(&mut self, mut trials: Vec<&mut EdgeTries>) {
         self.salt = self.salt.wrapping_add(1);
         let members = self.site.members.clone();
         let probes = Probes { sweep: &self.sweep, members: &members, options: self.options };
@@ -161,7 +161,7 @@ impl Runner<'_> {
 
     /// A drop in one direction breaks connections in both. The destination shows which direction is broken,
     /// by whether it received the datagrams.
-    async fn find_lost_answers(&mut self, trials: &[Trial]) {
+    async fn find_lost_answers(&mut self, trials: &[EdgeTries]) {
         let path = |edge: EdgeRef| {
             let (job, edge) = self.sweep.edge(edge);
             Some((job.from, job.mesh()?, edge.src, edge.dest))
@@ -228,7 +228,7 @@ impl Runner<'_> {
     }
 }
 
-impl Trial {
+impl EdgeTries {
     fn last_error(&self) -> Option<ErrorClass> {
         self.tries.last()?.as_ref().err().map(|failure| failure.class)
     }

@@ -11,8 +11,8 @@ use keelwatch_results::{
 use crate::{
     Options,
     model::{EdgeRef, End, HostId, Sweep},
-    site::Member,
-    tally::Try,
+    site::SiteAgent,
+    tally::TryResult,
 };
 
 /// The first try is cheap, because every pair gets one. A retry sends enough datagrams to distinguish loss
@@ -25,7 +25,7 @@ const MAX_LOSS_PERCENT: u32 = 4;
 
 pub struct Probes<'a> {
     pub sweep: &'a Sweep,
-    pub members: &'a BTreeMap<End, Member>,
+    pub members: &'a BTreeMap<End, SiteAgent>,
     pub options: &'a Options,
 }
 
@@ -61,7 +61,7 @@ impl Probes<'_> {
         })
     }
 
-    pub fn judge(&self, at: EdgeRef, outcome: ProbeResult, is_retry: bool) -> Try {
+    pub fn judge(&self, at: EdgeRef, outcome: ProbeResult, is_retry: bool) -> TryResult {
         let (job, edge) = self.sweep.edge(at);
         let sent = u32::from(self.datagrams(is_retry));
         let limit_us = self.options.max_latency.as_micros();
@@ -98,7 +98,7 @@ impl Probes<'_> {
         }
     }
 
-    fn peer(&self, at: EdgeRef) -> Option<(&Member, SocketAddr)> {
+    fn peer(&self, at: EdgeRef) -> Option<(&SiteAgent, SocketAddr)> {
         let (job, edge) = self.sweep.edge(at);
         let mesh = job.mesh()?;
         let member = self.members.get(&(edge.dest, mesh.network))?;

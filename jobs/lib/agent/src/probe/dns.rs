@@ -85,7 +85,7 @@ impl Resolver {
 
     /// A name with a final dot skips the search path. `time_limit` is shared between the attempts of one
     /// query.
-    pub async fn resolve(&self, name: &str, patience: Duration) -> Result<Resolved, ProbeFailure> {
+    pub async fn resolve(&self, name: &str, time_limit: Duration) -> Result<Resolved, ProbeFailure> {
         let mut resolved = Resolved { addresses: self.in_hosts_file(name), attempts: 1 };
         for candidate in self.candidates(name) {
             if !resolved.addresses.is_empty() {
@@ -95,8 +95,8 @@ impl Resolver {
             // Both queries are sent at once, as the C library does, because a race between them is a known
             // way to lose one.
             let (v4, v6) = tokio::join!(
-                self.ask(&name, RecordType::A, patience),
-                self.ask(&name, RecordType::AAAA, patience)
+                self.ask(&name, RecordType::A, time_limit),
+                self.ask(&name, RecordType::AAAA, time_limit)
             );
             let v6 = v6.or_else(|failure| match &v4 {
                 Ok(v4) if !v4.addresses.is_empty() => {
@@ -134,10 +134,15 @@ impl Resolver {
         candidates
     }
 
-    async fn ask(&self, name: &Name, kind: RecordType, patience: Duration) -> Result<Resolved, ProbeFailure> {
+    async fn ask(
+        &self,
+        name: &Name,
+        kind: RecordType,
+        time_limit: Duration,
+    ) -> Result<Resolved, ProbeFailure> {
         let mut problem = String::new();
         for (attempts, server) in (1..=ATTEMPTS).zip(self.servers.iter().cycle()) {
-            let cause = match timeout(patience / 2, exchange(*server, name, kind)).await {
+            let cause = match timeout(time_limit / 2, exchange(*server, name, kind)).await {
                 Ok(Ok(answer))
                     if matches!(
                         answer.metadata.response_code,
@@ -192,7 +197,7 @@ mod tests {
 
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(1);
+    const TIME_LIMIT: Duration = Duration::from_secs(1);
     const ADDRESS: [u8; 4] = [10, 96, 0, 1];
 
     /// Knows one name. Returns the names that it was asked for.
@@ -228,7 +233,7 @@ mod tests {
     #[tokio::test]
     async fn a_dropped_first_query_is_counted_as_a_second_attempt() {
         let (resolver, _) = resolver(true).await;
-        let resolved = resolver.resolve("kubernetes.default.svc.cluster.local.", PATIENCE).await.unwrap();
+        let resolved = resolver.resolve("kubernetes.default.svc.cluster.local.", TIME_LIMIT).await.unwrap();
         assert_eq!((resolved.addresses, resolved.attempts), (vec![ADDRESS.into()], 2));
     }
 
@@ -236,10 +241,10 @@ mod tests {
     async fn the_search_path_is_used_unless_the_name_ends_in_a_dot() {
         let (resolver, asked) = resolver(false).await;
         assert_eq!(
-            resolver.resolve("kubernetes.default", PATIENCE).await.unwrap().addresses,
+            resolver.resolve("kubernetes.default", TIME_LIMIT).await.unwrap().addresses,
             [IpAddr::from(ADDRESS)]
         );
-        let absolute = resolver.resolve("kubernetes.default.", PATIENCE).await;
+        let absolute = resolver.resolve("kubernetes.default.", TIME_LIMIT).await;
         assert_eq!(absolute.err().unwrap().class, ErrorClass::NoSuchName);
         let expected = [
             "kubernetes.default.agents.svc.cluster.local.",
@@ -253,7 +258,7 @@ mod tests {
     async fn the_hosts_file_comes_first() {
         let (resolver, asked) = resolver(false).await;
         assert_eq!(
-            resolver.resolve("API.", PATIENCE).await.unwrap().addresses,
+            resolver.resolve("API.", TIME_LIMIT).await.unwrap().addresses,
             [IpAddr::from([10, 0, 0, 1])]
         );
         assert!(asked.lock().unwrap().is_empty());
@@ -263,7 +268,7 @@ mod tests {
     async fn a_server_that_is_not_there_is_named_with_the_cause() {
         let closed = UdpSocket::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap();
         let resolver = Resolver { servers: vec![closed], ..resolver(false).await.0 };
-        let failure = resolver.resolve("example.", PATIENCE).await.err().unwrap();
+        let failure = resolver.resolve("example.", TIME_LIMIT).await.err().unwrap();
         assert!(failure.detail.contains("refused") && failure.detail.contains("127.0.0.1"), "{failure:?}");
     }
 }

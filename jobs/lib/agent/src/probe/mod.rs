@@ -18,12 +18,12 @@ use tokio::{
 };
 
 use crate::{
-    Shared,
+    AgentState,
     protocol::{ProbeFailure, ProbeResult, Reading, Task},
 };
 
 pub struct Prober<'a> {
-    pub shared: &'a Shared,
+    pub shared: &'a AgentState,
     pub resolver: Resolver,
     /// The timeout for each step.
     pub timeout: Duration,

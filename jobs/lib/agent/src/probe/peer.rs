@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use super::Prober;
 use crate::{
     protocol::{Mark, ProbeFailure, ProbeResult, Reading},
-    wire::{self, ACK, FOR_PROBE, Greeting, Identity, PAYLOAD_BYTES},
+    wire::{self, ACK, FOR_PROBE, Greeting, PAYLOAD_BYTES, PeerIdentity},
 };
 
 /// This many sizes are tried at once. Each round costs a timeout, and three rounds narrow 16 KiB to a few
@@ -67,10 +67,10 @@ impl Prober<'_> {
         let timeout = text::duration(self.timeout.as_millis() as i64);
         let no_response = format!("connected, but no response within {timeout}");
         let impostor = match self.step(ErrorClass::NoAnswer, &no_response, greet).await? {
-            Identity::Proven(given) if name.is_none_or(|name| name == given) => None,
-            Identity::Proven(given) => Some(format!("{given} answered")),
-            Identity::OtherKey => Some("an agent of another run answered".to_owned()),
-            Identity::NotAnAgent => Some("something that is not an agent answered".to_owned()),
+            PeerIdentity::Proven(given) if name.is_none_or(|name| name == given) => None,
+            PeerIdentity::Proven(given) => Some(format!("{given} answered")),
+            PeerIdentity::OtherKey => Some("an agent of another run answered".to_owned()),
+            PeerIdentity::NotAnAgent => Some("something that is not an agent answered".to_owned()),
         };
         if let Some(who) = impostor {
             return Err(ProbeFailure::new(ErrorClass::WrongPeer, format!("{who} at {to}")));
