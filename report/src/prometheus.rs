@@ -70,7 +70,7 @@ pub fn render_prometheus(runs: &[Run], edges: Edges) -> String {
 
 impl Exposition {
     fn add_run(&mut self, run: &Run) {
-        // Not `job`, which Prometheus keeps for its own scrape job.
+        // The label is not called `job`, because Prometheus uses that for its scrape job.
         let cluster = ("cluster", run.cluster.as_str());
         let audit = ("audit", run.job.as_str());
         for status in [Status::Pass, Status::Unknown, Status::Warn, Status::Fail] {

@@ -10,7 +10,7 @@ use keelwatch_input::suggestion;
 use keelwatch_results::{Name, stages::item_text};
 use serde_json::Value;
 
-/// Far above any real plan, and still a journal that can be stored.
+/// This is far more than any real plan has, and the journal is still small enough to store.
 pub const MAX_STEPS: usize = 50_000;
 
 /// `A` is whatever the executor runs.

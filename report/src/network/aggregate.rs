@@ -20,7 +20,7 @@ use crate::{
 pub struct Aggregate {
     /// When each run started and finished, in the order that they came.
     pub(super) runs: Vec<[Timestamp; 2]>,
-    /// By job, source and destination, as positions in `names`.
+    /// The key is the job, source and destination, as positions in `names`.
     pub(super) edges: HashMap<[u32; 3], EdgeFailures>,
     pub(super) names: Vec<String>,
     positions: HashMap<String, u32>,

@@ -35,11 +35,8 @@ pub fn chart(data: &StagesData, as_of: Timestamp) -> Result<Option<String>, Erro
     };
     bars.sort_by(|a, b| (a.times[0], &a.label).cmp(&(b.times[0], &b.label)));
     bars.truncate(MAX_ROWS);
-    let (Some(first), Some(last)) =
-        (bars.first().map(|bar| bar.times[0]), bars.iter().map(|bar| bar.times[1]).max())
-    else {
-        return Ok(None);
-    };
+    let Some(first) = bars.first().map(|bar| bar.times[0]) else { return Ok(None) };
+    let Some(last) = bars.iter().map(|bar| bar.times[1]).max() else { return Ok(None) };
     let since_first = |time: Timestamp| time.duration_since(first).as_millis() as i64;
     let span = since_first(last).max(4);
     let bottom = 8 + ROW_HEIGHT * bars.len() as i32;

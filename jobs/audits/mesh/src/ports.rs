@@ -55,7 +55,7 @@ pub struct Protocol {
     own_ports: &'static [u16],
     /// Ports that mean this protocol only when the image is the protocol's own server.
     shared_ports: &'static [u16],
-    /// The client sends nothing at first, so each connection waits for detection to give up.
+    /// The client sends nothing at first, so each connection waits until protocol detection times out.
     pub server_speaks_first: bool,
 }
 

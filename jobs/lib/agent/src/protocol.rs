@@ -26,7 +26,7 @@ pub enum Request {
 pub struct Hello {
     pub version: u32,
     pub name: String,
-    /// From its `resolv.conf`.
+    /// The search domains in the agent's `resolv.conf`.
     #[serde(default)]
     pub search_domains: Vec<String>,
 }

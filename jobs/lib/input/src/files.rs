@@ -14,7 +14,7 @@ use crate::Source;
 
 /// This is far larger than any CA bundle, and larger than a whole rendered chart.
 pub const MAX_FILE_BYTES: u64 = 64 << 20;
-/// Far above any real config, token, key or known_hosts file.
+/// This is far larger than any real config, token, key or known_hosts file.
 const MAX_TEXT_BYTES: u64 = 4 << 20;
 
 /// Returns the text with no BOM and with LF line endings, however it was saved.

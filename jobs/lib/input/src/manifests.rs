@@ -11,9 +11,10 @@ pub struct Document {
     pub content: Result<Value, String>,
     /// Where each item starts, if it is a List in block YAML.
     pub item_lines: Vec<usize>,
-    /// From the `# Source:` line that Helm puts above it.
+    /// The template named in the `# Source:` line that Helm puts above the document.
     pub template: Option<String>,
-    /// From the last `# Namespace:` line above it. Helm does not write a release's namespace into its objects.
+    /// The namespace in the last `# Namespace:` line above the document. Helm does not write a release's
+    /// namespace into its objects.
     pub namespace: Option<String>,
 }
 

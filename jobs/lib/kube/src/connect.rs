@@ -18,7 +18,7 @@ use crate::Error;
 const IN_POD_VARIABLE: &str = "KUBERNETES_SERVICE_HOST";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Long enough for an exec plugin that has to log in through a browser.
+/// This is long enough for an exec plugin that has to log in through a browser.
 const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Clone, Default)]

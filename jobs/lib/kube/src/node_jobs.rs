@@ -24,7 +24,7 @@ use crate::{Cluster, Collection, Error, Jobs};
 
 pub const RUN_LABEL: &str = "keelwatch/run";
 
-/// Long enough to read why a pod failed.
+/// Finished Jobs are kept long enough to read why a pod failed.
 const KEEP_FINISHED_SECONDS: u32 = 20;
 const MAX_LOG_BYTES: usize = 8 << 20;
 

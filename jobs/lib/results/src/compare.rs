@@ -25,7 +25,7 @@ pub struct Change {
     /// Its severity on the earlier side.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub was: Option<Severity>,
-    /// From the later side, if that has it.
+    /// The finding from the later side, or else from the earlier side.
     #[serde(flatten)]
     pub finding: Finding,
 }

@@ -91,7 +91,8 @@ fn unmeasured_nodes(run: &Run, measured: &BTreeSet<String>) -> Option<BTreeSet<S
 /// A link whose end has left the cluster needs no probe.
 fn was_probed(data: &NetworkData, link: &str) -> bool {
     let mut ends = link.split('/').skip(1).map(|name| data.nodes.iter().position(|node| node.name == name));
-    let (Some(Some(src)), Some(Some(dest))) = (ends.next(), ends.next()) else { return true };
+    let Some(src) = ends.next().flatten() else { return true };
+    let Some(dest) = ends.next().flatten() else { return true };
     let rows = data.jobs.iter().filter(|job| job.to.is_some() && job.check == Check::Tcp);
     let mut cells =
         rows.filter_map(|job| job.rows.get(src)).flat_map(|row| cells::decode(row, data.nodes.len()));

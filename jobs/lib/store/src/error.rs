@@ -50,7 +50,7 @@ impl Error {
     }
 }
 
-// Not `#[from]`: that would make it the source too, and chained printing would show it twice.
+// This avoids `#[from]`, which would also make the error the source, so chained printing would show it twice.
 impl From<git2::Error> for Error {
     fn from(error: git2::Error) -> Self {
         Self::Git(error)

@@ -24,7 +24,7 @@ pub struct WorkloadSnapshot {
     pub pods: Vec<Pod>,
     pub workloads: Vec<Workload>,
     pub budgets: Vec<Budget>,
-    /// By namespace.
+    /// Each namespace's `kube-root-ca.crt`, keyed by namespace.
     pub published: HashMap<String, Published>,
 }
 

@@ -10,7 +10,7 @@ use tokio::{task::spawn_blocking, time::timeout};
 use crate::observation::{CertLocation, CertSource, Observation, Rank, Role};
 
 const AT_ONCE: usize = 16;
-/// Only a name lookup can take this long.
+/// Only a DNS lookup can take this long.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone)]

@@ -8,7 +8,7 @@ use crate::{bounds::Bounds, estimate::node::Measurement};
 
 pub struct Skews {
     pub findings: Vec<Finding>,
-    /// In the order of `Clocks::nodes`.
+    /// The statuses are in the order of `Clocks::nodes`.
     pub node_statuses: Vec<Status>,
 }
 
