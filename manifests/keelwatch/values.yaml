@@ -93,7 +93,7 @@ rotation:
   namespace: "" # For its record, its keys and the Jobs on the hosts. By default the release's with `-rotation` added.
   until: pods-trust-both-cas # To advance this is the approval. A rollback always goes to the end.
   action: run # Or rollback, or abort.
-  attempt: 1 # Raise it to try again after a failure, or to go on after a pause.
+  attempt: 1 # Raise it to try again after a failure, or to continue after a pause.
   args: [] # More flags of `keelwatch rotate run` or `rollback`, such as [--max-parallel=5, --exclude-namespace=batch].
   runArgs: [] # Those that only `run` has, such as [--ca-secret=new-root].
   activeDeadlineSeconds: 86400

@@ -8,6 +8,7 @@ pub mod gitea;
 pub mod history;
 pub mod kubeadm;
 pub mod kubelet;
+pub mod memory;
 pub mod openssl;
 pub mod process;
 pub mod proxy;

@@ -62,7 +62,7 @@ impl FaultyProxy {
     }
 
     /// Ends the rule, and returns how many requests it has hit.
-    pub fn mend(&self) -> usize {
+    pub fn stop_faults(&self) -> usize {
         self.set(|_| None);
         self.shared.faults.swap(0, Ordering::Relaxed)
     }

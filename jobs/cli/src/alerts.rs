@@ -1,4 +1,4 @@
-//! Word of an audit's results to a Pushgateway, a chat and a heartbeat service.
+//! Sends an audit's results to a Pushgateway, a chat and a heartbeat service.
 
 use std::time::Duration;
 
@@ -42,7 +42,7 @@ impl<'a> Alerts<'a> {
     /// `stored_in` has the runs, if they were stored. One service that fails does not hold back the others.
     pub async fn send(&self, runs: &[Run], stored_in: Option<&Storage>) -> Vec<anyhow::Error> {
         let mut results = Vec::new();
-        // What is said of part of a cluster would replace what is known of all of it.
+        // A run of part of a cluster would replace the metrics and alerts of the whole.
         for run in runs.iter().filter(|run| run.is_audit() && !run.scope.is_partial()) {
             if let Some(gateway) = &self.pushgateway {
                 results.push(self.push(gateway, run).await.context("the metrics were not pushed"));
@@ -72,7 +72,7 @@ impl<'a> Alerts<'a> {
         Ok(notifications::push_metrics(&self.http()?, gateway, run, metrics).await?)
     }
 
-    /// What was told is recorded after the telling, so a failure in between repeats a message and never loses one.
+    /// A notification is recorded after it is sent, so a failure in between repeats a message and never loses one.
     async fn announce(&self, hook: &Hook, run: &Run, storage: &Storage) -> Result<()> {
         let path = Notified::path(run);
         let reading = storage.call(move |store| store.snapshot()?.read(&path, decode_document::<Notified>));

@@ -17,8 +17,7 @@ use crate::{
     },
 };
 
-const EXIT_CODES: &str = "Exit codes: 0 nothing at the --fail-on level; 1 findings at that level; \
-    2 the job could not be done, or its result was not stored.";
+const EXIT_CODES: &str = "Exit codes: 0 passed; 1 findings at the --fail-on level; 2 could not run, or could not store the result.";
 
 /// Audits the foundations of a Kubernetes cluster and keeps the results in Git.
 #[derive(Parser)]
@@ -27,7 +26,7 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
 
-    /// YAML file of settings. A flag beats a KEELWATCH_* variable, which beats the file
+    /// YAML file of settings. Flags and KEELWATCH_* variables override it
     #[arg(long, global = true, env = "KEELWATCH_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
 
@@ -50,7 +49,7 @@ pub enum Command {
         #[arg(short, long = "file", value_name = "PATH")]
         files: Vec<PathBuf>,
 
-        /// Exit 0 whatever is found, and store this reason if that lets something pass
+        /// Exit 0 whatever is found, and store this reason
         #[arg(long = "override", value_name = "REASON", value_parser = NonEmptyStringValueParser::new(), conflicts_with = "files")]
         override_reason: Option<String>,
 
@@ -63,7 +62,7 @@ pub enum Command {
         #[command(flatten, next_help_heading = "Alerts")]
         alerts: AlertSettings,
     },
-    /// Render the results repo as a static site, and print how each cluster stands
+    /// Render the results repo as a static site, and print each cluster's status
     Report {
         #[command(flatten)]
         args: ReportArgs,
@@ -98,7 +97,7 @@ pub enum Command {
         #[command(flatten, next_help_heading = "Forge")]
         forge: ForgeSettings,
     },
-    /// Run a plan of ordered stages, or draw or export it
+    /// Run, draw or export a plan of ordered stages
     #[command(subcommand)]
     Stages(StagesCommand),
     /// Rotate a kubeadm cluster's root CA, in stages that can be resumed and rolled back
@@ -191,7 +190,7 @@ impl Cli {
             Some(file) => given.or(settings::load(file)?),
             None => given,
         };
-        // To look at a file must not make a repo beside it.
+        // Auditing a file must not create a repo beside it.
         if is_of_files && settings.results.is_none() {
             settings.no_store = Some(true);
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use keelwatch_forge::{Forge, Kind, Repo};
+use keelwatch_forge::{Forge, ForgeType, Repo};
 use keelwatch_http::Http;
 use keelwatch_input::files::{read_secret, read_text, variable};
 use secrecy::SecretString;
@@ -16,7 +16,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 /// What the surroundings suggest.
 #[derive(Debug, Default, PartialEq)]
 pub struct Hints {
-    kind: Option<Kind>,
+    kind: Option<ForgeType>,
     api_url: Option<String>,
     repo: Option<String>,
     pub pull: Option<u64>,
@@ -37,7 +37,7 @@ impl Hints {
         let number = |name| get(name)?.parse().ok();
         if get("GITLAB_CI").or(get("CI_MERGE_REQUEST_IID")).is_some() {
             Self {
-                kind: Some(Kind::GitLab),
+                kind: Some(ForgeType::GitLab),
                 api_url: get("CI_API_V4_URL"),
                 repo: get("CI_MERGE_REQUEST_PROJECT_PATH")
                     .or(get("CI_PROJECT_PATH"))
@@ -48,7 +48,7 @@ impl Hints {
         } else if let Some(repo) = get("GITHUB_REPOSITORY") {
             let in_ref = || get("GITHUB_REF")?.strip_prefix("refs/pull/")?.split('/').next()?.parse().ok();
             Self {
-                kind: Some(if get("GITEA_ACTIONS").is_some() { Kind::Gitea } else { Kind::GitHub }),
+                kind: Some(if get("GITEA_ACTIONS").is_some() { ForgeType::Gitea } else { ForgeType::GitHub }),
                 api_url: get("GITHUB_API_URL"),
                 repo: Some(repo),
                 pull: event["pull_request"]["number"].as_u64().or_else(in_ref),
@@ -58,7 +58,7 @@ impl Hints {
             // Cloud Build, whose triggers give a number only for GitHub's pull requests.
             let pull = number("_PR_NUMBER");
             Self {
-                kind: pull.map(|_| Kind::GitHub),
+                kind: pull.map(|_| ForgeType::GitHub),
                 api_url: None,
                 repo: get("REPO_FULL_NAME"),
                 pull,
@@ -68,10 +68,11 @@ impl Hints {
     }
 
     pub fn from_page(page: &Url, settings: &Settings) -> Self {
-        let kind = settings.forge.kind.map(Kind::from).or(page.host_str().and_then(Kind::of_host));
+        let kind = settings.forge.kind.map(ForgeType::from).or(page.host_str().and_then(ForgeType::of_host));
         let path = page.path().trim_start_matches('/');
         // Gitea may be served below a path. GitLab's paths are longer for its subgroups.
-        let (prefix, repo) = match path.rmatch_indices('/').nth(1).filter(|_| kind != Some(Kind::GitLab)) {
+        let (prefix, repo) = match path.rmatch_indices('/').nth(1).filter(|_| kind != Some(ForgeType::GitLab))
+        {
             Some((at, _)) => (format!("/{}", &path[..at]), &path[at + 1..]),
             None => (String::new(), path),
         };
@@ -84,7 +85,7 @@ impl Hints {
         let given = &settings.forge;
         let kind = given
             .kind
-            .map(Kind::from)
+            .map(ForgeType::from)
             .or(self.kind)
             .context("name the forge with --forge github, gitlab or gitea")?;
         // The token of one forge must not go to another because the job happens to run there.
@@ -116,7 +117,7 @@ pub fn http(settings: &Settings, timeout: Duration) -> Result<Http> {
     }
 }
 
-impl From<ForgeKind> for Kind {
+impl From<ForgeKind> for ForgeType {
     fn from(kind: ForgeKind) -> Self {
         match kind {
             ForgeKind::Github => Self::GitHub,
@@ -136,15 +137,15 @@ mod tests {
     fn each_ci_gives_its_repo_pull_request_and_commit() {
         let event = json!({"pull_request": {"head": {"sha": "head"}}});
         for (variables, kind, api) in [
-            ("REPO_FULL_NAME=a/b _PR_NUMBER=7 COMMIT_SHA=head", Kind::GitHub, "https://api.github.com"),
+            ("REPO_FULL_NAME=a/b _PR_NUMBER=7 COMMIT_SHA=head", ForgeType::GitHub, "https://api.github.com"),
             (
                 "GITHUB_REPOSITORY=a/b GITHUB_REF=refs/pull/7/merge GITHUB_SHA=merge GITHUB_API_URL=https://ghe.example/api/v3",
-                Kind::GitHub,
+                ForgeType::GitHub,
                 "https://ghe.example/api/v3",
             ),
             (
                 "GITLAB_CI=true CI_API_V4_URL=https://gl.example/api/v4 CI_PROJECT_PATH=fork/b CI_MERGE_REQUEST_PROJECT_PATH=a/b CI_MERGE_REQUEST_IID=7 CI_COMMIT_SHA=head",
-                Kind::GitLab,
+                ForgeType::GitLab,
                 "https://gl.example",
             ),
         ] {
@@ -162,19 +163,19 @@ mod tests {
     #[test]
     fn the_results_url_gives_the_forge_for_a_review() {
         for (page, given, kind, api, name) in [
-            ("https://github.com/a/b", None, Kind::GitHub, "https://api.github.com", "a/b"),
-            ("https://gitlab.com/a/b/c", None, Kind::GitLab, "https://gitlab.com", "a/b/c"),
+            ("https://github.com/a/b", None, ForgeType::GitHub, "https://api.github.com", "a/b"),
+            ("https://gitlab.com/a/b/c", None, ForgeType::GitLab, "https://gitlab.com", "a/b/c"),
             (
                 "https://ghe.example/a/b",
                 Some(ForgeKind::Github),
-                Kind::GitHub,
+                ForgeType::GitHub,
                 "https://ghe.example/api/v3",
                 "a/b",
             ),
             (
                 "http://git.example:3000/tea/a/b",
                 Some(ForgeKind::Gitea),
-                Kind::Gitea,
+                ForgeType::Gitea,
                 "http://git.example:3000/tea",
                 "a/b",
             ),

@@ -1,4 +1,4 @@
-//! Whether what a command found lets a pipeline go on.
+//! Whether what a command found lets a pipeline continue.
 
 use keelwatch_results::{Baseline, ClusterStatus, Finding, Status};
 

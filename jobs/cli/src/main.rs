@@ -7,6 +7,7 @@ mod commands;
 mod files;
 mod forge;
 mod gate;
+mod help;
 mod logging;
 mod output;
 mod reading;
@@ -16,7 +17,7 @@ mod storage;
 
 use std::{env, ffi::OsString, path::Path, process::ExitCode};
 
-use clap::Parser;
+use clap::FromArgMatches;
 use keelwatch_results::text;
 
 use crate::{args::Cli, gate::Gate};
@@ -38,8 +39,14 @@ fn without_long_words(message: &str) -> String {
     Vec::from_iter(message.split(' ').map(|word| text::clipped(word, MAX_WORD_CHARS))).join(" ")
 }
 
+fn parse_arguments() -> Cli {
+    let wants_long_help = arguments().any(|word| word == "--help" || word == "help");
+    let matches = help::command(wants_long_help).get_matches_from(arguments());
+    Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
 fn main() -> ExitCode {
-    let cli = Cli::parse_from(arguments());
+    let cli = parse_arguments();
     let settings = cli.settings();
     // A config file that cannot be read is still reported in the log format that the flags ask for.
     logging::start(settings.as_ref().unwrap_or(&cli.flags));

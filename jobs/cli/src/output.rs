@@ -91,7 +91,7 @@ pub fn print_changes(changes: &[Change], format: Format) -> Result<()> {
     })
 }
 
-/// Words for the user: with the table, but never among output that a program reads.
+/// Prints text for a person. With any format but the table, it goes to the log instead.
 pub fn tell(text: &str, format: Format) -> Result<()> {
     if format == Format::Table {
         return print(text);

@@ -1,4 +1,4 @@
-//! Carries out the scheduler's orders, and keeps the journal.
+//! Executes the scheduler's commands, and keeps the journal.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -22,7 +22,7 @@ use crate::{
     Action, Plan,
     executors::{Cancel, Executor, StepFailure, Try, Why},
     journal,
-    schedule::{Order, Progress, Scheduler, StepId},
+    schedule::{Progress, Scheduler, SchedulerCommand, StepId},
     undo::Undo,
 };
 
@@ -31,16 +31,19 @@ const TICK: Duration = Duration::from_millis(250);
 /// A try that ignores its cancellation for this long is dropped.
 const CANCEL_TIME: Duration = Duration::from_secs(15);
 
-/// What the runner needs of the world, besides running steps.
+/// The services that the runner needs, besides running steps.
 pub trait RunContext {
-    fn nodes(&self, selector: &str) -> impl Future<Output = Result<Vec<String>, String>>;
+    /// Only a plan with `Items::Nodes` calls this.
+    fn nodes(&self, _selector: &str) -> impl Future<Output = Result<Vec<String>, String>> {
+        async { Err("this runner cannot list nodes".to_owned()) }
+    }
     fn record(&self, journal: StagesData) -> impl Future<Output = Result<(), RecordError>>;
     /// Called a few times a second.
     fn show(&self, progress: &dyn Fn() -> String);
 }
 
 pub enum RecordError {
-    /// The run goes on, and the journal is offered again.
+    /// The run continues, and saving the journal is retried.
     Unavailable(String),
     /// The run must stop.
     TakenOver(String),
@@ -53,7 +56,7 @@ pub struct Options {
 }
 
 pub struct RunEnd {
-    /// It has yet to be recorded.
+    /// This final journal has not been recorded yet.
     pub journal: StagesData,
     /// The end of the output of each step that failed, by its label.
     pub logs: Vec<(String, String)>,
@@ -66,7 +69,7 @@ enum Event {
     Recorded(u64, Result<(), RecordError>),
 }
 
-struct Runner<'a, A, E, H> {
+struct PlanRunner<'a, A, E, H> {
     plan: &'a Plan<A>,
     executor: &'a E,
     context: &'a H,
@@ -75,7 +78,7 @@ struct Runner<'a, A, E, H> {
     events: FuturesUnordered<LocalBoxFuture<'a, Event>>,
     cancels: HashMap<StepId, oneshot::Sender<Why>>,
     logs: HashMap<StepId, String>,
-    /// Deadlines go by the monotonic clock, since a plan may well be what steps the other.
+    /// Deadlines use the monotonic clock, because a plan may itself change the wall clock.
     origin: (Instant, Timestamp),
     recorded: u64,
     /// `None` while a commit is under way.
@@ -84,7 +87,8 @@ struct Runner<'a, A, E, H> {
     stopped_by: Option<String>,
 }
 
-/// Goes on from `journal`, which the caller has just recorded, until the plan ends or `stop` gives a reason.
+/// Continues from `journal`, which the caller has just recorded, until the plan ends or `stop` returns a
+/// reason.
 pub async fn run<A: Clone>(
     plan: &Plan<A>,
     journal: StagesData,
@@ -105,7 +109,7 @@ pub async fn run<A: Clone>(
         }
         journal
     };
-    let mut runner = Runner {
+    let mut runner = PlanRunner {
         plan,
         executor,
         context,
@@ -135,7 +139,7 @@ pub async fn run<A: Clone>(
     RunEnd { journal: journal_of(&runner.scheduler.stages, state), logs, stopped_by: runner.stopped_by }
 }
 
-impl<'a, A, E: Executor<A>, H: RunContext> Runner<'a, A, E, H> {
+impl<'a, A, E: Executor<A>, H: RunContext> PlanRunner<'a, A, E, H> {
     async fn run_to_a_stop(
         &mut self,
         journal_of: &impl Fn(&[Progress], RunState) -> StagesData,
@@ -144,8 +148,8 @@ impl<'a, A, E: Executor<A>, H: RunContext> Runner<'a, A, E, H> {
         let mut stop = pin!(stop);
         let mut next_tick = Instant::now();
         while self.stopped_by.is_none() {
-            for order in self.scheduler.orders(self.now()) {
-                self.carry_out(order);
+            for command in self.scheduler.commands(self.now()) {
+                self.execute(command);
             }
             let Some(wake) = self.scheduler.next_wake() else { return };
             if Instant::now() >= next_tick {
@@ -164,7 +168,8 @@ impl<'a, A, E: Executor<A>, H: RunContext> Runner<'a, A, E, H> {
         }
     }
 
-    /// A try that is cut off by a stop is not counted, so that the next runner takes it up under the same name.
+    /// A try that is interrupted by a stop is not counted, so that the next runner resumes it under the same
+    /// name.
     async fn wind_down(&mut self) {
         self.cancels.drain().for_each(|(_, cancel)| _ = cancel.send(Why::Stop));
         while let Some(event) = self.events.next().await {
@@ -175,11 +180,13 @@ impl<'a, A, E: Executor<A>, H: RunContext> Runner<'a, A, E, H> {
         self.log_stages();
     }
 
-    fn carry_out(&mut self, order: Order) {
-        match order {
-            Order::Start(id, deadline) => self.start(id, deadline),
-            Order::Cancel(id) => _ = self.cancels.remove(&id).map(|cancel| cancel.send(Why::Deadline)),
-            Order::ListNodes(at, selector) => {
+    fn execute(&mut self, command: SchedulerCommand) {
+        match command {
+            SchedulerCommand::Start(id, deadline) => self.start(id, deadline),
+            SchedulerCommand::Cancel(id) => {
+                _ = self.cancels.remove(&id).map(|cancel| cancel.send(Why::Deadline))
+            }
+            SchedulerCommand::ListNodes(at, selector) => {
                 let context = self.context;
                 self.events
                     .push(async move { Event::Listed(at, context.nodes(&selector).await) }.boxed_local());
@@ -209,7 +216,7 @@ impl<'a, A, E: Executor<A>, H: RunContext> Runner<'a, A, E, H> {
             tokio::select! {
                 biased;
                 tried = executor.run(attempt, cancel.clone()) => Event::Tried(id, tried),
-                () = cancel.then(|_| sleep(CANCEL_TIME)) => Event::Tried(id, Err(StepFailure::new("it did not end when it was told to"))),
+                () = cancel.then(|_| sleep(CANCEL_TIME)) => Event::Tried(id, Err(StepFailure::new("it did not stop when it was cancelled"))),
             }
         };
         self.events.push(trying.boxed_local());
@@ -241,7 +248,9 @@ impl<'a, A, E: Executor<A>, H: RunContext> Runner<'a, A, E, H> {
                 match recorded {
                     Ok(()) => self.recorded = revision,
                     Err(RecordError::Unavailable(cause)) => {
-                        tracing::warn!("The journal is behind, and the run goes on: {cause}")
+                        tracing::warn!(
+                            "Could not save the journal. The run continues and will try again: {cause}"
+                        )
                     }
                     Err(RecordError::TakenOver(cause)) => self.stopped_by = Some(cause),
                 }
@@ -279,7 +288,7 @@ impl<'a, A, E: Executor<A>, H: RunContext> Runner<'a, A, E, H> {
     }
 }
 
-/// All of the output; or its last line, since a pod's log has stderr in it too.
+/// Parses the whole output or, because a pod's log includes stderr, only its last line.
 fn list_in(stdout: &str) -> Result<Vec<Value>, StepFailure> {
     let whole = stdout.trim_start_matches('\u{feff}').trim();
     let parsed = serde_json::from_str(whole)

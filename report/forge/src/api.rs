@@ -9,7 +9,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::{Kind, Repo, repo::encoded};
+use crate::{ForgeType, Repo, repo::encoded};
 
 const MAX_PAGES: usize = 500;
 const MAX_STATUS_CHARS: usize = 140;
@@ -65,9 +65,9 @@ impl User {
 impl Forge {
     pub fn new(http: Http, repo: Repo, token: &SecretString) -> Result<Self, Error> {
         let (header, scheme) = match repo.kind {
-            Kind::GitHub => ("authorization", "Bearer "),
-            Kind::GitLab => ("private-token", ""),
-            Kind::Gitea => ("authorization", "token "),
+            ForgeType::GitHub => ("authorization", "Bearer "),
+            ForgeType::GitLab => ("private-token", ""),
+            ForgeType::Gitea => ("authorization", "token "),
         };
         let mut value = HeaderValue::from_str(&format!("{scheme}{}", token.expose_secret()))
             .map_err(|_| Error::Setting("the forge token contains an invalid character".to_owned()))?;
@@ -84,7 +84,7 @@ impl Forge {
         let name = match self.call::<User>(Method::GET, &format!("{}/user", self.repo.api), None).await {
             // The token of an app, such as GitHub Actions, does not belong to a user. Only GraphQL returns
             // its name.
-            Err(error) if error.is_status(403) && self.repo.kind == Kind::GitHub => {
+            Err(error) if error.is_status(403) && self.repo.kind == ForgeType::GitHub => {
                 let url = format!("{}/graphql", self.repo.api.strip_suffix("/v3").unwrap_or(&self.repo.api));
                 let answer = self
                     .send(Method::POST, &url, Some(json!({"query": "{viewer{login}}"})), Repeat::Safe)
@@ -155,9 +155,9 @@ impl Forge {
     pub async fn find_pull(&self, branch: &str) -> Result<Option<Pull>, Error> {
         let owner = self.repo.name.split('/').next().unwrap_or_default();
         let query = match self.repo.kind {
-            Kind::GitHub => format!("state=open&head={}", encoded(&format!("{owner}:{branch}"))),
-            Kind::GitLab => format!("state=opened&source_branch={}", encoded(branch)),
-            Kind::Gitea => "state=open&limit=50".to_owned(),
+            ForgeType::GitHub => format!("state=open&head={}", encoded(&format!("{owner}:{branch}"))),
+            ForgeType::GitLab => format!("state=opened&source_branch={}", encoded(branch)),
+            ForgeType::Gitea => "state=open&limit=50".to_owned(),
         };
         let is_ours = |pull: &&Value| match self.is_gitlab() {
             true => pull["source_branch"] == branch && pull["source_project_id"] == pull["target_project_id"],
@@ -238,7 +238,7 @@ impl Forge {
     }
 
     fn is_gitlab(&self) -> bool {
-        self.repo.kind == Kind::GitLab
+        self.repo.kind == ForgeType::GitLab
     }
 
     fn edit(&self) -> Method {

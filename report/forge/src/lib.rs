@@ -9,7 +9,7 @@ mod sticky;
 pub use api::{CommitStatus, Forge, Project, Pull};
 
 pub use marker::Marker;
-pub use repo::{Kind, Repo};
+pub use repo::{ForgeType, Repo};
 pub use sticky::{Posted, keep_current};
 
 /// Under GitHub's limit of 65,536 characters. The others take more, which nobody would read.

@@ -8,7 +8,7 @@ use keelwatch_http::Error;
 const IN_A_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum ForgeType {
     GitHub,
     GitLab,
     Gitea,
@@ -16,14 +16,14 @@ pub enum Kind {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Repo {
-    pub(crate) kind: Kind,
+    pub(crate) kind: ForgeType,
     /// The API's URL, with no final slash.
     pub(crate) api: String,
     /// `OWNER/NAME`; on GitLab also with subgroups, or a project's number.
     pub name: String,
 }
 
-impl Kind {
+impl ForgeType {
     pub fn of_host(host: &str) -> Option<Self> {
         match host {
             "github.com" | "api.github.com" => Some(Self::GitHub),
@@ -69,7 +69,7 @@ impl Kind {
 
 impl Repo {
     /// GitLab's and Gitea's `api` may be given with or without `/api/vN`.
-    pub fn new(kind: Kind, api: &str, name: &str) -> Result<Self, Error> {
+    pub fn new(kind: ForgeType, api: &str, name: &str) -> Result<Self, Error> {
         let is_plain = |url: &Url| {
             ["http", "https"].contains(&url.scheme())
                 && url.authority() == url.authority().rsplit('@').next().unwrap_or_default()
@@ -79,14 +79,14 @@ impl Repo {
             Error::Setting("--api-url must be an https:// URL, with no login or query in it".to_owned())
         })?;
         let parts: Vec<_> = name.split('/').collect();
-        let is_a_project = kind == Kind::GitLab && (parts.len() > 2 || name.parse::<u64>().is_ok());
+        let is_a_project = kind == ForgeType::GitLab && (parts.len() > 2 || name.parse::<u64>().is_ok());
         if !(parts.len() == 2 || is_a_project) || parts.iter().any(|part| part.trim_matches('.').is_empty()) {
             return Err(Error::Setting(format!("--repo must be OWNER/NAME, and is {name:?}")));
         }
         let suffix = match kind {
-            Kind::GitHub => "",
-            Kind::GitLab => "/api/v4",
-            Kind::Gitea => "/api/v1",
+            ForgeType::GitHub => "",
+            ForgeType::GitLab => "/api/v4",
+            ForgeType::Gitea => "/api/v1",
         };
         let given = url.as_str().trim_end_matches('/');
         Ok(Self {
@@ -96,7 +96,7 @@ impl Repo {
         })
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> ForgeType {
         self.kind
     }
 
@@ -110,7 +110,7 @@ impl Repo {
     /// `rest` is empty, or starts with a slash.
     pub(crate) fn url(&self, rest: &str) -> String {
         match self.kind {
-            Kind::GitLab => format!("{}/projects/{}{rest}", self.api, encoded(&self.name)),
+            ForgeType::GitLab => format!("{}/projects/{}{rest}", self.api, encoded(&self.name)),
             _ => format!(
                 "{}/repos/{}{rest}",
                 self.api,
@@ -132,14 +132,19 @@ mod tests {
     fn each_forge_has_its_own_form_of_a_repos_url() {
         for (kind, api, name, url) in [
             (
-                Kind::GitHub,
+                ForgeType::GitHub,
                 "https://ghe.example/api/v3/",
                 "a/b?c",
                 "https://ghe.example/api/v3/repos/a/b%3Fc",
             ),
-            (Kind::GitLab, "https://gl.example", "a/b/c", "https://gl.example/api/v4/projects/a%2Fb%2Fc"),
-            (Kind::GitLab, "https://gl.example/api/v4", "17", "https://gl.example/api/v4/projects/17"),
-            (Kind::Gitea, "https://git.example/tea/", "a/b", "https://git.example/tea/api/v1/repos/a/b"),
+            (
+                ForgeType::GitLab,
+                "https://gl.example",
+                "a/b/c",
+                "https://gl.example/api/v4/projects/a%2Fb%2Fc",
+            ),
+            (ForgeType::GitLab, "https://gl.example/api/v4", "17", "https://gl.example/api/v4/projects/17"),
+            (ForgeType::Gitea, "https://git.example/tea/", "a/b", "https://git.example/tea/api/v1/repos/a/b"),
         ] {
             assert_eq!(Repo::new(kind, api, name).unwrap().url(""), url);
         }
@@ -153,7 +158,7 @@ mod tests {
             ("https://s3cret@a.example", "a/b"),
             ("a.example", "a/b"),
         ] {
-            assert!(!Repo::new(Kind::Gitea, api, name).unwrap_err().to_string().contains("s3cret"));
+            assert!(!Repo::new(ForgeType::Gitea, api, name).unwrap_err().to_string().contains("s3cret"));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use keelwatch_results::{
     Baseline, ClusterStatus, Finding, Item, Severity, Status,
-    compare::{self, Change, Kind, Side},
+    compare::{self, Change, ChangeKind, Side},
     rotation::RotationData,
     stages::StagesData,
     text::{count, some_of, time},
@@ -77,7 +77,7 @@ impl Summary {
                 &Side::Runs(cluster_status.runs.clone()),
             )
         });
-        let gone: Vec<_> = gone.filter(|change| change.change == Kind::Resolved).collect();
+        let gone: Vec<_> = gone.filter(|change| change.change == ChangeKind::Resolved).collect();
         let mut summary = Self::headed(cluster_status, report_url, decides);
         let title = if cluster_status.baseline.is_some() { "New" } else { "Findings" };
         summary.add_items(title, false, cluster_status.open().filter(|item| cluster_status.is_new(item)));
@@ -98,7 +98,7 @@ impl Summary {
         );
         let eased: Vec<_> = changes
             .into_iter()
-            .filter(|change| matches!(change.change, Kind::Better | Kind::Resolved))
+            .filter(|change| matches!(change.change, ChangeKind::Better | ChangeKind::Resolved))
             .collect();
         let is_proposed = |item: &Item| {
             proposed.severity_of(&item.finding.key()) > accepted.severity_of(&item.finding.key())

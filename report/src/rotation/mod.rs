@@ -1,4 +1,4 @@
-//! A root CA rotation's section of the report, and its plan.
+//! A rotation's section of the report, and its plan.
 
 mod timeline;
 
@@ -15,7 +15,8 @@ use crate::{
 
 pub fn section(latest: &Run) -> Result<Section, Error> {
     let Some(data) = latest.data_of::<RotationData>() else { return Ok(Section::default()) };
-    let caption = "Each bar is the latest try of a stage, or of a host's part in it. Pauses between stages are cut short.";
+    let caption = "Each bar is the latest attempt at a stage, or at one host within it. Pauses between stages are \
+         not drawn to scale.";
     let chart = timeline::chart(&data, latest.finished)?;
     Ok(Section {
         summary: Some(summary(&data)),
@@ -30,14 +31,16 @@ pub fn section(latest: &Run) -> Result<Section, Error> {
 
 pub fn summary(data: &RotationData) -> String {
     let kind = if data.rollback { "rollback of" } else { "rotation" };
-    let ids = [("from", &data.from_id), ("to", &data.to_id)]
-        .map(|(word, id)| id.as_ref().map_or(String::new(), |id| format!(" {word} {id}")))
+    let ids = [("from", &data.from_name, &data.from_id), ("to", &data.to_name, &data.to_id)]
+        .map(|(word, name, id)| {
+            name.as_ref().or(id.as_ref()).map_or(String::new(), |id| format!(" {word} {id}"))
+        })
         .concat();
     match (&data.plan, &data.id) {
         (Some(Forecast { stages, estimate_seconds, .. }), _) => format!(
             "A rotation{ids} would take roughly {} for these stages: {}",
             text::duration(estimate_seconds.div_ceil(60) as i64 * 60_000),
-            Vec::from_iter(stages.iter().map(|stage| stage.as_str())).join(", ")
+            stages.join(", ")
         ),
         (None, Some(id)) => format!("The {kind} {id} is at {},{ids}", data.state),
         (None, None) => "There is no rotation".to_owned(),
@@ -53,7 +56,7 @@ pub fn tables(data: &RotationData) -> Vec<Table> {
                 [
                     Cell::text(&host.name),
                     Cell::text(host.role.as_str()),
-                    or_dash(&host.state),
+                    or_dash(&host.state.as_ref().map(ToString::to_string)),
                     or_dash(&host.effective_id),
                     or_dash(&host.target_id),
                 ]
@@ -92,7 +95,7 @@ fn planned_workloads(plan: &Forecast) -> Table {
     let mut workloads: Vec<_> = plan.workloads.iter().collect();
     workloads.sort_by_key(|workload| !workload.one_replica);
     let rows = workloads.iter().map(|workload| {
-        let note = if workload.one_replica { "one replica: it may be down meanwhile" } else { "" };
+        let note = if workload.one_replica { "one replica: may be down while it restarts" } else { "" };
         [
             Cell::text(&workload.subject),
             Cell::count(workload.replicas),

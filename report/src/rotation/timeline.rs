@@ -19,8 +19,7 @@ const ROW_HEIGHT: i32 = 20;
 
 /// The axis is working time, since a rotation may wait days for its next approval.
 pub fn chart(data: &RotationData, as_of: Timestamp) -> Result<Option<String>, Error> {
-    let mut stages: Vec<_> = data.steps.iter().filter(|step| step.host.is_none()).collect();
-    stages.sort_by_key(|step| step.stage);
+    let stages = data.steps.iter().filter(|step| step.host.is_none());
     let seconds = |from: Timestamp, to: Timestamp| to.duration_since(from).as_secs().max(0);
     let mut rows = Vec::new();
     let mut total = 0;
@@ -56,12 +55,12 @@ pub fn chart(data: &RotationData, as_of: Timestamp) -> Result<Option<String>, Er
         for ((step, [from, to]), y) in rows.iter().zip((8 + ROW_HEIGHT / 2..).step_by(ROW_HEIGHT as usize)) {
             let (status, word) = match (step.failed, step.finished) {
                 (true, _) => (Status::Fail, "failed, "),
-                (_, None) => (Status::Warn, "under way, "),
+                (_, None) => (Status::Warn, "in progress, "),
                 _ => (Status::Pass, ""),
             };
             let (label, indent, half, ink) = match &step.host {
                 Some(host) => (shorten(host_name(host), 22), 28, 3, MUTED),
-                None => (step.stage.to_string(), 8, 6, INK),
+                None => (step.stage.clone(), 8, 6, INK),
             };
             let left = x_of(*from);
             let right = x_of(*to).max(x_of(*from) + 2);

@@ -5,12 +5,7 @@ mod network;
 mod table;
 
 use keelwatch_results::{
-    Run,
-    certs::CertsData,
-    mesh::MeshData,
-    rotation::{RotationData, Stage},
-    stages::StagesData,
-    text::printable,
+    Run, certs::CertsData, mesh::MeshData, rotation::RotationData, stages::StagesData, text::printable,
 };
 
 pub use self::{
@@ -28,7 +23,7 @@ pub fn described(run: &Run) -> String {
 fn rotation(run: &Run) -> Option<String> {
     let data: RotationData = run.data_of()?;
     let tables = crate::rotation::tables(&data);
-    let bundle = data.bundle.as_ref().filter(|_| data.done >= Some(Stage::PodsTrustBothCas));
+    let bundle = data.bundle.as_ref().filter(|_| data.bundle_is_due);
     let parts = tables
         .iter()
         .map(table::of_section)

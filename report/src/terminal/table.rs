@@ -4,7 +4,7 @@ use comfy_table::{CellAlignment, Table, presets};
 use console::{StyledObject, style};
 use keelwatch_results::{
     ClusterStatus, Finding, Run, State, Status,
-    compare::{Change, Kind},
+    compare::{Change, ChangeKind},
     text::{printable, tally},
 };
 
@@ -58,7 +58,7 @@ fn finding(finding: &Finding) -> String {
 
 pub fn changes(changes: &[Change]) -> String {
     let (same, changed): (Vec<_>, Vec<_>) =
-        changes.iter().partition(|change| change.change == Kind::Unchanged);
+        changes.iter().partition(|change| change.change == ChangeKind::Unchanged);
     let row = |Change { cluster, change, was, finding }: &&Change| {
         let earlier = was
             .filter(|was| *was != finding.severity)

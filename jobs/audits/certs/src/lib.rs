@@ -71,7 +71,7 @@ async fn audit_cluster(
 }
 
 /// Returns the subjects of the webhooks, APIServices and CRDs whose caBundle contains one of `cas`.
-pub async fn bundles_that_hold(cluster: &Cluster, cas: &Bundle) -> Vec<String> {
+pub async fn ca_bundles_containing(cluster: &Cluster, cas: &Bundle) -> Vec<String> {
     let mut seen = Observation::default();
     sources::api::read(cluster, false, &mut seen).await;
     let holders = seen

@@ -39,17 +39,19 @@ pub struct CertsSettings {
 
     /// Fail a certificate that expires within this time [default: 7d]
     #[arg(long, env = "KEELWATCH_FAIL_WITHIN", value_name = "DURATION")]
+    #[arg(hide_short_help = true)]
     fail_within: Option<Parsed<SpanOrZero>>,
 
-    /// Warn about a certificate that expires within this time [default: 30d]
+    /// Warn if a certificate expires within this time [default: 30d]
     #[arg(long, env = "KEELWATCH_WARN_WITHIN", value_name = "DURATION")]
     warn_within: Option<Parsed<SpanOrZero>>,
 
-    /// The same for a CA [default: 180d]
+    /// Warn about a CA that expires within this time [default: 180d]
     #[arg(long, env = "KEELWATCH_WARN_CA_WITHIN", value_name = "DURATION")]
+    #[arg(hide_short_help = true)]
     warn_ca_within: Option<Parsed<SpanOrZero>>,
 
-    /// Judge the dates as on this day, such as 2027-06-01 [default: now]
+    /// Judge expiry as of this day, such as 2027-06-01
     #[arg(long, env = "KEELWATCH_AT", value_name = "DATE")]
     at: Option<Parsed<Moment>>,
 }

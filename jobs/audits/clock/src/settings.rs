@@ -18,7 +18,7 @@ const WATCH_TIME: Duration = Duration::from_secs(22);
 #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping of clock settings")]
 pub struct ClockSettings {
-    /// List the Leases once and do not watch them: about ±0.5 s, at once
+    /// Read the Leases once: instant, but only accurate to about 0.5 s
     #[arg(long, env = "KEELWATCH_QUICK", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
@@ -28,30 +28,35 @@ pub struct ClockSettings {
     #[arg(long, env = "KEELWATCH_AGENTS", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(hide_short_help = true)]
     pub agents: Option<bool>,
 
-    /// Warn about a clock that is certainly further off than this [default: 1s]
+    /// Warn about a clock that is off by more than this [default: 1s]
     #[arg(long, env = "KEELWATCH_WARN_SKEW", value_name = "DURATION")]
+    #[arg(hide_short_help = true)]
     warn_skew: Option<Parsed<Span>>,
 
-    /// Fail a clock that is certainly further off than this [default: 10s]
+    /// Fail a clock that is off by more than this [default: 10s]
     #[arg(long, env = "KEELWATCH_MAX_SKEW", value_name = "DURATION")]
     max_skew: Option<Parsed<Span>>,
 
-    /// An NTP server to check the cluster against, since all clocks can be wrong together
+    /// Also compare the cluster with this NTP server
     #[arg(long, env = "KEELWATCH_NTP", value_name = "HOST[:PORT]")]
     ntp: Option<Parsed<NtpServer>>,
 
     /// How long to watch renewals [default: 22s]
     #[arg(long, env = "KEELWATCH_WATCH_TIME", value_name = "DURATION")]
+    #[arg(hide_short_help = true)]
     watch_time: Option<Parsed<Span>>,
 
     /// How often kubelets report their status; used only for nodes with no Lease [default: 5m]
     #[arg(long, env = "KEELWATCH_REPORT_INTERVAL", value_name = "DURATION")]
+    #[arg(hide_short_help = true)]
     report_interval: Option<Parsed<Span>>,
 
     /// Where Linkerd is, for its clock skew allowance and the mesh audit [default: linkerd]
     #[arg(long, env = "KEELWATCH_LINKERD_NAMESPACE", value_name = "NAME")]
+    #[arg(hide_short_help = true)]
     linkerd_namespace: Option<Parsed<ObjectName>>,
 }
 

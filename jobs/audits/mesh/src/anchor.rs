@@ -16,14 +16,14 @@ use crate::objects::TRUST_ROOTS;
 pub const SECRET: &str = "linkerd-trust-anchor";
 const BUNDLE: &str = "ca-bundle.crt";
 
-pub struct Homes<'a> {
+pub struct AnchorNamespaces<'a> {
     pub linkerd: &'a str,
     /// The namespace in which cert-manager's Issuer looks for the Secret.
     pub anchor: &'a str,
 }
 
 /// The trust anchor and bundle that the cluster has now.
-pub struct Present {
+pub struct ExistingAnchor {
     pub anchor: Option<Authority>,
     roots: Option<Bundle>,
 }
@@ -62,12 +62,12 @@ pub fn from_backup(bytes: &[u8]) -> Result<Authority, String> {
     }
 }
 
-impl Present {
-    pub async fn read(cluster: &Cluster, homes: &Homes<'_>) -> Result<Self, String> {
+impl ExistingAnchor {
+    pub async fn read(cluster: &Cluster, namespaces: &AnchorNamespaces<'_>) -> Result<Self, String> {
         let get =
             async |object: ObjectRef| cluster.get::<Value>(&object).await.map_err(|error| error.to_string());
-        let secret = get(ObjectRef::namespaced::<Secret>(homes.anchor, SECRET)).await?;
-        let roots = get(ObjectRef::namespaced::<ConfigMap>(homes.linkerd, TRUST_ROOTS)).await?;
+        let secret = get(ObjectRef::namespaced::<Secret>(namespaces.anchor, SECRET)).await?;
+        let roots = get(ObjectRef::namespaced::<ConfigMap>(namespaces.linkerd, TRUST_ROOTS)).await?;
         let cannot = |name: &'static str| {
             move |cause| {
                 format!("{name} exists but cannot be used, and keelwatch never overwrites it: {cause}")
@@ -85,7 +85,7 @@ impl Present {
     }
 
     /// Returns the reason why `anchor` cannot be used in this cluster, if there is one.
-    pub fn objection_to(&self, anchor: &Authority) -> Option<String> {
+    pub fn conflict_with(&self, anchor: &Authority) -> Option<String> {
         let own = anchor.certificate();
         match (self.anchor.as_ref().map(Authority::certificate), &self.roots) {
             (Some(there), _) if there != own => Some(format!(
@@ -101,11 +101,11 @@ impl Present {
     }
 
     /// Creates the objects that are missing, the Secret first. Returns the subjects of those that it created.
-    pub async fn complete_with(
+    pub async fn create_missing(
         &self,
         anchor: &Authority,
         cluster: &Cluster,
-        homes: &Homes<'_>,
+        namespaces: &AnchorNamespaces<'_>,
     ) -> Result<Vec<String>, String> {
         let pem = anchor.certificate().to_pem();
         let mut made = Vec::new();
@@ -114,15 +114,15 @@ impl Present {
         let objects = [
             (
                 self.anchor.is_none(),
-                Collection::namespaced::<Secret>(homes.anchor),
-                homes.anchor,
+                Collection::namespaced::<Secret>(namespaces.anchor),
+                namespaces.anchor,
                 SECRET,
                 json!({"type": "kubernetes.io/tls", "data": pair}),
             ),
             (
                 self.roots.is_none(),
-                Collection::namespaced::<ConfigMap>(homes.linkerd),
-                homes.linkerd,
+                Collection::namespaced::<ConfigMap>(namespaces.linkerd),
+                namespaces.linkerd,
                 TRUST_ROOTS,
                 json!({"data": {BUNDLE: pem}}),
             ),

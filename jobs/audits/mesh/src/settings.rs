@@ -13,12 +13,13 @@ use crate::{Options, Version};
 #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping of mesh settings")]
 pub struct MeshSettings {
-    /// Such as 2.19, which decides whether sidecars are native [default: as linkerd-config says]
+    /// Linkerd's version, such as 2.19 [default: from linkerd-config]
     #[arg(long, env = "KEELWATCH_LINKERD_VERSION", value_name = "VERSION")]
     pub linkerd_version: Option<Parsed<Version>>,
 
-    /// Rules that are a team's own choice
+    /// Optional rules to enforce
     #[arg(long = "mesh-policy", env = "KEELWATCH_MESH_POLICY", value_name = "RULE", value_delimiter = ',')]
+    #[arg(hide_short_help = true)]
     policies: Option<Vec<Policy>>,
 }
 

@@ -23,7 +23,7 @@ const POD_WARM_UP: Duration = Duration::from_secs(60);
 #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping of network settings")]
 pub struct NetworkSettings {
-    /// Sweep the plain hosts in this file, on which `keelwatch agent` is running, and no cluster
+    /// Sweep the hosts in this file, which run `keelwatch agent`
     #[arg(long, env = "KEELWATCH_PEERS", value_name = "FILE")]
     pub peers: Option<PathBuf>,
 
@@ -39,68 +39,81 @@ pub struct NetworkSettings {
 
     /// CA certificates to trust for HTTPS targets, beside the system's
     #[arg(long, env = "KEELWATCH_TARGET_CA_FILE", value_name = "FILE")]
+    #[arg(hide_short_help = true)]
     target_ca_file: Option<PathBuf>,
 
     /// The API server's address from outside [default: from cluster-info, or else its replicas]
     #[arg(long, env = "KEELWATCH_API_SERVER", value_name = "https://HOST:PORT")]
+    #[arg(hide_short_help = true)]
     api_server: Option<Parsed<Endpoint>>,
 
     /// Run the jobs of this network-problem-detector agent config in place of the default ones
     #[arg(long, env = "KEELWATCH_NWPD_CONFIG", value_name = "FILE")]
+    #[arg(hide_short_help = true)]
     nwpd_config: Option<PathBuf>,
 
     /// Nodes with this label are not meant to reach the others
     #[arg(long, env = "KEELWATCH_ISOLATED", value_name = "KEY[=VALUE]", value_delimiter = ',')]
+    #[arg(hide_short_help = true)]
     pub isolated: Option<Vec<Parsed<Pool>>>,
 
     /// Sweep the host network as well as the pod network [default: true]
     #[arg(long, env = "KEELWATCH_HOST_NETWORK", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(hide_short_help = true)]
     pub host_network: Option<bool>,
 
     /// Ping the nodes too [default: true]
     #[arg(long, env = "KEELWATCH_PING", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(hide_short_help = true)]
     pub ping: Option<bool>,
 
     /// Probe every pair even above 300 nodes
     #[arg(long, env = "KEELWATCH_ALL_PAIRS", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(hide_short_help = true)]
     all_pairs: Option<bool>,
 
-    /// Repeat rounds for this long, to catch faults that come and go [default: one round]
+    /// Repeat the sweep for this long, to catch intermittent faults
     #[arg(long, env = "KEELWATCH_DURATION", value_name = "DURATION")]
     duration: Option<Parsed<SpanOrZero>>,
 
     /// The time between rounds [default: 5s]
     #[arg(long, env = "KEELWATCH_PERIOD", value_name = "DURATION")]
+    #[arg(hide_short_help = true)]
     period: Option<Parsed<Span>>,
 
     /// Multiply the period of endpoint checks by the number of nodes to the power 0.6
     #[arg(long, env = "KEELWATCH_SCALE_PERIOD", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(hide_short_help = true)]
     scale_period: Option<bool>,
 
-    /// For how long a failure may be a new pod's network coming up [default: 60s; with --peers, 0s]
+    /// How long to wait for a new pod's network [default: 60s; with --peers, 0s]
     #[arg(long, env = "KEELWATCH_WARM_UP", value_name = "DURATION")]
+    #[arg(hide_short_help = true)]
     pub warm_up: Option<Parsed<SpanOrZero>>,
 
     /// The timeout of each step of a probe [default: 2s]
     #[arg(long, env = "KEELWATCH_PROBE_TIMEOUT", value_name = "DURATION")]
+    #[arg(hide_short_help = true)]
     pub probe_timeout: Option<Parsed<Span>>,
 
     /// Warn when connecting to a node always takes longer than this [default: 250ms]
     #[arg(long, env = "KEELWATCH_MAX_LATENCY", value_name = "DURATION")]
+    #[arg(hide_short_help = true)]
     max_latency: Option<Parsed<Span>>,
 
     /// Set ClusterNetworkProblem and HostNetworkProblem on the node at fault, and clear them on recovery
     #[arg(long, env = "KEELWATCH_NODE_CONDITIONS", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(hide_short_help = true)]
     node_conditions: Option<bool>,
 }
 

@@ -39,7 +39,7 @@ pub struct AgentArgs {
     #[arg(long, value_name = "DURATION", default_value = "1h")]
     lifetime: Span,
 
-    /// Take orders on stdin and not on the port, and exit when it closes, as in a pod
+    /// Read commands from stdin and exit when it closes, as in a pod
     #[arg(long)]
     stdin: bool,
 }
@@ -52,7 +52,7 @@ pub async fn run(args: &AgentArgs) -> Result<Gate> {
     let mut agent = Agent::new(AgentConfig {
         name: name.clone(),
         key,
-        take_orders_over_network: !args.stdin,
+        accept_tasks_over_network: !args.stdin,
         etc: "/etc".into(),
     });
 

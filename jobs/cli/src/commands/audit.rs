@@ -45,7 +45,7 @@ pub async fn run(
     } else {
         batch.cluster = Some(audit_cluster(named, settings, &mut batch, &mut shutdown).await?);
     }
-    let statuses = batch.keep(output::print_runs, &mut shutdown).await?;
+    let statuses = batch.print_and_store(output::print_runs, &mut shutdown).await?;
     Ok(match override_reason {
         Some(_) => Gate::Open,
         None => Gate::after(&statuses, settings.fail_on.unwrap_or(FailOn::Fail)),
@@ -118,7 +118,7 @@ async fn audit_cluster(
         };
         match shutdown.interrupt(async { tokio::try_join!(outcome, uid) }).await {
             Ok((outcome, uid)) => batch.add(name.clone(), uid, outcome),
-            Err(error) => batch.troubles.push(format!("{error:#}")),
+            Err(error) => batch.errors.push(format!("{error:#}")),
         }
         if let Some(fleet) = &fleet {
             remove(fleet, shutdown).await;

@@ -1,4 +1,4 @@
-//! What becomes of new runs: they are printed, stored, and told of.
+//! New runs on their way out: printed, stored, and then announced.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ pub struct Batch<'a> {
     storage: &'a Storage,
     pub runs: Vec<Run>,
     /// Why the job as a whole has failed.
-    pub troubles: Vec<String>,
+    pub errors: Vec<String>,
     pub alerts: Option<Alerts<'a>>,
     /// Where to park what Git does not take.
     pub cluster: Option<Cluster>,
@@ -36,7 +36,7 @@ impl<'a> Batch<'a> {
             settings,
             storage,
             runs: Vec::new(),
-            troubles: Vec::new(),
+            errors: Vec::new(),
             alerts: None,
             cluster: None,
             override_reason: None,
@@ -44,12 +44,16 @@ impl<'a> Batch<'a> {
     }
 
     pub fn add(&mut self, cluster: Name, uid: Option<String>, mut outcome: Outcome) {
-        self.troubles.extend(outcome.trouble.take().map(|trouble| format!("{}: {trouble}", outcome.job)));
+        self.errors.extend(outcome.trouble.take().map(|trouble| format!("{}: {trouble}", outcome.job)));
         self.runs.push(Run::new(cluster, uid, outcome, fastrand::u16(..)));
     }
 
     /// Prints first, so that the results are out whatever becomes of Git; and stores even if printing fails.
-    pub async fn keep(mut self, print: Print, shutdown: &mut Shutdown) -> Result<Vec<ClusterStatus>> {
+    pub async fn print_and_store(
+        mut self,
+        print: Print,
+        shutdown: &mut Shutdown,
+    ) -> Result<Vec<ClusterStatus>> {
         logging::end_progress();
         let settings = self.settings;
         let mut statuses = Vec::new();
@@ -59,7 +63,7 @@ impl<'a> Batch<'a> {
             let mut baselines = BTreeMap::new();
             if settings.needs_baseline() {
                 let read = shutdown.interrupt(reading::baselines(vec![first], settings, self.storage)).await;
-                baselines = self.noting(read).unwrap_or_default();
+                baselines = self.record_error(read).unwrap_or_default();
             }
             statuses = reading::statuses_of(&self.runs, baselines, settings);
         }
@@ -67,18 +71,18 @@ impl<'a> Batch<'a> {
             self.record_override(reason, &statuses)?;
         }
         if !self.runs.is_empty() {
-            self.noting(print(&self.runs, &statuses, settings));
-            self.store_and_tell(shutdown).await;
+            self.record_error(print(&self.runs, &statuses, settings));
+            self.store_and_notify(shutdown).await;
         }
-        if !self.troubles.is_empty() {
-            bail!(self.troubles.join("; "));
+        if !self.errors.is_empty() {
+            bail!(self.errors.join("; "));
         }
         Ok(statuses)
     }
 
     fn record_override(&mut self, reason: &str, statuses: &[ClusterStatus]) -> Result<()> {
         let fail_on = self.settings.fail_on.unwrap_or(FailOn::Fail);
-        let mut obstacles = std::mem::take(&mut self.troubles);
+        let mut obstacles = std::mem::take(&mut self.errors);
         for cluster_status in statuses {
             let findings = cluster_status.open().map(|item| &item.finding);
             let stopping =
@@ -99,20 +103,20 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    async fn store_and_tell(&mut self, shutdown: &mut Shutdown) {
+    async fn store_and_notify(&mut self, shutdown: &mut Shutdown) {
         let mut stored_in = None;
         if self.settings.no_store != Some(true) {
             let kept = self.storage.keep(&self.runs, self.cluster.as_ref(), shutdown).await;
-            stored_in = self.noting(kept).map(|()| self.storage);
+            stored_in = self.record_error(kept).map(|()| self.storage);
         }
         if let Some(alerts) = self.alerts.take() {
             let failures = shutdown.interrupt(async { Ok(alerts.send(&self.runs, stored_in).await) }).await;
-            let failures = self.noting(failures).unwrap_or_default();
-            self.troubles.extend(failures.iter().map(|error| format!("{error:#}")));
+            let failures = self.record_error(failures).unwrap_or_default();
+            self.errors.extend(failures.iter().map(|error| format!("{error:#}")));
         }
     }
 
-    fn noting<T>(&mut self, result: Result<T>) -> Option<T> {
-        result.inspect_err(|error| self.troubles.push(format!("{error:#}"))).ok()
+    fn record_error<T>(&mut self, result: Result<T>) -> Option<T> {
+        result.inspect_err(|error| self.errors.push(format!("{error:#}"))).ok()
     }
 }

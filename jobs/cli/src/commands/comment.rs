@@ -39,7 +39,7 @@ pub struct CommentArgs {
     #[arg(long, value_name = "LOG")]
     failed_step: Vec<PathBuf>,
 
-    /// The same for a step that only gives advice
+    /// The log of an advisory step that did not finish
     #[arg(long, value_name = "LOG")]
     failed_advice: Vec<PathBuf>,
 
@@ -63,23 +63,23 @@ struct Comment<'a> {
 }
 
 /// Where the comments go.
-struct Target {
+struct PullRequest {
     forge: Forge,
     pull: u64,
     commit: Option<String>,
 }
 
 pub async fn run(args: &CommentArgs, settings: &Settings, storage: &Storage) -> Result<Gate> {
-    let target = (!args.dry_run).then(|| Target::find(args, settings)).transpose()?;
+    let pull_request = (!args.dry_run).then(|| PullRequest::find(args, settings)).transpose()?;
     let work = async {
         let statuses = read(args, settings, storage).await?;
-        let advice = handed_over(&args.advice, &args.failed_advice, Severity::Unknown, settings)?;
+        let advice = runs_from_files(&args.advice, &args.failed_advice, Severity::Unknown, settings)?;
         let advice = reading::statuses_of(&advice, Default::default(), settings);
         let comments = Vec::from_iter(
             statuses.iter().map(|cluster_status| Comment::on(cluster_status, &advice, settings)),
         );
-        match &target {
-            Some(target) => target.post_all(&comments, args.status, settings).await?,
+        match &pull_request {
+            Some(pull_request) => pull_request.post_all(&comments, args.status, settings).await?,
             None => output::print(&Vec::from_iter(comments.into_iter().map(|one| one.body)).join("\n"))?,
         }
         Ok(Gate::after(&statuses, settings.fail_on.unwrap_or(FailOn::Never)))
@@ -91,7 +91,7 @@ async fn read(args: &CommentArgs, settings: &Settings, storage: &Storage) -> Res
     if args.from.is_empty() && args.failed_step.is_empty() {
         return Ok(Stored::read(Filter::default(), settings, storage).await?.statuses);
     }
-    let runs = handed_over(&args.from, &args.failed_step, Severity::Fail, settings)?;
+    let runs = runs_from_files(&args.from, &args.failed_step, Severity::Fail, settings)?;
     ensure!(!runs.is_empty(), "--from has no results for the cluster that --cluster names");
     let mut clusters: Vec<_> = runs.iter().map(|run| run.cluster.clone()).collect();
     clusters.sort();
@@ -100,7 +100,7 @@ async fn read(args: &CommentArgs, settings: &Settings, storage: &Storage) -> Res
 }
 
 /// The runs in `files`, and one more that has a finding for each log of a failed step.
-fn handed_over(
+fn runs_from_files(
     files: &[PathBuf],
     logs: &[PathBuf],
     severity: Severity,
@@ -138,7 +138,7 @@ impl<'a> Comment<'a> {
     }
 }
 
-impl Target {
+impl PullRequest {
     fn find(args: &CommentArgs, settings: &Settings) -> Result<Self> {
         let hints = Hints::from_ci();
         let repo = hints.repo(settings)?;
@@ -169,7 +169,7 @@ impl Target {
                 Posted::Superseded => "shows a newer run, and is left as it is",
             };
             tracing::info!("The comment for {} on {place} {outcome}", cluster_status.cluster);
-            // An older run still has the word on its own commit, if we know which that is.
+            // An older run still sets the status of its own commit, if we know which that is.
             if with_status && (posted != Posted::Superseded || self.commit.is_some()) {
                 self.set_status(cluster_status, settings).await.context("cannot set the commit status")?;
             }

@@ -7,7 +7,7 @@ use clap::Args;
 use jiff::Timestamp;
 use keelwatch_results::{
     Name, Run,
-    compare::{self, Change, Kind, Side},
+    compare::{self, Change, ChangeKind, Side},
 };
 
 use crate::{
@@ -24,7 +24,7 @@ pub struct DiffArgs {
     /// A run's name, a Git revision, a file of results, or `baseline` [default: each job's run before its latest]
     from: Option<String>,
 
-    /// The same
+    /// What to compare it with, in the same forms
     #[arg(default_value = "HEAD")]
     to: String,
 }
@@ -47,7 +47,8 @@ pub async fn run(args: &DiffArgs, settings: &Settings, storage: &Storage) -> Res
     output::print_changes(&changes, settings.output.unwrap_or_default())?;
 
     let fail_on = settings.fail_on.unwrap_or(FailOn::Never);
-    let mut worse = changes.iter().filter(|change| matches!(change.change, Kind::New | Kind::Worse));
+    let mut worse =
+        changes.iter().filter(|change| matches!(change.change, ChangeKind::New | ChangeKind::Worse));
     Ok(Gate::closed_if(worse.any(|change| fail_on.is_reached_by(&change.finding, None))))
 }
 

@@ -29,6 +29,6 @@ pub async fn run(folder: &Path, settings: &Settings, storage: &Storage) -> Resul
         let observations = Overview::of(&outcome.data).observations;
         batch.runs.push(Run::new(cluster.clone(), None, outcome, observations as u16));
     }
-    let statuses = batch.keep(output::print_verdicts, &mut Shutdown::listen()?).await?;
+    let statuses = batch.print_and_store(output::print_verdicts, &mut Shutdown::listen()?).await?;
     Ok(Gate::after(&statuses, settings.fail_on.unwrap_or(FailOn::Never)))
 }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use crate::{
     gate::Gate,
     output,
-    reading::{cannot_read, warn_of},
+    reading::{cannot_read, warn_about},
     settings::{Format, Settings},
     shutdown::Shutdown,
     storage::Storage,
@@ -29,7 +29,7 @@ pub async fn run(dry_run: bool, settings: &Settings, storage: &Storage) -> Resul
     let mut shutdown = Shutdown::listen()?;
     let reading = storage.call(move |store| choose(&store.snapshot()?, only.as_ref(), retention));
     let (pruned, skipped) = shutdown.interrupt(reading).await.with_context(|| cannot_read(storage))?;
-    warn_of(&skipped);
+    warn_about(&skipped);
 
     let runs = count(pruned.removed.len(), "old run");
     if !dry_run && !pruned.removed.is_empty() {

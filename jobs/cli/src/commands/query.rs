@@ -8,7 +8,7 @@ use super::window::WindowArgs;
 use crate::{
     gate::Gate,
     output,
-    reading::{cannot_read, warn_of},
+    reading::{cannot_read, warn_about},
     settings::Settings,
     shutdown::Shutdown,
     storage::Storage,
@@ -37,7 +37,7 @@ pub async fn run(args: &QueryArgs, settings: &Settings, storage: &Storage) -> Re
     });
     let (query, skipped) =
         Shutdown::listen()?.interrupt(reading).await.with_context(|| cannot_read(storage))?;
-    warn_of(&skipped);
+    warn_about(&skipped);
     ensure!(query.has_seen_a_sweep(), "{} has no network results", storage.location());
     if query.matches() > args.limit {
         tracing::warn!(

@@ -63,7 +63,7 @@ pub async fn write(out: &Path, filter: Filter, settings: &Settings, storage: &St
     Ok(stored)
 }
 
-/// A page of a cluster that has gone would go on showing its last verdict.
+/// A page of a cluster that has gone would keep showing its last verdict.
 fn remove_outdated(out: &Path, written: &[String]) -> Result<()> {
     let earlier = fs::read_to_string(out.join(MANIFEST)).unwrap_or_default();
     let is_ours = |path: &&Path| {

@@ -56,7 +56,7 @@ impl Stored {
         });
         let (archive, mut accepted, skipped, branch) = reading.await.with_context(|| cannot_read(storage))?;
         logging::end_progress();
-        warn_of(&skipped);
+        warn_about(&skipped);
         if !wants_accepted {
             accepted =
                 baselines(archive.history.clusters.keys().cloned().collect(), settings, storage).await?;
@@ -66,7 +66,7 @@ impl Stored {
     }
 }
 
-/// Of runs that have just been made or handed over, whose age is therefore no finding.
+/// These runs were just made or read from files, so their age is not a finding.
 pub fn statuses_of(
     runs: &[Run],
     baselines: BTreeMap<Name, Baseline>,
@@ -105,7 +105,7 @@ pub fn cannot_read(storage: &Storage) -> String {
     format!("cannot read results from {}", storage.location())
 }
 
-pub fn warn_of(skipped: &[Skipped]) {
+pub fn warn_about(skipped: &[Skipped]) {
     for file in skipped {
         tracing::warn!("skipped {}: {}", printable(&file.path), printable(&file.reason));
     }

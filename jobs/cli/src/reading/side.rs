@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use keelwatch_results::{Baseline, History, Name, Run, compare::Side};
 use keelwatch_store::{Error, Skipped, Snapshot, Store};
 
-use super::{cannot_read, warn_of};
+use super::{cannot_read, warn_about};
 use crate::storage::Storage;
 
 pub const ACCEPTED: &str = "baseline";
@@ -29,7 +29,7 @@ impl Sides {
             .call(move |store| from_repo(store, &source, only.as_ref()))
             .await
             .with_context(|| cannot_read(storage))?;
-        warn_of(&skipped);
+        warn_about(&skipped);
         Ok(sides)
     }
 

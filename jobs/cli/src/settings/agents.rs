@@ -21,14 +21,17 @@ pub const NEEDS_IMAGE: &str =
 pub struct AgentSettings {
     /// Where the agents' Jobs run [default: --namespace]
     #[arg(id = "agent-namespace", long, env = "KEELWATCH_AGENT_NAMESPACE", value_name = "NAME")]
+    #[arg(hide_short_help = true)]
     namespace: Option<Parsed<ObjectName>>,
 
-    /// Where those run that need the host's network or files [default: --agent-namespace]
+    /// Where the Jobs that need the host's network or files run [default: --agent-namespace]
     #[arg(long = "agent-host-namespace", env = "KEELWATCH_AGENT_HOST_NAMESPACE", value_name = "NAME")]
+    #[arg(hide_short_help = true)]
     host_namespace: Option<Parsed<ObjectName>>,
 
     /// The TCP and UDP port on which agents answer each other [default: 12990]
     #[arg(long = "agent-port", env = "KEELWATCH_AGENT_PORT", value_name = "PORT")]
+    #[arg(hide_short_help = true)]
     port: Option<std::num::NonZeroU16>,
 
     /// More labels for the agents' Jobs and pods
@@ -38,14 +41,17 @@ pub struct AgentSettings {
         value_name = "KEY=VALUE",
         value_delimiter = ','
     )]
+    #[arg(hide_short_help = true)]
     labels: Option<Vec<Parsed<Label>>>,
 
     /// The agents' priority class
     #[arg(long = "agent-priority-class", env = "KEELWATCH_AGENT_PRIORITY_CLASS", value_name = "NAME")]
+    #[arg(hide_short_help = true)]
     priority_class: Option<Parsed<ObjectName>>,
 
     /// When nodes pull the image [default: as Kubernetes decides]
     #[arg(long = "agent-pull-policy", env = "KEELWATCH_AGENT_PULL_POLICY", value_name = "POLICY")]
+    #[arg(hide_short_help = true)]
     pull_policy: Option<PullPolicy>,
 
     /// Secrets in the agents' namespace with which to pull the image
@@ -55,14 +61,17 @@ pub struct AgentSettings {
         value_name = "NAME",
         value_delimiter = ','
     )]
+    #[arg(hide_short_help = true)]
     pull_secrets: Option<Vec<Parsed<ObjectName>>>,
 
     /// How long pods have to start [default: 90s, and 150ms more for each]
     #[arg(long = "agent-start-timeout", env = "KEELWATCH_AGENT_START_TIMEOUT", value_name = "DURATION")]
+    #[arg(hide_short_help = true)]
     start_timeout: Option<Parsed<Span>>,
 
     /// With --peers, the file that holds the agents' token [default: the variable KEELWATCH_AGENT_TOKEN]
     #[arg(id = "agent-token-file", long, env = "KEELWATCH_AGENT_TOKEN_FILE", value_name = "FILE")]
+    #[arg(hide_short_help = true)]
     pub token_file: Option<PathBuf>,
 }
 

@@ -39,11 +39,11 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
         #[arg(short, long, global = true, env = "KEELWATCH_OUTPUT", value_name = "FORMAT")]
         pub output: Option<Format>,
 
-        /// Exit 1 on a finding of this level or worse [default: for an audit, fail; otherwise never]
+        /// Exit 1 on a finding of this level or worse [default: fail for an audit, else never]
         #[arg(long, global = true, env = "KEELWATCH_FAIL_ON", value_name = "LEVEL")]
         pub fail_on: Option<FailOn>,
 
-        /// What is not new: a file of results, a run or a Git revision [default: the accepted baseline]
+        /// Findings that do not count as new: a results file, a run or a Git revision [default: the accepted baseline]
         #[arg(long, global = true, env = "KEELWATCH_BASELINE", value_name = "SOURCE")]
         pub baseline: Option<String>,
 
@@ -55,7 +55,7 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
         #[arg(long, global = true, env = "KEELWATCH_LOG_LEVEL", value_name = "LEVEL")]
         pub log_level: Option<LogLevel>,
 
-        /// As kubectl's [default: KUBECONFIG, then ~/.kube/config, then the pod's ServiceAccount]
+        /// The kubeconfig [default: as for kubectl]
         #[arg(long, global = true, env = "KEELWATCH_KUBECONFIG", value_name = "FILE", help_heading = "Cluster")]
         pub kubeconfig: Option<PathBuf>,
 
@@ -63,7 +63,7 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
         #[arg(long, global = true, env = "KEELWATCH_CONTEXT", value_name = "NAME", help_heading = "Cluster")]
         pub context: Option<String>,
 
-        /// Where keelwatch keeps its own objects [default: the context's or the pod's namespace]
+        /// The namespace for keelwatch's own objects
         #[arg(
             short,
             long,
@@ -85,7 +85,7 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
         )]
         pub node_selector: Option<String>,
 
-        /// The cluster's folder in the results repo [default: from the context's name; required in a pod]
+        /// The cluster's name in the results repo [default: the context's]
         #[arg(long, global = true, env = "KEELWATCH_CLUSTER", value_name = "NAME", help_heading = "Cluster")]
         pub cluster: Option<Parsed<Name>>,
 
@@ -204,7 +204,7 @@ pub struct GitSettings {
     #[arg(id = "git-ca-file", long, global = true, env = "KEELWATCH_GIT_CA_FILE", value_name = "FILE")]
     pub ca_file: Option<PathBuf>,
 
-    /// How long to go on trying to reach the repo [default: 2m]
+    /// How long to keep trying to reach the repo [default: 2m]
     #[arg(id = "git-timeout", long, global = true, env = "KEELWATCH_GIT_TIMEOUT", value_name = "DURATION")]
     pub timeout: Option<Parsed<Span>>,
 }

@@ -1,4 +1,4 @@
-//! Settings that say how findings are judged and who is told: waivers, the forge and webhooks.
+//! Settings that say how findings are judged and who is notified: waivers, the forge and webhooks.
 
 use std::{num::NonZeroUsize, path::PathBuf, str::FromStr, time::Duration};
 
@@ -19,7 +19,7 @@ const CONFIRM_RUNS: usize = 2;
 #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping of report settings")]
 pub struct ReportSettings {
-    /// A job with no run for this long is silent [default: three times its usual gap]
+    /// Warn about a job that has not run for this long [default: three times its usual gap]
     #[arg(long, env = "KEELWATCH_MAX_AGE", value_name = "DURATION")]
     max_age: Option<Parsed<Span>>,
 
@@ -60,11 +60,11 @@ pub struct ForgeSettings {
     #[arg(id = "forge", long, env = "KEELWATCH_FORGE", value_name = "KIND")]
     pub kind: Option<ForgeKind>,
 
-    /// Its API, such as https://git.example.com/api/v1 [default: likewise]
+    /// The forge's API, such as https://git.example.com/api/v1 [default: found as for --forge]
     #[arg(long, env = "KEELWATCH_API_URL", hide_env_values = true, value_name = "URL")]
     pub api_url: Option<String>,
 
-    /// The repo that has the pull request [default: likewise]
+    /// The repo that has the pull request [default: found as for --forge]
     #[arg(long, env = "KEELWATCH_REPO", value_name = "OWNER/NAME")]
     pub repo: Option<String>,
 
@@ -96,19 +96,22 @@ pub enum ForgeKind {
 /// The URLs are text, and hidden from --help, because each may be a secret that an error would quote.
 #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping of alert settings")]
-#[schemars(description = "Where an audit sends word of its results.")]
+#[schemars(description = "Where an audit sends notifications and metrics.")]
 #[command(about = None, long_about = None)]
 pub struct AlertSettings {
-    /// A Slack-compatible webhook, told once when a failure starts and once when it ends
+    /// A Slack-compatible webhook, notified when a failure starts and when it ends
     #[arg(long, env = "KEELWATCH_NOTIFY_URL", hide_env_values = true, value_name = "URL")]
+    #[arg(hide_short_help = true)]
     pub notify_url: Option<String>,
 
     /// Fetched after each stored run, for a service that alerts when that stops
     #[arg(long, env = "KEELWATCH_HEARTBEAT_URL", hide_env_values = true, value_name = "URL")]
+    #[arg(hide_short_help = true)]
     pub heartbeat_url: Option<String>,
 
     /// A Prometheus Pushgateway to give each run's metrics to
     #[arg(long, env = "KEELWATCH_PUSHGATEWAY", hide_env_values = true, value_name = "URL")]
+    #[arg(hide_short_help = true)]
     pub pushgateway: Option<String>,
 }
 

@@ -71,7 +71,7 @@ impl Storage {
         logging::end_progress();
         let Err(failure) = saved else { return Ok(()) };
 
-        let fate = match parking.filter(|_| failure.downcast_ref().is_none_or(Parking::helps_with)) {
+        let fate = match parking.filter(|_| failure.downcast_ref().is_none_or(Parking::should_park)) {
             None => String::new(),
             Some(parking) => match shutdown.drain(DRAIN_TIME, parking.park(runs)).await {
                 Ok(()) => format!("; it is parked in the ConfigMap {parking}, and the next run will push it"),

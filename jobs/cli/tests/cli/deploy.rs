@@ -167,14 +167,14 @@ fn it_is_a_kubectl_plugin_and_takes_credentials_from_an_exec_plugin() {
 fn an_override_lets_anything_pass_and_is_stored_only_when_it_did() {
     let cluster = Scenario { lease_seconds: 40, ..Scenario::with_offsets(&[0, 0, 45_000]) }.start();
     let user = User::of(&cluster);
-    let audit = |flags: &str| user.run(&format!("audit clock --quick --override mend-ntp {flags}"));
+    let audit = |flags: &str| user.run(&format!("audit clock --quick --override fix-ntp {flags}"));
     let recorded = || user.read("keelwatch-results/fake/pipeline/latest.json");
 
     audit("--max-skew 1h").exits(0);
     assert!(!user.path("keelwatch-results/fake/pipeline").exists());
     audit("").exits(0);
     assert!(recorded().contains(
-        "mend-ntp. Without the override, the pipeline would have stopped at clock.node-skew node/n3"
+        "fix-ntp. Without the override, the pipeline would have stopped at clock.node-skew node/n3"
     ));
     cluster.change(|scenario| scenario.forbidden = vec!["/"]);
     audit("").exits(0).says("A gate was overridden");

@@ -19,6 +19,7 @@ mod mesh;
 mod monitoring;
 mod network;
 mod released;
+mod released_interface;
 mod report;
 mod review;
 mod rotate;

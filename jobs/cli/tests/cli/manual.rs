@@ -160,13 +160,19 @@ fn every_config_key_is_in_the_manual() {
     assert_eq!(Vec::from_iter(keys.iter().filter(|key| !page.contains(&format!("`{key}`")))), NONE);
 }
 
-#[test]
-fn the_finding_codes_of_the_source_and_of_the_manual_are_the_same() {
+/// All the Rust code, without its tests.
+pub fn product_source() -> String {
     let sources = ["jobs", "report"].iter().flat_map(|folder| files_under(&source_root().join(folder), "rs"));
     let sources = sources.filter(|path| !path.to_string_lossy().contains("test"));
-    let code = String::from_iter(sources.map(|path| {
+    String::from_iter(sources.map(|path| {
         fs::read_to_string(path).unwrap().split("#[cfg(test)]\nmod tests {").next().unwrap().to_owned()
-    }));
+    }))
+}
+
+#[test]
+fn the_finding_codes_of_the_source_and_of_the_manual_are_the_same() {
+    let code = product_source();
+
     let documented = Vec::from_iter(manual::sections().map(|(code, _)| code));
     let is_a_code = |text: &&str| {
         text.split_once('.').is_some_and(|(job, rest)| {

@@ -44,7 +44,7 @@ impl Hosts {
             let config = AgentConfig {
                 name: name(index.into()),
                 key: Key::new(TOKEN),
-                take_orders_over_network: true,
+                accept_tasks_over_network: true,
                 etc: "/nonexistent".into(),
             };
             let mut agent = Agent::new(config);
@@ -128,7 +128,7 @@ fn a_healthy_sweep_covers_every_pair_and_never_uses_a_proxy() {
 
 #[test]
 fn one_direction_of_one_pair_is_one_link_and_can_be_queried() {
-    let hosts = Hosts::start(4).plant(0, Faults { deaf_to: vec![1], ..Default::default() });
+    let hosts = Hosts::start(4).plant(0, Faults { drop_from: vec![1], ..Default::default() });
     assert_eq!(hosts.sweep("--ping=false").exits(1).findings(), ["fail network.link link/b/a"]);
 
     let query = |filters: &str| {
@@ -265,12 +265,12 @@ fn rounds_catch_a_fault_that_comes_and_goes() {
 
 #[test]
 fn pools_that_are_isolated_on_purpose_are_no_partition() {
-    let deaf_to = |senders: [u32; 2]| Faults { deaf_to: senders.to_vec(), ..Default::default() };
+    let drop_from = |senders: [u32; 2]| Faults { drop_from: senders.to_vec(), ..Default::default() };
     let mut hosts = Hosts::start(4)
-        .plant(0, deaf_to([2, 3]))
-        .plant(1, deaf_to([2, 3]))
-        .plant(2, deaf_to([0, 1]))
-        .plant(3, deaf_to([0, 1]));
+        .plant(0, drop_from([2, 3]))
+        .plant(1, drop_from([2, 3]))
+        .plant(2, drop_from([0, 1]))
+        .plant(3, drop_from([0, 1]));
     assert_eq!(hosts.sweep("").exits(1).findings(), ["fail network.partition cluster"]);
     hosts.lines[2..].iter_mut().for_each(|line| *line += " pool=pci");
     assert_eq!(hosts.sweep("").exits(0).findings(), NONE);
@@ -416,7 +416,7 @@ fn the_demo_finds_what_it_planted_and_writes_only_under_its_folder() {
 #[test]
 #[ignore = "needs promtool"]
 fn promtool_accepts_the_metrics_but_for_the_names_that_are_nwpds() {
-    let hosts = Hosts::start(3).plant(0, Faults { deaf_to: vec![1], ..Default::default() });
+    let hosts = Hosts::start(3).plant(0, Faults { drop_from: vec![1], ..Default::default() });
     hosts.sweep("--ping=false").exits(1);
     let mut scenario = Scenario::with_offsets(&[0, 45_000]);
     scenario.nodes[1].name = "quote\"back\\slash\nline".to_owned();

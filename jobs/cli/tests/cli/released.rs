@@ -10,7 +10,7 @@ use crate::{
     support::{User, source_root},
 };
 
-fn user_with_repo_of(version: &str) -> User {
+pub fn user_with_repo_of(version: &str) -> User {
     let user = User::new();
     let fixture = source_root().join("jobs/cli/tests/released").join(version);
     stdout_of(Command::new("cp").arg("-rT").arg(fixture).arg(user.path("")));
@@ -46,6 +46,9 @@ fn a_plan_that_0_1_0_paused_goes_on_from_its_journal() {
 fn a_rotation_that_0_1_0_paused_keeps_every_field_of_its_record() {
     let written: Value =
         serde_json::from_str(include_str!("../released/0.1.0/rotation-record.json")).unwrap();
-    let record = serde_json::from_value::<keelwatch_kubeadm::Record>(written.clone()).unwrap();
+    let record = serde_json::from_value::<
+        keelwatch_rotation_driver::Record<keelwatch_kubeadm::root_ca::RootCa>,
+    >(written.clone())
+    .unwrap();
     assert_eq!(json!(record), written);
 }

@@ -190,7 +190,7 @@ fn a_changed_plan_or_a_damaged_journal_runs_nothing_unasked() {
     assert_eq!(log(&user), "a, b, two");
 
     user.commit(&user.stored_runs(REPO, "main")[0], "{");
-    user.run(&format!("{RUN} --run-id demo-1")).exits(2).says("cannot go on from the journal");
+    user.run(&format!("{RUN} --run-id demo-1")).exits(2).says("cannot continue from the journal");
     user.write("full/file", "");
     user.run(&format!("{RUN} --results full")).exits(2);
     assert_eq!(log(&user), "");

@@ -92,7 +92,7 @@ async fn answer(mut stream: TcpStream, shared: Arc<AgentState>) -> io::Result<Op
     stream.write_all(&wire::encode_identity(name, greeting.nonce, &config.key)).await?;
     match greeting.purpose {
         FOR_PROBE if has_key => exchange_payloads(&mut stream, greeting).await.map(|()| None),
-        FOR_ORDERS if has_key && config.take_orders_over_network => {
+        FOR_ORDERS if has_key && config.accept_tasks_over_network => {
             let challenge = key::random::<16>();
             let mut proof = Proof::default();
             stream.write_all(&challenge).await?;

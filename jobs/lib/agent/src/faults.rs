@@ -21,7 +21,7 @@ const RELAY_TIME: Duration = Duration::from_secs(30);
 pub struct Faults {
     /// All traffic from these senders is dropped. A sender is identified by its position among the hosts,
     /// sorted by name.
-    pub deaf_to: Vec<u32>,
+    pub drop_from: Vec<u32>,
     /// A larger write towards the agent is dropped, with everything that follows it.
     pub max_bytes_in: Option<usize>,
     /// The same limit, for writes from the agent.
@@ -52,7 +52,7 @@ impl Relay {
 
 impl Faults {
     fn drops(&self, mark: Mark) -> bool {
-        self.deaf_to.contains(&(mark as u32))
+        self.drop_from.contains(&(mark as u32))
     }
 }
 

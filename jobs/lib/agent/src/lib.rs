@@ -43,7 +43,7 @@ pub struct AgentConfig {
     pub name: String,
     pub key: Key,
     /// Whether a coordinator that has the key may send tasks to the agent's port.
-    pub take_orders_over_network: bool,
+    pub accept_tasks_over_network: bool,
     /// The folder with `resolv.conf` and `hosts`.
     pub etc: PathBuf,
 }

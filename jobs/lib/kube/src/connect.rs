@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use async_recursion::async_recursion as boxed;
 use keelwatch_input::files::MAX_FILE_BYTES;
 use keelwatch_results::text;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
@@ -69,6 +70,7 @@ impl Cluster {
         Self::connect_through(Arc::new(OverTheNetwork), options).await
     }
 
+    #[boxed(?Send)]
     pub async fn connect_through(
         connector: Arc<dyn Connector>,
         options: &ConnectOptions,
@@ -100,6 +102,7 @@ impl Cluster {
     }
 
     /// A separate client for the same server.
+    #[boxed(?Send)]
     pub(crate) async fn with_config(&self, config: Config) -> Result<Self, Error> {
         Self::new(Arc::clone(&self.connector), config, self.context.clone()).await
     }

@@ -32,7 +32,19 @@ impl Error {
         matches!(self, Self::Status { code, .. } if *code == wanted)
     }
 
-    /// As opposed to RBAC's, which means that we may not ask at all.
+    /// The API server understood the request and would not carry it out, as when an admission webhook denies it.
+    /// This is false when keelwatch has no access, and when the API server is unreachable or overloaded.
+    pub fn is_rejection(&self) -> bool {
+        match self {
+            // Every authorizer's message has the form `User "name" cannot VERB resource`.
+            Self::Forbidden(message) => !message.contains("\" cannot "),
+            Self::Status { code: 400..500, .. } => !self.is_status(429),
+            Self::Status { message, .. } => message.contains("webhook"),
+            _ => false,
+        }
+    }
+
+    /// Admission will never allow this pod. A refusal by RBAC or by a full quota does not count.
     pub fn is_admission_refusal(&self) -> bool {
         match self {
             Self::Forbidden(message) => {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use async_recursion::async_recursion as boxed;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, de::IgnoredAny};
@@ -54,6 +55,7 @@ pub struct Condition {
 
 impl Cluster {
     /// Sorted by name.
+    #[boxed(?Send)]
     pub async fn nodes(&self, label_selector: Option<&str>) -> Result<Vec<Node>, Error> {
         let (mut nodes, _) =
             self.list::<Node>(&Collection::all::<core::Node>().with_labels(label_selector)).await?;
@@ -61,6 +63,7 @@ impl Cluster {
         Ok(nodes)
     }
 
+    #[boxed(?Send)]
     pub async fn node(&self, name: &str) -> Result<Option<Node>, Error> {
         self.get(&ObjectRef::cluster_scoped::<core::Node>(name)).await
     }

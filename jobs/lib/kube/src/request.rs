@@ -2,6 +2,7 @@
 
 use std::{sync::atomic::Ordering, time::Duration};
 
+use async_recursion::async_recursion as boxed;
 use http::{Method, Request, Response, header};
 use http_body_util::{BodyExt, Limited};
 use jiff::{SignedDuration, Timestamp};
@@ -93,6 +94,7 @@ impl Cluster {
     }
 
     /// The UID of kube-system, which lasts as long as the cluster does.
+    #[boxed(?Send)]
     pub async fn uid(&self) -> Result<Option<String>, Error> {
         let namespace = self.get::<Namespace>(&ObjectRef::cluster_scoped::<Namespace>("kube-system")).await?;
         Ok(namespace.and_then(|namespace| namespace.metadata.uid))
@@ -100,6 +102,7 @@ impl Cluster {
 
     /// Returns the `Date` header of one cheap request, which is never retried. Error responses have the
     /// header too.
+    #[boxed(?Send)]
     pub async fn date(&self) -> Result<Option<Timestamp>, Error> {
         with_deadline(async {
             let response = self.send(Method::GET, "/version", None).await?;
@@ -220,6 +223,7 @@ impl Cluster {
             .map_err(|error| Error::Malformed(error.to_string()))
     }
 
+    #[boxed(?Send)]
     async fn request_bytes(&self, method: Method, url: &str, body: Option<&Value>) -> Result<Vec<u8>, Error> {
         let method = &method;
         let attempt = || async move { read_body(self.open(method.clone(), url, body).await?).await };

@@ -2,6 +2,7 @@
 
 use std::{future::poll_fn, sync::Arc, time::Duration};
 
+use async_recursion::async_recursion as boxed;
 use http::Uri;
 use hyper_util::client::{
     legacy::connect::{
@@ -34,6 +35,7 @@ pub struct ServedCertificate {
 impl Cluster {
     /// Fails if anything other than the dates is wrong, so that an untrusted certificate is not blamed on a
     /// clock.
+    #[boxed(?Send)]
     pub async fn served_certificate(&self) -> Result<ServedCertificate, Error> {
         let (chain, name) = with_deadline(self.handshake()).await?;
         let dates = common_validity(&parsed(&chain)?);
@@ -52,6 +54,7 @@ impl Cluster {
     }
 
     /// Reads the chain on a new connection, whether it is trusted or not.
+    #[boxed(?Send)]
     pub async fn served_chain(&self) -> Result<Vec<Certificate>, Error> {
         parsed(&with_deadline(self.handshake()).await?.0)
     }

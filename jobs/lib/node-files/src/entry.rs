@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub path: String,
-    pub part: Part,
+    pub part: EntryPart,
     pub certificates: Vec<Certificate>,
     pub key: Option<KeyId>,
     /// Why some or all of it could not be read.
@@ -16,7 +16,7 @@ pub struct Entry {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub enum Part {
+pub enum EntryPart {
     #[default]
     Whole,
     /// The CAs of the kubeconfig's cluster of this name.

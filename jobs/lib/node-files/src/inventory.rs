@@ -3,7 +3,7 @@
 use keelwatch_x509::Certificate;
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, Kubeconfig, Part, Root, StaticPod, paths, tls};
+use crate::{Entry, EntryPart, Kubeconfig, Root, StaticPod, paths, tls};
 
 pub const KUBELET_PORT: u16 = 10250;
 
@@ -53,7 +53,7 @@ impl Inventory {
     }
 
     pub fn file(&self, path: &str) -> Option<&Entry> {
-        self.entries.iter().find(|entry| entry.path == path && entry.part == Part::Whole)
+        self.entries.iter().find(|entry| entry.path == path && entry.part == EntryPart::Whole)
     }
 }
 

@@ -6,7 +6,7 @@ use keelwatch_results::text;
 use keelwatch_x509::{Bundle, Certificate, PrivateKey};
 use serde_json::Value;
 
-use crate::{Entry, Part};
+use crate::{Entry, EntryPart};
 
 const AUTHORITY: &str = "certificate-authority";
 const CERTIFICATE: &str = "client-certificate";
@@ -44,8 +44,9 @@ impl Kubeconfig {
             Some(Entry { part, stored_in, ..entry })
         };
         let clusters =
-            self.named("cluster").map(|(name, it)| entry(Part::Cluster(name.to_owned()), it, AUTHORITY));
-        let users = self.named("user").map(|(name, it)| entry(Part::User(name.to_owned()), it, CERTIFICATE));
+            self.named("cluster").map(|(name, it)| entry(EntryPart::Cluster(name.to_owned()), it, AUTHORITY));
+        let users =
+            self.named("user").map(|(name, it)| entry(EntryPart::User(name.to_owned()), it, CERTIFICATE));
         clusters.chain(users).flatten().collect()
     }
 

@@ -12,7 +12,7 @@ mod root;
 mod static_pod;
 pub mod tls;
 
-pub use entry::{Entry, Part};
+pub use entry::{Entry, EntryPart};
 pub use inventory::{Inventory, Served};
 pub use kubeconfig::Kubeconfig;
 pub use root::{Root, read_limited};

@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use async_recursion::async_recursion as boxed;
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use keelwatch_agent::{Key, Link};
 use keelwatch_kube::{Cluster, Error as ApiError, Node, NodeJobs, NodePod, PodState};
@@ -22,22 +23,23 @@ pub use services::{Backend, KubernetesService};
 pub use task::NodeTask;
 use tokio::time::{Instant, sleep, timeout};
 
-const CUT_OFF: &str = "its agent left early, as it does when its connection through the API server is cut";
+const CUT_OFF: &str =
+    "its agent exited early, which happens when its connection through the API server is lost";
 const BASE_START_TIME: Duration = Duration::from_secs(90);
 /// The Job controller and the scheduler each handle a few tens of pods a second.
 const START_TIME_PER_AGENT: Duration = Duration::from_millis(150);
-/// For the Job of a sweep that was killed to be deleted, once its time is up.
+/// This allows time for the Job of a killed sweep to be deleted after its deadline.
 const TURN_MARGIN: Duration = Duration::from_secs(40);
 const ATTACH_TIME: Duration = Duration::from_secs(10);
 const ATTACH_TRIES: usize = 2;
 const CREATES_AT_ONCE: usize = 16;
 const ATTACHES_AT_ONCE: usize = 200;
-const SILENT: &str = "its kubelet has stopped reporting, so it can start no pod";
+const SILENT: &str = "its kubelet has stopped reporting, so it cannot start a pod";
 
 #[derive(Debug, Clone)]
 pub struct AgentOptions {
     pub namespace: String,
-    /// For pods that need the host's network or files.
+    /// The namespace for pods that need the host's network or files.
     pub host_namespace: String,
     pub image: String,
     pub pull_policy: Option<String>,
@@ -45,7 +47,7 @@ pub struct AgentOptions {
     pub port: u16,
     pub labels: BTreeMap<String, String>,
     pub priority_class: Option<String>,
-    /// By default it grows with the number of agents.
+    /// The default grows with the number of agents.
     pub start_timeout: Option<Duration>,
 }
 
@@ -54,20 +56,20 @@ pub struct AgentOptions {
 pub struct Error {
     action: &'static str,
     namespace: String,
-    cause: ApiError,
+    pub cause: ApiError,
 }
 
-/// An agent that is wanted.
+/// The place where an agent should run.
 #[derive(Clone, Copy)]
 pub struct AgentPlacement<'a> {
     pub node: &'a Node,
     pub network: Network,
-    /// Whether the Service of `Fleet::expose` sends to it.
+    /// Whether the agent is a backend of the Service that `Fleet::expose` creates.
     pub in_service: bool,
 }
 
 pub enum Agent {
-    /// It answers its peers. If `link` is an error, it cannot be given orders.
+    /// The agent answers its peers. If `link` is an error, keelwatch cannot send it tasks.
     Running {
         addresses: Vec<SocketAddr>,
         link: Result<Link, String>,
@@ -87,7 +89,8 @@ pub struct Fleet {
     secret: String,
     /// References to the Jobs whose pods started on the pod network.
     owners: RefCell<Vec<Value>>,
-    /// The agent whose Job is named after the port. To have made that Job is to have the port on every host.
+    /// The agent whose Job is named after the port. That Job is a lock: the run that created it owns the port
+    /// on every host.
     port_holder: Cell<Option<usize>>,
 }
 
@@ -108,7 +111,9 @@ impl Fleet {
         }
     }
 
-    /// One agent for each place, in order. They stay for at most `working_time` after the start deadline.
+    /// Starts one agent for each placement, and returns them in order. They run for at most `working_time`
+    /// after the start deadline.
+    #[boxed(?Send)]
     pub async fn launch(
         &self,
         placements: &[AgentPlacement<'_>],
@@ -143,7 +148,8 @@ impl Fleet {
         Ok(stream::iter(reaching).buffered(ATTACHES_AT_ONCE).collect().await)
     }
 
-    /// For each of the first `count` places, why its agent no longer runs.
+    /// Returns why each of the first `count` agents has stopped, if it has.
+    #[boxed(?Send)]
     pub async fn ended(&self, count: usize) -> Result<Vec<Option<String>>, Error> {
         let mut pods = self.pods().await?;
         let reason = |index| match pods.remove(&self.job_name(index)) {
@@ -158,6 +164,7 @@ impl Fleet {
         Ok((0..count).map(reason).collect())
     }
 
+    #[boxed(?Send)]
     pub async fn remove(&self) -> Result<(), Error> {
         let removals = self
             .in_use()
@@ -165,7 +172,7 @@ impl Fleet {
         join_all(removals).await.into_iter().collect()
     }
 
-    /// Another sweep is given as long as this one could take.
+    /// Waits for another sweep for as long as this sweep could take.
     async fn wait_for_the_port(
         &self,
         placements: &[AgentPlacement<'_>],
@@ -183,13 +190,14 @@ impl Fleet {
             match self.create(index, &placements[index], lifetime).await {
                 Err(error) if error.cause.is_status(409) && Instant::now() < give_up => {
                     if !std::mem::replace(&mut has_waited, true) {
-                        progress(&format!("Waiting for another sweep to leave port {}", self.options.port));
+                        progress(&format!("Waiting for another sweep to release port {}", self.options.port));
                     }
                     sleep(Duration::from_secs(2)).await;
                 }
                 Err(error) if error.cause.is_status(409) => {
                     return Err(Error {
-                        action: "have a turn at the agents' port (--agent-port picks another)",
+                        action: "get the agents' port from another sweep (choose a different one with \
+                             --agent-port)",
                         ..error
                     });
                 }
@@ -216,7 +224,7 @@ impl Fleet {
         Ok(pods)
     }
 
-    /// The Job's owner reference, or the state in which its agent will stay.
+    /// Returns the Job's owner reference or, if no Job is created, the agent's final state.
     async fn create(
         &self,
         index: usize,
@@ -254,7 +262,7 @@ impl Fleet {
             let mut seen = self.pods().await?;
             let mut refusals = HashMap::new();
             if seen.len() < known.iter().filter(|state| state.is_none()).count() {
-                // Without Events the reason is vaguer and the wait longer, and that is all.
+                // If Events cannot be read, the only effects are a vaguer reason and a longer wait.
                 for jobs in self.in_use() {
                     refusals.extend(jobs.refusals().await.unwrap_or_default());
                 }
@@ -297,7 +305,7 @@ impl Fleet {
             };
             sleep(Duration::from_millis(500)).await;
         }
-        Err(format!("its agent could not be attached to through the kubelet: {problem}"))
+        Err(format!("keelwatch could not attach to its agent through the kubelet: {problem}"))
     }
 
     fn start_time(&self, pods: usize) -> Duration {
@@ -316,7 +324,7 @@ fn cannot(action: &'static str, jobs: &NodeJobs) -> impl FnOnce(ApiError) -> Err
     move |cause| Error { action, namespace: jobs.namespace().to_owned(), cause }
 }
 
-/// What an agent calls itself.
+/// Returns the name that an agent reports to its peers.
 pub fn agent_name(node: &str, network: Network) -> String {
     format!("{node}/{}", network.as_str())
 }

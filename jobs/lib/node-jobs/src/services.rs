@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use async_recursion::async_recursion as boxed;
 use k8s_openapi::api::{
     core::v1::{ConfigMap, Service},
     discovery::v1::EndpointSlice,
@@ -45,6 +46,7 @@ impl KubernetesService {
 
 impl Fleet {
     /// Makes a Service in front of the agents, owned by their Jobs, and returns its addresses.
+    #[boxed(?Send)]
     pub async fn expose(&self) -> Result<Vec<SocketAddr>, Error> {
         let name = format!("keelwatch-agents-{}", self.run);
         let owners = Vec::from_iter(self.owners.borrow().iter().take(OWNERS).cloned());
@@ -69,6 +71,7 @@ impl Fleet {
         Ok(addresses(created))
     }
 
+    #[boxed(?Send)]
     pub async fn kubernetes_service(&self) -> Result<KubernetesService, String> {
         let root_ca = ObjectRef::namespaced::<ConfigMap>(&self.options.namespace, "kube-root-ca.crt");
         let kubernetes = ObjectRef::namespaced::<Service>("default", "kubernetes");
@@ -88,6 +91,7 @@ impl Fleet {
     }
 
     /// Returns a Service's ready backends, or `None` if they cannot be read or there is no such Service.
+    #[boxed(?Send)]
     pub async fn backends(&self, namespace: &str, service: &str) -> Option<Vec<Backend>> {
         let selector = format!("kubernetes.io/service-name={service}");
         let slices = Collection::namespaced::<EndpointSlice>(namespace).with_labels(selector.as_str());

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use async_recursion::async_recursion as boxed;
 use futures::{StreamExt, TryStreamExt, stream};
 use keelwatch_kube::{Node, NodeJob, NodePod, PodState};
 use serde_json::{Value, json};
@@ -39,6 +40,7 @@ type TaskAnswer = Result<String, String>;
 
 impl Fleet {
     /// Returns each node's answer, or the reason why there is none. A fleet can run only one task.
+    #[boxed(?Send)]
     pub async fn run_task(&self, nodes: &[&Node], task: &NodeTask<'_>) -> Result<Vec<TaskAnswer>, Error> {
         let start_time = self.start_time(nodes.len());
         let start_by = Instant::now() + start_time;

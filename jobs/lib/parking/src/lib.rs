@@ -49,7 +49,7 @@ impl Parking {
 
     /// Whether to park a run after this failure. A run that Git will always refuse would block every run
     /// parked after it.
-    pub fn helps_with(failure: &StoreError) -> bool {
+    pub fn should_park(failure: &StoreError) -> bool {
         !matches!(failure, StoreError::OtherCluster { .. } | StoreError::TooLarge)
     }
 

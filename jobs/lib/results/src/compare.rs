@@ -8,7 +8,7 @@ use crate::{Baseline, Finding, Key, Name, Run, Severity, Sighting};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum ChangeKind {
     New,
     Worse,
     Better,
@@ -21,7 +21,7 @@ pub enum Kind {
 #[derive(Debug, Serialize)]
 pub struct Change {
     pub cluster: Name,
-    pub change: Kind,
+    pub change: ChangeKind,
     /// Its severity on the earlier side.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub was: Option<Severity>,
@@ -37,7 +37,7 @@ pub enum Side {
     Accepted(Baseline),
 }
 
-impl Kind {
+impl ChangeKind {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::New => "new",
@@ -79,10 +79,10 @@ pub fn changes(cluster: &Name, before: &Side, after: &Side) -> Vec<Change> {
     for (key, (finding, _)) in after.findings() {
         let was = earlier.remove(&key).map(|(finding, _)| finding.severity);
         let kind = match was {
-            None => Kind::New,
-            Some(was) if was < finding.severity => Kind::Worse,
-            Some(was) if was > finding.severity => Kind::Better,
-            Some(_) => Kind::Unchanged,
+            None => ChangeKind::New,
+            Some(was) if was < finding.severity => ChangeKind::Worse,
+            Some(was) if was > finding.severity => ChangeKind::Better,
+            Some(_) => ChangeKind::Unchanged,
         };
         changes.push(change(kind, was, finding));
     }
@@ -99,7 +99,7 @@ pub fn changes(cluster: &Name, before: &Side, after: &Side) -> Vec<Change> {
                 None if run.job.as_str() != key.job() => false,
                 None => sighting.rules_out(&key.subject, found_by.map_or(&run.scope, |run| &run.scope)),
             });
-        let kind = if is_resolved { Kind::Resolved } else { Kind::Unmeasured };
+        let kind = if is_resolved { ChangeKind::Resolved } else { ChangeKind::Unmeasured };
         changes.push(change(kind, Some(finding.severity), finding.clone()));
     }
     changes.sort_by_key(|change| (change.change, Reverse(change.finding.severity)));

@@ -1,4 +1,6 @@
-//! The `data` of a root CA rotation. It is history: a rotation reads nothing back from it.
+//! The `data` of a rotation. It is history: a rotation reads nothing back from it.
+
+use std::fmt;
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -12,16 +14,24 @@ pub const JOB: &str = "rotation";
 /// The name of a rotation's ConfigMap, Secret and Lease, in whichever namespace it runs.
 pub const ROTATION_RECORD: &str = "keelwatch-rotation";
 
-words!(Stage {
-    Start = "start",
-    NewCa = "new-ca",
-    HostsTrustBothCas = "hosts-trust-both-cas",
-    PodsTrustBothCas = "pods-trust-both-cas",
-    HostsUpdateCerts = "hosts-update-certs",
-    HostsTrustNewCa = "hosts-trust-new-ca",
-    PodsTrustNewCa = "pods-trust-new-ca",
-    Complete = "complete"
-});
+/// Where a rotation stands, by StarlingX's names. A phase names a stage that changes hosts or restarts pods.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub enum RotationState {
+    #[default]
+    None,
+    Planned,
+    Started,
+    NewCaGenerated,
+    NewCaUploaded,
+    Updating(String),
+    Updated(String),
+    Failed(String),
+    Completed,
+    Aborted,
+    /// A later version of keelwatch wrote it.
+    Other(String),
+}
 
 words!(HostRole { ControlPlane = "control-plane", Worker = "worker" });
 
@@ -30,19 +40,29 @@ words!(HostRole { ControlPlane = "control-plane", Worker = "worker" });
 pub struct RotationData {
     pub id: Option<String>,
     /// By StarlingX's names, such as `updated-pods-trust-both-cas`; or `none`, or `planned`.
-    pub state: String,
+    #[schemars(with = "String")]
+    pub state: RotationState,
     /// The last stage that has finished.
-    pub done: Option<Stage>,
+    pub done: Option<String>,
     pub rollback: bool,
     pub from_id: Option<String>,
     pub to_id: Option<String>,
     pub from_sha256: Option<String>,
     pub to_sha256: Option<String>,
+    /// The old credential, described for people.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to_name: Option<String>,
     pub hosts: Vec<HostStatus>,
+    /// In the order of the stages.
     pub steps: Vec<StepTiming>,
     /// The PEM that clients outside the cluster should trust now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bundle: Option<String>,
+    /// The rotation has reached the point where those clients must be given the bundle.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub bundle_is_due: bool,
     /// What people must know or do at this point.
     pub advice: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -58,7 +78,8 @@ pub struct HostStatus {
     pub name: String,
     pub role: HostRole,
     /// `None` until its first step.
-    pub state: Option<String>,
+    #[schemars(with = "Option<String>")]
+    pub state: Option<RotationState>,
     /// Of the first CA in its `ca.crt`, when it was last read.
     pub effective_id: Option<String>,
     pub target_id: Option<String>,
@@ -67,7 +88,7 @@ pub struct HostStatus {
 /// The latest try of a stage, or of one host's part in it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StepTiming {
-    pub stage: Stage,
+    pub stage: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
     pub started: Timestamp,
@@ -80,7 +101,7 @@ pub struct StepTiming {
 /// What a rotation is expected to do.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Forecast {
-    pub stages: Vec<Stage>,
+    pub stages: Vec<String>,
     pub hosts: Vec<HostForecast>,
     pub workloads: Vec<WorkloadForecast>,
     pub estimate_seconds: u64,
@@ -104,42 +125,78 @@ pub struct WorkloadForecast {
     pub one_replica: bool,
 }
 
-impl Stage {
-    pub const ALL: [Self; 8] = [
-        Self::Start,
-        Self::NewCa,
-        Self::HostsTrustBothCas,
-        Self::PodsTrustBothCas,
-        Self::HostsUpdateCerts,
-        Self::HostsTrustNewCa,
-        Self::PodsTrustNewCa,
-        Self::Complete,
-    ];
-
-    pub fn is_of_hosts(self) -> bool {
-        matches!(self, Self::HostsTrustBothCas | Self::HostsUpdateCerts | Self::HostsTrustNewCa)
-    }
-
-    pub fn is_of_pods(self) -> bool {
-        matches!(self, Self::PodsTrustBothCas | Self::PodsTrustNewCa)
-    }
-
-    pub fn previous(self) -> Option<Self> {
-        Self::ALL.into_iter().rfind(|stage| *stage < self)
+impl fmt::Display for RotationState {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::None => f.write_str("none"),
+            Self::Planned => f.write_str("planned"),
+            Self::Started => f.write_str("update-started"),
+            Self::NewCaGenerated => f.write_str("update-new-rootca-cert-generated"),
+            Self::NewCaUploaded => f.write_str("update-new-rootca-cert-uploaded"),
+            Self::Updating(phase) => write!(f, "updating-{phase}"),
+            Self::Updated(phase) => write!(f, "updated-{phase}"),
+            Self::Failed(phase) => write!(f, "updating-{phase}-failed"),
+            Self::Completed => f.write_str("update-completed"),
+            Self::Aborted => f.write_str("update-aborted"),
+            Self::Other(text) => f.write_str(text),
+        }
     }
 }
 
-impl std::fmt::Display for Stage {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(self.as_str())
+impl From<RotationState> for String {
+    fn from(state: RotationState) -> Self {
+        state.to_string()
     }
 }
 
-impl std::str::FromStr for Stage {
-    type Err = String;
+impl From<String> for RotationState {
+    fn from(text: String) -> Self {
+        if let Some(phase) = text.strip_prefix("updating-") {
+            return match phase.strip_suffix("-failed") {
+                Some(phase) => Self::Failed(phase.to_owned()),
+                None => Self::Updating(phase.to_owned()),
+            };
+        }
+        if let Some(phase) = text.strip_prefix("updated-") {
+            return Self::Updated(phase.to_owned());
+        }
+        let plain = [
+            Self::None,
+            Self::Planned,
+            Self::Started,
+            Self::NewCaGenerated,
+            Self::NewCaUploaded,
+            Self::Completed,
+            Self::Aborted,
+        ];
+        plain.into_iter().find(|state| state.to_string() == text).unwrap_or(Self::Other(text))
+    }
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let known = Self::ALL.into_iter().find(|stage| stage.as_str() == text);
-        known.ok_or_else(|| format!("the stages are {}", Self::ALL.map(Self::as_str).join(", ")))
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::{RotationState::*, *};
+
+    #[test]
+    fn states_are_written_and_read_as_the_released_strings() {
+        let phase = || "host-update-certs".to_owned();
+        for (state, text) in [
+            (None, "none"),
+            (Planned, "planned"),
+            (Started, "update-started"),
+            (NewCaGenerated, "update-new-rootca-cert-generated"),
+            (NewCaUploaded, "update-new-rootca-cert-uploaded"),
+            (Updating(phase()), "updating-host-update-certs"),
+            (Updated(phase()), "updated-host-update-certs"),
+            (Failed(phase()), "updating-host-update-certs-failed"),
+            (Completed, "update-completed"),
+            (Aborted, "update-aborted"),
+            (Other("from-the-future".to_owned()), "from-the-future"),
+        ] {
+            assert_eq!(json!(state), json!(text));
+            assert_eq!(RotationState::from(text.to_owned()), state);
+        }
     }
 }

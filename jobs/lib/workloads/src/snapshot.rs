@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use async_recursion::async_recursion as boxed;
 use jiff::Timestamp;
 use k8s_openapi::{
     api::{
@@ -82,6 +83,7 @@ pub struct Published {
 
 impl WorkloadSnapshot {
     /// Reads one namespace, or all namespaces.
+    #[boxed(?Send)]
     pub async fn read(cluster: &Cluster, namespace: Option<&str>) -> Result<Self, Error> {
         let (deployments, daemon_sets, stateful_sets, budgets, published) = tokio::try_join!(
             list(cluster, Collection::within::<Deployment>(namespace), deployment),
@@ -129,6 +131,7 @@ impl Workload {
 }
 
 /// The `kube-root-ca.crt` of one namespace, or of all, by namespace.
+#[boxed(?Send)]
 pub async fn published(
     cluster: &Cluster,
     namespace: Option<&str>,

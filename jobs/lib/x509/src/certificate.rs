@@ -21,11 +21,11 @@ pub struct Facts {
     pub sha256: String,
     pub subject: Subject,
     pub issuer: Subject,
-    /// In decimal.
+    /// The serial number, in decimal.
     pub serial: String,
     pub not_before: Timestamp,
     pub not_after: Timestamp,
-    /// As OpenSSL writes them: `DNS:name`, `IP:address`.
+    /// The subject alternative names, as OpenSSL writes them: `DNS:name`, `IP:address`.
     pub sans: Vec<String>,
     pub key_type: KeyType,
     pub key_id: KeyId,
@@ -69,29 +69,36 @@ impl Certificate {
         Ok(Self(Arc::new(facts)))
     }
 
+    /// Such as "CN=kubernetes (3aac7f2d, expires 2029-06-13)".
+    pub fn name_and_expiry(&self) -> String {
+        format!("{} ({}, expires {})", self.subject, &self.sha256[..8], self.not_after.strftime("%Y-%m-%d"))
+    }
+
     pub fn to_pem(&self) -> String {
         pem::encode("CERTIFICATE", &self.der)
     }
 
-    /// StarlingX's form. Two CAs can share one, so it is for people, and `sha256` is for comparing.
+    /// Returns the ID in StarlingX's format. Two CAs can have the same ID, so use it only for display, and
+    /// compare `sha256`.
     pub fn id(&self) -> String {
         format!("{}-{}", self.issuer.starlingx_hash(), self.serial)
     }
 
-    /// Its name, with enough of its fingerprint to tell it from another of that name.
+    /// Returns the name, with enough of the fingerprint to distinguish certificates that have the same name.
     pub fn label(&self) -> String {
         let name = Some(self.subject.to_string()).filter(|name| !name.is_empty());
         format!("{} ({})", name.or(self.sans.first().cloned()).unwrap_or_default(), &self.sha256[..8])
     }
 
-    /// By signature. Where its algorithm cannot be checked, as with MD5, by name and key identifier.
+    /// Checks the signature. If its algorithm cannot be checked, as with MD5, compares the name and key
+    /// identifier.
     pub fn is_issued_by(&self, ca: &Self) -> bool {
         let identifiers = self.authority_key_identifier.as_ref().zip(ca.subject_key_identifier.as_ref());
         self.issuer == ca.subject
             && self.is_signed_by(ca).unwrap_or_else(|| identifiers.is_none_or(|(ours, its)| ours == its))
     }
 
-    /// `None` if its algorithm cannot be checked.
+    /// Returns `None` if the algorithm cannot be checked.
     pub fn is_signed_by(&self, ca: &Self) -> Option<bool> {
         let own = self.parsed();
         let signed = own.tbs_certificate.as_ref();
@@ -106,7 +113,8 @@ impl Certificate {
         (self.not_before..=self.not_after).contains(&time)
     }
 
-    /// When cert-manager renews it. `planned` may be from the status of another certificate, and then the default stands.
+    /// Returns when cert-manager renews the certificate. If `planned` belongs to another certificate's
+    /// status, the default is used.
     pub fn cert_manager_renewal(&self, planned: Option<Timestamp>) -> Timestamp {
         let default = self.not_before + self.not_after.duration_since(self.not_before) / 3 * 2;
         planned.filter(|time| self.is_valid_at(*time)).unwrap_or(default)

@@ -1,4 +1,4 @@
-//! Keeps the rotation's own way in working: in this process, and in `--kubeconfig-out`.
+//! Keeps the runner's own access to the cluster working: in this process, and in `--kubeconfig-out`.
 
 use std::{
     fs::{self, File},
@@ -9,41 +9,42 @@ use std::{
 use jiff::Timestamp;
 use keelwatch_kube::Cluster;
 use keelwatch_node_files::{Entry, Kubeconfig};
+use keelwatch_rotation_driver::{Error, cannot};
 use keelwatch_x509::{Bundle, Certificate, PrivateKey, Request, issue::Authority};
-
-use crate::Error;
 
 #[derive(Clone)]
 pub struct Access {
     cluster: Cluster,
     trusted: Bundle,
     certificate: Option<Certificate>,
-    /// Once there is a new certificate.
+    /// It is set once there is a new certificate.
     key: Option<PrivateKey>,
-    out: Option<Out>,
+    out: Option<KubeconfigOut>,
 }
 
 #[derive(Clone)]
-struct Out {
+struct KubeconfigOut {
     path: PathBuf,
     context: Option<String>,
 }
 
 impl Access {
-    /// `old` are the CAs that are to be dropped. Nothing is written yet.
-    pub fn open(cluster: &Cluster, out: Option<&Path>, old: &Bundle) -> Result<Self, Error> {
+    pub fn new(cluster: &Cluster, out: Option<&Path>) -> Self {
         let certificate = cluster
             .expose_client_certificate()
             .and_then(|client| Entry::of("", client.certificate).with_key(client.key).leaf().cloned());
-        let out = out.map(|path| Out {
+        let out = out.map(|path| KubeconfigOut {
             path: fs::canonicalize(path).unwrap_or(path.to_owned()),
             context: cluster.context().map(str::to_owned),
         });
-        let access =
-            Self { cluster: cluster.clone(), trusted: cluster.trusted(), certificate, key: None, out };
-        match &access.out {
-            Some(out) => drop(out.document(cluster).map_err(Error::Refused)?),
-            None if access.is_from(old) => {
+        Self { cluster: cluster.clone(), trusted: cluster.trusted(), certificate, key: None, out }
+    }
+
+    /// Refuses if the user would have no working kubeconfig once the `old` CAs are dropped.
+    pub fn require_access_without(&self, old: &Bundle) -> Result<(), Error> {
+        match &self.out {
+            Some(out) => drop(out.document(&self.cluster).map_err(Error::Refused)?),
+            None if self.is_from(old) => {
                 return Err(Error::Refused(
                     "your client certificate is from the CA that is to be dropped: give --kubeconfig-out FILE, which will always \
                      hold a kubeconfig that works. It may be the one that you are using"
@@ -52,7 +53,7 @@ impl Access {
             }
             None => {}
         }
-        Ok(access)
+        Ok(())
     }
 
     /// A kubeconfig that trusts none of `cas` goes through a proxy, which the rotation does not touch.
@@ -65,13 +66,14 @@ impl Access {
         Self { trusted: self.trusted.without(old), ..self.clone() }.take_effect().await
     }
 
-    /// Only once every API server trusts `ca`.
+    /// Call it only once every API server trusts `ca`.
     pub async fn reissue(&self, ca: &Authority, old: &Bundle, now: Timestamp) -> Result<Self, Error> {
         let Some(current) = self.certificate.as_ref().filter(|_| self.is_from(old)) else {
             return Ok(self.clone());
         };
-        let key = PrivateKey::generate(current.key_type)?;
-        let certificate = ca.reissue_on_request(current, &Request::new(&current.subject, &key)?, now)?;
+        let key = PrivateKey::generate(current.key_type).map_err(Error::Failed)?;
+        let request = Request::new(&current.subject, &key).map_err(Error::Failed)?;
+        let certificate = ca.reissue_on_request(current, &request, now).map_err(Error::Failed)?;
         Self { certificate: Some(certificate), key: Some(key), ..self.clone() }.take_effect().await
     }
 
@@ -82,7 +84,10 @@ impl Access {
     /// The file is written only once a new connection has shown that its content works.
     async fn take_effect(self) -> Result<Self, Error> {
         let client = self.certificate.as_ref().zip(self.key.as_ref());
-        self.cluster.change_access(&self.trusted, client).await?;
+        self.cluster
+            .change_access(&self.trusted, client)
+            .await
+            .map_err(cannot("connect with the updated CAs and client certificate"))?;
         if let Some(out) = &self.out {
             let (mut kubeconfig, [cluster, user]) = out.document(&self.cluster).map_err(Error::Refused)?;
             if !self.trusted.is_empty() {
@@ -91,14 +96,14 @@ impl Access {
             if let Some((certificate, key)) = client {
                 kubeconfig.set_client(&user, certificate, key);
             }
-            out.write(&kubeconfig.expose_yaml()?)
+            out.write(&kubeconfig.expose_yaml().map_err(Error::Failed)?)
                 .map_err(|error| Error::Refused(format!("cannot write {}: {error}", out.path.display())))?;
         }
         Ok(self)
     }
 }
 
-impl Out {
+impl KubeconfigOut {
     /// The file as it is now, so that its other contexts are kept; with the names of our cluster and user in it.
     fn document(&self, cluster: &Cluster) -> Result<(Kubeconfig, [String; 2]), String> {
         let own =

@@ -33,7 +33,7 @@ pub type StepId = (usize, usize);
 pub type Tried = Result<Option<Vec<Value>>, String>;
 
 #[derive(Debug, PartialEq)]
-pub enum Order {
+pub enum SchedulerCommand {
     /// The runner must call `finished`, at the latest soon after this deadline.
     Start(StepId, Timestamp),
     /// The try keeps its slot until it is `finished`.
@@ -51,7 +51,7 @@ pub struct Scheduler<'p, A> {
     /// The holders of the slots, each with its own deadline.
     running: BTreeMap<StepId, Timestamp>,
     timers: BTreeSet<(Timestamp, Timer)>,
-    orders: Vec<Order>,
+    commands: Vec<SchedulerCommand>,
     successes: u64,
     has_failed: bool,
     /// Grows whenever there is something new for the journal.
@@ -100,14 +100,14 @@ impl<'p, A> Scheduler<'p, A> {
             queue: VecDeque::new(),
             running: BTreeMap::new(),
             timers: BTreeSet::new(),
-            orders: Vec::new(),
+            commands: Vec::new(),
             has_failed: false,
             revision: 0,
         }
     }
 
     /// Call this after each call to `finished` or `listed`, and at `next_wake`.
-    pub fn orders(&mut self, now: Timestamp) -> Vec<Order> {
+    pub fn commands(&mut self, now: Timestamp) -> Vec<SchedulerCommand> {
         while let Some((_, timer)) = self.timers.first().copied().filter(|(due, _)| *due <= now) {
             self.timers.pop_first();
             self.fire(timer, now);
@@ -120,7 +120,7 @@ impl<'p, A> Scheduler<'p, A> {
         {
             self.start(step, now);
         }
-        std::mem::take(&mut self.orders)
+        std::mem::take(&mut self.commands)
     }
 
     /// Returns `None` once nothing more can happen.
@@ -197,11 +197,11 @@ impl<'p, A> Scheduler<'p, A> {
     fn fire(&mut self, timer: Timer, now: Timestamp) {
         match timer {
             Timer::NextTry(id) => self.queue.push_back(id),
-            Timer::TryDeadline(id) => self.orders.push(Order::Cancel(id)),
+            Timer::TryDeadline(id) => self.commands.push(SchedulerCommand::Cancel(id)),
             Timer::StageDeadline(at) => {
                 let message = self.overdue(at);
                 let running = self.running_in(at);
-                self.orders.extend(running.into_iter().map(Order::Cancel));
+                self.commands.extend(running.into_iter().map(SchedulerCommand::Cancel));
                 for step in self.stages[at].steps.iter_mut().filter(|step| step.state == StepState::Waiting) {
                     step.state = StepState::Failed;
                     step.finished = Some(now);
@@ -230,7 +230,7 @@ impl<'p, A> Scheduler<'p, A> {
         match &stage.items {
             Items::None => self.fill(at, vec![None]),
             Items::List(items) => self.fill(at, items.iter().cloned().map(Some).collect()),
-            Items::Nodes(selector) => self.orders.push(Order::ListNodes(at, selector.clone())),
+            Items::Nodes(selector) => self.commands.push(SchedulerCommand::ListNodes(at, selector.clone())),
             Items::OutputOf(name) => {
                 let source = self.plan.source_of(at).and_then(|source| self.stages[source].steps.first());
                 self.listed(
@@ -294,7 +294,7 @@ impl<'p, A> Scheduler<'p, A> {
         self.timers
             .extend((Some(deadline) < progress.deadline).then_some((deadline, Timer::TryDeadline(id))));
         self.running.insert(id, deadline);
-        self.orders.push(Order::Start(id, deadline));
+        self.commands.push(SchedulerCommand::Start(id, deadline));
     }
 
     /// No more steps of the stage start. Tries that are already running may finish.

@@ -58,9 +58,9 @@ fn simulate<'p>(
     let mut started = Vec::new();
     let mut ends = BTreeMap::<StepId, (Timestamp, bool)>::new();
     for _ in 0..cut.min(1_000_000) {
-        for order in scheduler.orders(now) {
+        for order in scheduler.commands(now) {
             match order {
-                Order::Start(id, _) => {
+                SchedulerCommand::Start(id, _) => {
                     check_start(&scheduler, id);
                     let (Action::Run(behaviour) | Action::Until(behaviour, _)) = plan.stages[id.0].action
                     else {
@@ -79,8 +79,8 @@ fn simulate<'p>(
                     assert!(ends.len() <= plan.parallelism.get());
                     started.push(id);
                 }
-                Order::Cancel(id) => *ends.get_mut(&id).unwrap() = (now, false),
-                Order::ListNodes(..) => panic!(),
+                SchedulerCommand::Cancel(id) => *ends.get_mut(&id).unwrap() = (now, false),
+                SchedulerCommand::ListNodes(..) => panic!(),
             }
         }
         let Some(wake) = scheduler.next_wake() else { break };

@@ -1,6 +1,6 @@
 //! Decides what each file is for: by its name in kubeadm's layout, or otherwise by its content.
 
-use keelwatch_node_files::{Entry, Kubeconfig, Part, paths};
+use keelwatch_node_files::{Entry, EntryPart, Kubeconfig, paths};
 use keelwatch_x509::{Bundle, Certificate};
 
 use crate::observation::{
@@ -21,7 +21,7 @@ impl KubeadmLayout<'_> {
             entries.iter().any(|entry| self.within_pki(&entry.path) == Some("apiserver.crt"));
         let is_listed = |named: &String| {
             entries.iter().any(|other| {
-                other.part == Part::Whole && paths::file_name(&other.path) == paths::file_name(named)
+                other.part == EntryPart::Whole && paths::file_name(&other.path) == paths::file_name(named)
             })
         };
         // kubelet.conf refers to the kubelet's certificate file, which is checked only once, as a file.
@@ -55,12 +55,12 @@ impl KubeadmLayout<'_> {
         let in_kubeconfig =
             self.ca_group(CaKind::Cluster).filter(|_| Kubeconfig::KUBEADM_FILES.contains(&name));
         match (&entry.part, self.within_pki(&entry.path).and_then(purpose)) {
-            (Part::Cluster(cluster), _) => CertSource::new(
+            (EntryPart::Cluster(cluster), _) => CertSource::new(
                 CertLocation { rank: Rank::Copy, ..place.at(format!("cluster {cluster}")) },
                 Role::Trust,
                 in_kubeconfig,
             ),
-            (Part::User(user), _) => {
+            (EntryPart::User(user), _) => {
                 CertSource::new(place.at(format!("user {user}")), Role::Identity, in_kubeconfig)
             }
             (_, Some((Role::Issuer, ca_kind))) => CertSource::new(

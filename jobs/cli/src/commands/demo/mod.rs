@@ -44,9 +44,9 @@ pub fn settings(given: &Settings) -> Settings {
 fn faults(number: u32) -> Faults {
     // Senders are counted from 0.
     match number {
-        3 => Faults { deaf_to: (0..HOSTS).collect(), ..Default::default() },
+        3 => Faults { drop_from: (0..HOSTS).collect(), ..Default::default() },
         5 => Faults { max_bytes_in: Some(1372), ..Default::default() },
-        7 => Faults { deaf_to: vec![1], ..Default::default() },
+        7 => Faults { drop_from: vec![1], ..Default::default() },
         _ => Faults::default(),
     }
 }
@@ -77,7 +77,7 @@ pub async fn run(settings: &Settings, storage: &Storage) -> Result<Gate> {
     for outcome in certs.into_iter().chain(mesh) {
         batch.add(Name::resembling("demo"), None, outcome);
     }
-    batch.keep(output::print_runs, &mut shutdown).await?;
+    batch.print_and_store(output::print_runs, &mut shutdown).await?;
 
     let site = Path::new(FOLDER).join("report");
     shutdown.interrupt(report::write(&site, Default::default(), settings, storage)).await?;
@@ -94,7 +94,7 @@ fn start_host(number: u32, key: &Key) -> Result<(Peer, Agent, Relay)> {
     let mut agent = Agent::new(AgentConfig {
         name: name.clone(),
         key: key.clone(),
-        take_orders_over_network: true,
+        accept_tasks_over_network: true,
         etc: "/etc".into(),
     });
     let address = agent.listen(([127, 0, 0, 1], 0).into())?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Error, Result, anyhow, bail};
 use clap::Args;
 use keelwatch_input::files::read_document;
 use keelwatch_input::{ObjectName, Span};
-use keelwatch_mesh::anchor::{self, Homes, Present};
+use keelwatch_mesh::anchor::{self, AnchorNamespaces, ExistingAnchor};
 use keelwatch_results::{text, to_reviewable_json};
 
 use crate::{
@@ -46,17 +46,17 @@ pub async fn run(args: &InitArgs, settings: &Settings) -> Result<Gate> {
     let restored = restored.transpose()?;
     let linkerd =
         args.linkerd_namespace.as_ref().map_or(settings.shared().linkerd_namespace, ObjectName::to_string);
-    let secrets_home = args.anchor_namespace.as_ref().map_or(linkerd.clone(), ObjectName::to_string);
+    let anchor_namespace = args.anchor_namespace.as_ref().map_or(linkerd.clone(), ObjectName::to_string);
     let cluster = settings.connect().await?;
-    let homes = Homes { linkerd: &linkerd, anchor: &secrets_home };
+    let namespaces = AnchorNamespaces { linkerd: &linkerd, anchor: &anchor_namespace };
 
-    let present = Present::read(&cluster, &homes).await.map_err(Error::msg)?;
+    let existing = ExistingAnchor::read(&cluster, &namespaces).await.map_err(Error::msg)?;
     let anchor = restored
-        .or(present.anchor.clone())
+        .or(existing.anchor.clone())
         .map_or_else(|| anchor::generate(args.lifetime.0), Ok)
         .map_err(Error::msg)?;
-    if let Some(objection) = present.objection_to(&anchor) {
-        bail!(objection);
+    if let Some(conflict) = existing.conflict_with(&anchor) {
+        bail!(conflict);
     }
     // First, so that no mesh comes to depend on a key that was to be backed up and was not.
     if let Some(path) = &args.backup {
@@ -65,7 +65,7 @@ pub async fn run(args: &InitArgs, settings: &Settings) -> Result<Gate> {
         let new_file = File::options().write(true).create_new(true).mode(0o600).open(path);
         new_file.and_then(write).with_context(|| format!("cannot write the backup {}", path.display()))?;
     }
-    let made = present.complete_with(&anchor, &cluster, &homes).await.map_err(Error::msg)?;
+    let made = existing.create_missing(&anchor, &cluster, &namespaces).await.map_err(Error::msg)?;
 
     let own = anchor.certificate();
     let done = if made.is_empty() {

@@ -14,11 +14,11 @@ use crate::{
 
 #[derive(Args)]
 pub struct RestartArgs {
-    /// Whose workloads to restart [default: that of -n; with --stale, all]
+    /// The namespaces whose workloads to restart [default: that of -n; with --stale, all]
     #[arg(value_name = "NAMESPACE")]
     namespaces: Vec<ObjectName>,
 
-    /// Only those whose pods differ from what is meant, or hold an old trust anchor
+    /// Only workloads whose pods have outdated mesh settings or an old trust anchor
     #[arg(long)]
     stale: bool,
 

@@ -7,8 +7,9 @@ use clap::{Args, Subcommand, builder::PossibleValuesParser, builder::TypedValueP
 use jiff::civil::Date;
 use keelwatch_input::files::read_document;
 use keelwatch_input::{ObjectName, Span};
-use keelwatch_kubeadm::{Exclusions, NewCa, Pace, Request, Window};
-use keelwatch_results::{Name, rotation::Stage};
+use keelwatch_kubeadm::root_ca::{Exclusions, NewCa, RootCa, RootCaOptions, RootCaStage};
+use keelwatch_results::Name;
+use keelwatch_rotation_driver::{Kind, Request, Window};
 use keelwatch_x509::Subject;
 
 use crate::settings::AgentSettings;
@@ -18,23 +19,23 @@ pub enum RotateCommand {
     /// Show what a rotation would change, and change nothing
     Plan {
         /// The last stage to plan
-        #[arg(long, value_name = "STAGE", value_parser = stages(), default_value = "complete")]
-        until: Stage,
+        #[arg(long, value_name = "STAGE", value_parser = stage_parser::<RootCa>(), default_value = "complete")]
+        until: RootCaStage,
 
         #[command(flatten)]
         pace: PaceArgs,
     },
-    /// Start a rotation, or go on with it
+    /// Start a rotation, or continue it
     Run {
         /// The rotation's name
         #[arg(long, value_name = "NAME")]
         id: Name,
 
         /// Stop after this stage. Up to the default, no client outside the cluster is affected
-        #[arg(long, value_name = "STAGE", value_parser = stages(), default_value = "pods-trust-both-cas")]
-        until: Stage,
+        #[arg(long, value_name = "STAGE", value_parser = stage_parser::<RootCa>(), default_value = "pods-trust-both-cas")]
+        until: RootCaStage,
 
-        /// Start although the health checks fail
+        /// Start even if the health checks fail
         #[arg(long)]
         force: bool,
 
@@ -46,26 +47,26 @@ pub enum RotateCommand {
     },
     /// Show where the rotation stands
     Status,
-    /// Go back to the old CA, by the same stages
+    /// Go back to the old CA, through the same stages
     Rollback {
         /// The rotation's name, as a check
         #[arg(long, value_name = "NAME")]
         id: Option<Name>,
 
         /// Stop after this stage
-        #[arg(long, value_name = "STAGE", value_parser = stages(), default_value = "complete")]
-        until: Stage,
+        #[arg(long, value_name = "STAGE", value_parser = stage_parser::<RootCa>(), default_value = "complete")]
+        until: RootCaStage,
 
         #[command(flatten)]
         run_args: Box<RunArgs>,
     },
-    /// Stop after the step that is at work, with the cluster working and both keys kept
+    /// Stop after the running step, with the cluster working and both keys kept
     Abort {
         /// The rotation's name, as a check
         #[arg(long, value_name = "NAME")]
         id: Option<Name>,
 
-        /// Accepted for scripts' sake: an abort never asks
+        /// Accepted for scripts; an abort never asks
         #[arg(short, long, hide = true)]
         yes: bool,
     },
@@ -75,11 +76,11 @@ pub enum RotateCommand {
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// Do not show the plan and ask
+    /// Do not ask for confirmation
     #[arg(short, long)]
     pub yes: bool,
 
-    /// Keep a working kubeconfig here, with mode 0600. It may be the one in use
+    /// Keep this kubeconfig working. It may be the one in use
     #[arg(long, value_name = "FILE")]
     pub kubeconfig_out: Option<PathBuf>,
 
@@ -123,7 +124,7 @@ pub struct PaceArgs {
 
 #[derive(Args, Default)]
 pub struct NewCaArgs {
-    /// Its last day [default: as long a life as the old CA's]
+    /// The new CA's last day [default: the old CA's lifetime]
     #[arg(long, value_name = "YYYY-MM-DD")]
     expiry_date: Option<Date>,
 
@@ -135,50 +136,74 @@ pub struct NewCaArgs {
     #[arg(long, value_name = "FILE", conflicts_with_all = ["expiry_date", "subject", "ca_secret"])]
     ca_file: Option<PathBuf>,
 
-    /// The same from tls.crt and tls.key of a Secret in the rotation's namespace
+    /// Use the CA in this TLS Secret in the rotation's namespace
     #[arg(long, value_name = "NAME", conflicts_with_all = ["expiry_date", "subject"])]
     ca_secret: Option<ObjectName>,
 }
 
-fn stages() -> impl TypedValueParser<Value = Stage> {
-    PossibleValuesParser::new(Stage::ALL.map(Stage::as_str)).try_map(|name| name.parse::<Stage>())
+fn stage_parser<K: Kind<StageName: Send + Sync>>() -> impl TypedValueParser<Value = K::StageName> {
+    let names = || K::STAGES.iter().map(|stage| stage.name);
+    let by_name =
+        move |text: String| names().find(|name| name.to_string() == text).ok_or("there is no such stage");
+    PossibleValuesParser::new(names().map(|name| name.to_string())).try_map(by_name)
+}
+
+impl RotateCommand {
+    pub fn run_args(&self) -> Option<&RunArgs> {
+        match self {
+            Self::Run { run_args, .. } | Self::Rollback { run_args, .. } => Some(run_args),
+            _ => None,
+        }
+    }
 }
 
 impl RunArgs {
-    pub fn request(&self, id: Option<&Name>, until: Stage, new_ca: &NewCaArgs) -> Result<Request> {
+    pub fn request(&self, id: Option<&Name>, until: RootCaStage) -> Request<RootCa> {
+        Request {
+            id: id.cloned(),
+            only_host: self.host.as_ref().map(ObjectName::to_string),
+            window: self.window.clone(),
+            ..self.pace.request(until)
+        }
+    }
+
+    pub fn options(&self, new_ca: &NewCaArgs, force: bool) -> Result<RootCaOptions> {
         let new_ca = match (&new_ca.ca_file, &new_ca.ca_secret) {
             (Some(file), _) => NewCa::File(file.display().to_string(), read_document(file)?),
             (_, Some(secret)) => NewCa::Secret(secret.to_string()),
             _ => NewCa::Generate { expiry: new_ca.expiry_date, subject: new_ca.subject.clone() },
         };
-        Ok(Request {
-            id: id.cloned(),
-            rollback: false,
-            until,
-            only_host: self.host.as_ref().map(ObjectName::to_string),
-            force: false,
-            window: self.window.clone(),
+        Ok(RootCaOptions {
+            force,
             new_ca,
             kubeconfig_out: self.kubeconfig_out.clone(),
-            pace: self.pace.pace(),
+            workload_timeout: self.pace.workload_timeout.0,
+            exclusions: self.pace.exclusions(),
         })
     }
 }
 
 impl PaceArgs {
-    pub fn pace(&self) -> Pace {
-        let namespace =
+    pub fn request(&self, until: RootCaStage) -> Request<RootCa> {
+        Request {
+            id: None,
+            rollback: false,
+            until,
+            only_host: None,
+            window: None,
+            parallel_workers: self.max_parallel,
+            parallel_workloads: self.max_parallel_workloads,
+        }
+    }
+
+    pub fn exclusions(&self) -> Exclusions {
+        let own_namespace =
             std::fs::read_to_string("/var/run/secrets/kubernetes.io/serviceaccount/namespace").ok();
-        Pace {
-            workers: self.max_parallel,
-            workloads: self.max_parallel_workloads,
-            workload_timeout: self.workload_timeout.0,
-            exclusions: Exclusions {
-                namespaces: self.exclude_namespace.iter().map(ObjectName::to_string).collect(),
-                labels: self.exclude_label.clone(),
-                own_pod: namespace
-                    .map(|namespace| (namespace, gethostname::gethostname().to_string_lossy().into_owned())),
-            },
+        Exclusions {
+            namespaces: self.exclude_namespace.iter().map(ObjectName::to_string).collect(),
+            labels: self.exclude_label.clone(),
+            own_pod: own_namespace
+                .map(|namespace| (namespace, gethostname::gethostname().to_string_lossy().into_owned())),
         }
     }
 }

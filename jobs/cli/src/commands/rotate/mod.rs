@@ -1,7 +1,6 @@
 //! `keelwatch rotate`: connect, confirm, run, print.
 
 mod args;
-mod history;
 
 use std::{
     io::{self, IsTerminal},
@@ -11,12 +10,16 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 pub use args::RotateCommand;
-use jiff::Timestamp;
+use keelwatch_audit::{Context as AuditContext, SharedSettings};
 use keelwatch_kube::{Cluster, ConnectOptions, Error as ApiError};
-use keelwatch_kubeadm::{Decision, Error, Ledger, Observer, Request, Tools};
-use keelwatch_results::{Outcome, rotation::Stage};
+use keelwatch_kubeadm::{
+    HostJobs,
+    root_ca::{self, Exclusions, RootCa, RootCaActions, RootCaOptions},
+};
+use keelwatch_report::terminal;
+use keelwatch_results::{Outcome, Run};
+use keelwatch_rotation_driver::{Decision, Driver, Ending, History, Request, RotationStore};
 
-use self::{args::RunArgs, history::History};
 use crate::{
     gate::Gate,
     logging, output, reading,
@@ -25,23 +28,13 @@ use crate::{
     storage::Storage,
 };
 
-/// After a signal, for the last commit.
+/// After a signal, the last commit gets this long.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
 
-struct Session<'a> {
+struct RotateContext<'a> {
     settings: &'a Settings,
-    cluster: Cluster,
-    ledger: Ledger,
-    history: History<'a>,
-}
-
-impl RotateCommand {
-    pub fn run_args(&self) -> Option<&RunArgs> {
-        match self {
-            Self::Run { run_args, .. } | Self::Rollback { run_args, .. } => Some(run_args),
-            _ => None,
-        }
-    }
+    storage: &'a Storage,
+    driver: Driver,
 }
 
 pub fn restore() -> Result<String> {
@@ -50,25 +43,30 @@ pub fn restore() -> Result<String> {
 
 pub async fn run(command: &RotateCommand, settings: &Settings, storage: &Storage) -> Result<Gate> {
     let mut shutdown = Shutdown::listen()?;
-    let spare = command.run_args().and_then(|run_args| run_args.kubeconfig_out.as_deref());
-    let session = shutdown.interrupt(Session::open(settings, storage, spare)).await?;
+    let spare_kubeconfig = command.run_args().and_then(|args| args.kubeconfig_out.as_deref());
+    let context = shutdown.interrupt(RotateContext::open(settings, storage, spare_kubeconfig)).await?;
     let gate = match command {
-        RotateCommand::Plan { until, pace } => shutdown.interrupt(session.plan(*until, &pace.pace())).await,
+        RotateCommand::Plan { until, pace } => {
+            shutdown.interrupt(context.plan(&pace.request(*until), &pace.exclusions())).await
+        }
         RotateCommand::Run { id, until, force, run_args, new_ca } => {
-            let request = Request { force: *force, ..run_args.request(Some(id), *until, new_ca)? };
-            session.go(&request, run_args.yes, &mut shutdown).await
+            let request = run_args.request(Some(id), *until);
+            context.rotate(&request, run_args.options(new_ca, *force)?, run_args.yes, &mut shutdown).await
         }
         RotateCommand::Rollback { id, until, run_args } => {
-            let request =
-                Request { rollback: true, ..run_args.request(id.as_ref(), *until, &Default::default())? };
-            session.go(&request, run_args.yes, &mut shutdown).await
+            let request = Request { rollback: true, ..run_args.request(id.as_ref(), *until) };
+            context
+                .rotate(&request, run_args.options(&Default::default(), false)?, run_args.yes, &mut shutdown)
+                .await
         }
         RotateCommand::Abort { id, .. } => {
-            shutdown.interrupt(session.abort(id.as_ref().map(|id| id.as_str()))).await
+            shutdown.interrupt(context.abort(id.as_ref().map(|id| id.as_str()))).await
         }
-        RotateCommand::Status | RotateCommand::Restore => shutdown.interrupt(session.status()).await,
+        RotateCommand::Status | RotateCommand::Restore => shutdown.interrupt(context.status()).await,
     };
-    let saved = shutdown.drain(DRAIN_TIME, session.history.save()).await;
+    let saved = shutdown
+        .drain(DRAIN_TIME, context.driver.history.save(&async |runs| context.commit(runs).await))
+        .await;
     let gate = gate?;
     saved.with_context(|| {
         format!("the rotation is as shown, but its history was not stored in {}", storage.location())
@@ -76,115 +74,116 @@ pub async fn run(command: &RotateCommand, settings: &Settings, storage: &Storage
     Ok(gate)
 }
 
-impl<'a> Session<'a> {
-    async fn open(settings: &'a Settings, storage: &'a Storage, spare: Option<&Path>) -> Result<Self> {
-        let (cluster, cluster_uid) = connect(settings, spare).await?;
-        let in_a_pod = cluster.context().is_none().then(|| cluster.namespace().to_owned());
-        let namespace = settings.namespace.as_ref().map(|name| name.to_string()).or(in_a_pod);
-        let history = History {
-            storage: Some(storage).filter(|_| settings.no_store != Some(true)),
-            cluster: settings.cluster_name(&cluster)?,
-            cluster_uid,
-            unsaved: Default::default(),
+impl<'a> RotateContext<'a> {
+    async fn open(
+        settings: &'a Settings,
+        storage: &'a Storage,
+        spare_kubeconfig: Option<&Path>,
+    ) -> Result<Self> {
+        let (cluster, cluster_uid) = connect(settings, spare_kubeconfig).await?;
+        let pods_namespace = cluster.context().is_none().then(|| cluster.namespace().to_owned());
+        let namespace = settings.namespace.as_ref().map(|name| name.to_string()).or(pods_namespace);
+        let driver = Driver {
+            history: History::new(settings.cluster_name(&cluster)?, cluster_uid),
+            store: RotationStore::open(&cluster, namespace.as_deref()).await?,
+            runner: format!("{}-{:08x}", gethostname::gethostname().to_string_lossy(), fastrand::u32(..)),
+            show_progress: logging::live,
         };
-        Ok(Self { settings, ledger: Ledger::open(&cluster, namespace.as_deref()).await?, cluster, history })
+        Ok(Self { settings, storage, driver })
     }
 
-    async fn plan(&self, until: Stage, pace: &keelwatch_kubeadm::Pace) -> Result<Gate> {
-        let record = self.ledger.record().await?.filter(|record| !record.is_complete());
+    async fn plan(&self, request: &Request<RootCa>, exclusions: &Exclusions) -> Result<Gate> {
+        let record = self.driver.store.record().await?.filter(|record| !record.is_complete());
         self.print(
-            keelwatch_kubeadm::forecast(&self.ledger, record.as_ref(), until, pace).await?,
+            root_ca::forecast(self.cluster(), record.as_ref(), request, exclusions).await?,
             FailOn::Fail,
         )
     }
 
     async fn status(&self) -> Result<Gate> {
-        self.print(
-            keelwatch_kubeadm::outcome(self.ledger.record().await?.as_ref(), None, self.now().await),
-            FailOn::Never,
-        )
+        self.print(self.driver.status::<RootCa>().await?, FailOn::Never)
     }
 
     async fn abort(&self, id: Option<&str>) -> Result<Gate> {
-        let record = keelwatch_kubeadm::abort(&self.ledger, id, &holder()).await?;
-        let outcome = keelwatch_kubeadm::outcome(Some(&record), None, self.now().await);
-        self.history.changed(outcome.clone());
-        self.print(outcome, FailOn::Never)
+        self.print(self.driver.abort::<RootCa>(id).await?, FailOn::Never)
     }
 
-    async fn go(&self, request: &Request, is_confirmed: bool, shutdown: &mut Shutdown) -> Result<Gate> {
-        let settings = self.settings;
-        let tools = Tools {
-            agents: settings.agent_options(&self.cluster).context("cannot rotate")?,
-            clock: Box::new(settings.clock.for_preflight()),
-            certs: Box::new(settings.certs.for_preflight()),
-            context: keelwatch_audit::Context {
-                shared: keelwatch_audit::SharedSettings {
-                    node_selector: None,
-                    at: None,
-                    ..settings.shared()
-                },
-                progress: |_| {},
-            },
-        };
+    async fn rotate(
+        &self,
+        request: &Request<RootCa>,
+        options: RootCaOptions,
+        is_confirmed: bool,
+        shutdown: &mut Shutdown,
+    ) -> Result<Gate> {
+        let hosts = self.host_jobs()?;
         if !is_confirmed {
-            shutdown.interrupt(self.confirm(request)).await?;
+            shutdown.interrupt(self.confirm(request, &options.exclusions)).await?;
         }
-        let holder = holder();
+        let actions = RootCaActions::new(self.cluster(), hosts, options);
         let stop = async { shutdown.next().await.to_owned() };
-        let ended = tokio::select! {
-            ended = Box::pin(keelwatch_kubeadm::run(&self.ledger, request, &tools, &self.history, &holder, stop)) => ended?,
-            never = self.history.keep_saving() => never,
+        let commit = async |runs| self.commit(runs).await;
+        let end = tokio::select! {
+            end = Box::pin(self.driver.run(request, &actions, stop)) => end?,
+            never = self.driver.history.keep_saving(&commit) => never,
         };
         logging::end_progress();
-        if let Some(pause) = &ended.pause {
-            tracing::warn!("{pause}");
+        if let Ending::Paused(reason) = &end.ending {
+            tracing::warn!("{reason}");
         }
-        match ended.error {
-            Some(Error::Refused(cause)) => bail!(cause),
-            error => self.print(ended.outcome, FailOn::Never).map(|_| Gate::closed_if(error.is_some())),
-        }
+        self.print(end.outcome, FailOn::Never)?;
+        Ok(Gate::closed_if(end.ending == Ending::Failed))
     }
 
-    /// On stderr, since stdout carries the result alone.
-    async fn confirm(&self, request: &Request) -> Result<()> {
-        let mut record = self.ledger.record().await?;
-        match keelwatch_kubeadm::decide(record.as_ref(), request).map_err(anyhow::Error::msg)? {
-            Decision::Nothing(_) => return Ok(()),
-            Decision::Begin => record = None,
-            Decision::TurnBack => record.iter_mut().for_each(keelwatch_kubeadm::Record::turn_back),
-            Decision::Resume => {}
+    /// The preflight's audits use the user's limits, but always cover every node, as of today.
+    fn host_jobs(&self) -> Result<HostJobs> {
+        let settings = self.settings;
+        let shared = SharedSettings { node_selector: None, at: None, ..settings.shared() };
+        Ok(HostJobs {
+            cluster: self.cluster().clone(),
+            agents: settings.agent_options(self.cluster()).context("cannot rotate")?,
+            audits: vec![Box::new(settings.clock.for_preflight()), Box::new(settings.certs.for_preflight())],
+            audit_context: AuditContext { shared, progress: |_| {} },
+        })
+    }
+
+    /// It asks on stderr, because stdout carries only the result.
+    async fn confirm(&self, request: &Request<RootCa>, exclusions: &Exclusions) -> Result<()> {
+        let (decision, record) = self.driver.preview(request).await?;
+        if matches!(decision, Decision::Nothing(_)) {
+            return Ok(());
         }
-        let forecast =
-            keelwatch_kubeadm::forecast(&self.ledger, record.as_ref(), request.until, &request.pace).await?;
+        let forecast = root_ca::forecast(self.cluster(), record.as_ref(), request, exclusions).await?;
         ensure!(
             io::stdin().is_terminal(),
             "there is no terminal to ask on: read `keelwatch rotate plan`, then give --yes"
         );
-        eprint!(
-            "{}\nChange {} up to {}? Type yes: ",
-            keelwatch_report::terminal::described(&self.history.as_run(forecast)),
-            self.cluster.address(),
-            request.until
-        );
+        let plan = terminal::described(&self.driver.history.as_run(forecast));
+        eprint!("{plan}\nChange {} up to {}? Type yes: ", self.cluster().address(), request.until);
         let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()).await?;
         ensure!(answer.transpose()?.is_some_and(|answer| answer.trim() == "yes"), "nothing was changed");
         Ok(())
     }
 
+    async fn commit(&self, runs: Vec<Run>) -> Result<()> {
+        if self.settings.no_store == Some(true) {
+            return Ok(());
+        }
+        self.storage.call(move |store| store.save(&runs)).await
+    }
+
     fn print(&self, outcome: Outcome, fail_on: FailOn) -> Result<Gate> {
-        let runs = [self.history.as_run(outcome)];
+        let runs = [self.driver.history.as_run(outcome)];
         let statuses = reading::statuses_of(&runs, Default::default(), self.settings);
         output::print_runs(&runs, &statuses, self.settings)?;
         Ok(Gate::after(&statuses, self.settings.fail_on.unwrap_or(fail_on)))
     }
 
-    async fn now(&self) -> Timestamp {
-        Timestamp::now() + self.cluster.clock_correction().await
+    fn cluster(&self) -> &Cluster {
+        self.driver.store.cluster()
     }
 }
 
-/// The same command must go on after the kubeconfig that it names has stopped working.
+/// The same command must still work after the kubeconfig that it names has stopped working.
 async fn connect(settings: &Settings, spare: Option<&Path>) -> Result<(Cluster, Option<String>)> {
     let mut cluster = settings.connect().await?;
     let mut uid = cluster.uid().await;
@@ -208,8 +207,4 @@ async fn connect(settings: &Settings, spare: Option<&Path>) -> Result<(Cluster, 
         }
         uid => uid.with_context(|| format!("cannot reach {}", cluster.address())).map(|uid| (cluster, uid)),
     }
-}
-
-fn holder() -> String {
-    format!("{}-{:08x}", gethostname::gethostname().to_string_lossy(), fastrand::u32(..))
 }

@@ -34,7 +34,7 @@ impl Lock {
             // A holder removes the file as it leaves, which may have been since we opened it.
             Ok(()) if file.metadata()?.nlink() > 0 => Ok(Self::File(path, file)),
             Ok(()) | Err(TryLockError::WouldBlock) => {
-                bail!("another runner on this machine is at work on the run {run}")
+                bail!("another runner on this machine is already running {run}")
             }
             Err(TryLockError::Error(error)) => {
                 Err(error).with_context(|| format!("cannot lock {}", path.display()))
@@ -48,7 +48,7 @@ impl Lock {
         let holder = format!("{}-{runner}", gethostname::gethostname().to_string_lossy());
         match Lease::take(cluster, &name, &holder).await {
             Err(held @ LeaseError::Held { .. }) => {
-                bail!("another runner is at work on the run {run}: {held}")
+                bail!("another runner is already running {run}: {held}")
             }
             taken => Ok(Self::Lease(Box::new(taken?))),
         }
@@ -62,7 +62,7 @@ impl Lock {
         }
     }
 
-    /// One that stays only makes the next runner wait.
+    /// A lock that is not released only makes the next runner wait.
     pub async fn release(self) {
         let released = match &self {
             Self::File(path, _held) => fs::remove_file(path).map_err(|error| error.to_string()),

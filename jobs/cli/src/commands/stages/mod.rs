@@ -20,7 +20,7 @@ use crate::settings::Settings;
 
 #[derive(Subcommand)]
 pub enum StagesCommand {
-    /// Run a plan, or go on with it from its journal
+    /// Run a plan, or continue it from its journal
     Run(RunArgs),
     /// Check a plan, and print its graph as Mermaid
     Graph { plan: PathBuf },
@@ -34,7 +34,7 @@ pub enum StagesCommand {
 pub struct RunArgs {
     plan: PathBuf,
 
-    /// The journal to keep and to go on from [default: the plan's last run if that is unfinished, or a new one]
+    /// The journal to write and to continue from [default: the plan's last run if that is unfinished, or a new one]
     #[arg(long, value_name = "NAME")]
     run_id: Option<Name>,
 
@@ -54,7 +54,7 @@ pub struct RunArgs {
     #[arg(long)]
     undo: bool,
 
-    /// Go on although the plan has changed since the run began; finished steps are still not repeated
+    /// Continue although the plan has changed since the run began; finished steps are still not repeated
     #[arg(long)]
     accept_changed_plan: bool,
 }

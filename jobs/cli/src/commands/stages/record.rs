@@ -63,7 +63,7 @@ pub async fn find(
     // To start afresh would repeat every step.
     if let Some(file) = skipped.first() {
         bail!(
-            "cannot go on from the journal {}: {}; restore it from Git's history, or use a new --run-id",
+            "cannot continue from the journal {}: {}; restore it from Git's history, or use a new --run-id",
             file.path,
             file.reason
         );
@@ -113,7 +113,7 @@ impl RunContext for Recorder<'_> {
         let cluster = self.cluster.ok_or("there is no cluster")?;
         let nodes =
             cluster.nodes(Some(selector)).await.map_err(|error| format!("cannot list nodes: {error}"))?;
-        // A slip in a selector must not pass for work that was done.
+        // A typo in a selector must not look like finished work.
         match nodes.is_empty() {
             true => Err(format!("no node matches the selector {selector:?}")),
             false => Ok(nodes.iter().map(|node| node.name().to_owned()).collect()),

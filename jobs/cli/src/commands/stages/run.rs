@@ -139,7 +139,7 @@ impl<'a> Invocation<'a> {
     async fn begin(&self, name: Name, blank: StagesData) -> Result<(Recorder<'_>, StagesData)> {
         let (read, earlier) = self.find(Some(&name)).await?.unzip();
         let mut journal = match earlier {
-            Some(earlier) => self.take_up(&name, earlier, blank)?,
+            Some(earlier) => self.resume(&name, earlier, blank)?,
             None if self.args.undo => bail!("there is no journal of the run {name} to undo"),
             None => blank,
         };
@@ -148,7 +148,7 @@ impl<'a> Invocation<'a> {
             if self.args.undo {
                 "Undoing"
             } else if read.is_some() {
-                "Going on with"
+                "Continuing"
             } else {
                 "Starting"
             }
@@ -172,7 +172,7 @@ impl<'a> Invocation<'a> {
         Ok((recorder, journal))
     }
 
-    fn take_up(&self, name: &Name, earlier: StagesData, blank: StagesData) -> Result<StagesData> {
+    fn resume(&self, name: &Name, earlier: StagesData, blank: StagesData) -> Result<StagesData> {
         ensure!(
             earlier.plan == blank.plan,
             "the run {name} is of the plan {}: choose another --run-id",
@@ -182,7 +182,7 @@ impl<'a> Invocation<'a> {
         ensure!(
             changes.is_empty() || self.args.accept_changed_plan,
             "the plan has changed since the run {name} began: {}. Use a new --run-id to start afresh, or \
-             --accept-changed-plan to go on without repeating finished steps",
+             --accept-changed-plan to continue without repeating finished steps",
             some_of(&changes)
         );
         let cut_off: Vec<_> = earlier
@@ -194,7 +194,7 @@ impl<'a> Invocation<'a> {
         if self.args.undo && (earlier.state == RunState::Running || !cut_off.is_empty()) {
             ensure!(
                 self.kubernetes().is_none(),
-                "the run {name} may still have Jobs at work: run it to a stop, and then undo it"
+                "the run {name} may still have running Jobs: run it until it stops, and then undo it"
             );
             tracing::warn!(
                 "The run was cut off, and steps that the journal does not have as finished are not undone: {}",
@@ -223,7 +223,7 @@ impl<'a> Invocation<'a> {
         );
         recorder.save(runs[0].clone()).await?;
         if let Some(reason) = stopped_by {
-            bail!("stopped by {reason}; the same command goes on with the run {}", recorder.run);
+            bail!("stopped by {reason}; the same command continues the run {}", recorder.run);
         }
         if let Some(jobs) = jobs {
             jobs.remove_jobs().await.context("cannot remove the run's Jobs")?;

@@ -52,12 +52,12 @@ fn a_push_that_is_refused_or_cut_changes_nothing_and_one_whose_answer_is_lost_la
 
         proxy.set(|request| is_a_push(request).then_some(Fault::CutRequest));
         trial.assert_failed(run(&gitea.token), "/ops/r");
-        assert!(proxy.mend() > 1);
+        assert!(proxy.stop_faults() > 1);
         assert_eq!(trial.user.git(&repo, "show-ref"), before);
 
         let mut faults = vec![Fault::Delay(Duration::from_secs(1)), Fault::LoseAnswer, Fault::CutRequest];
         proxy.set(move |request| faults.pop_if(|_| is_a_push(request)));
         trial.assert_landed(run(&gitea.token), &repo);
-        assert!(proxy.mend() >= 2);
+        assert!(proxy.stop_faults() >= 2);
     });
 }

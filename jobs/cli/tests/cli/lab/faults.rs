@@ -91,7 +91,7 @@ impl FaultyApi {
     fn under(&self, job: &str, fault: &str, rule: impl FnMut(&str) -> Option<Fault> + Send + 'static) -> Ran {
         self.proxy.set(rule);
         let ran = self.try_job(job, fault, |_| {});
-        assert!(self.proxy.mend() > 0, "{job} never met {fault}");
+        assert!(self.proxy.stop_faults() > 0, "{job} never met {fault}");
         ran
     }
 }
@@ -196,7 +196,7 @@ fn a_restart_or_a_signal_at_any_moment_gives_no_false_finding_and_leaves_nothing
             });
             // Agents end with their connections.
             assert!(
-                ran.code == Some(0) || job == NETWORK && ran.stdout.contains("API server is cut"),
+                ran.code == Some(0) || job == NETWORK && ran.stdout.contains("API server is lost"),
                 "{ran:?}"
             );
             assert_blames_nothing(&ran);

@@ -96,7 +96,7 @@ fn a_bad_pull_request_fails_its_fix_deploys_and_a_fault_opens_a_review() {
     println!("\n{}\n", opened["body"].as_str().unwrap());
     assert!(opened["body"].as_str().unwrap().contains("`link/cp1/w1` · `network.link`"));
     assert!(charts_drawn(gitea, &opened).iter().all(|charts| *charts >= 5));
-    user.write("message", "Mend the link\n\nKeelwatch-Override: This mends the link\n");
+    user.write("message", "Fix the link\n\nKeelwatch-Override: This fixes the link\n");
     for command in [
         "checkout --detach",
         &format!("pull {} main", team.repo),
@@ -105,7 +105,7 @@ fn a_bad_pull_request_fails_its_fix_deploys_and_a_fault_opens_a_review() {
     ] {
         user.git(FORK, command);
     }
-    team.merge("").ends(true, "A gate was overridden: This mends the link");
+    team.merge("").ends(true, "A gate was overridden: This fixes the link");
 
     println!("7. Two clean sweeps close the review.");
     drop(fault);

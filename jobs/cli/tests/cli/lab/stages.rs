@@ -75,7 +75,7 @@ fn a_killed_runner_is_followed_by_one_that_adopts_its_jobs_and_each_step_runs_on
     let (second_step, call) = witness.next_call();
     assert_eq!(second_step, "on w2");
     assert_eq!(node_of_step(&second_step), "w2");
-    user.run(RUN).exits(2).says("another runner is at work on the run r1: the Lease");
+    user.run(RUN).exits(2).says("another runner is already running r1: the Lease");
     signal(&first, "KILL");
     first.ran();
 

@@ -179,7 +179,7 @@ pub enum ErrorClass {
     Reset,
     /// By the sender's own firewall.
     Blocked,
-    /// It connected, and then nothing came.
+    /// It connected, but got no response.
     NoAnswer,
     WrongPeer,
     UploadStalled,

@@ -41,7 +41,8 @@ impl<'a> Backup<'a> {
         Ok(Some(Self { disk, journal }))
     }
 
-    /// That of a try of this step that was cut off; or a new one, which is not on disk until something is replaced.
+    /// Continues the backup of an interrupted try of this step, or starts a new one. A new one is not on disk until
+    /// something is replaced.
     pub fn continued(disk: &'a dyn Disk, name: &str) -> Result<Self, String> {
         if let Some(unfinished) =
             Self::last(disk)?.filter(|last| last.journal.name == name && !last.journal.finished)
@@ -83,7 +84,7 @@ impl<'a> Backup<'a> {
         if self.journal.replaced.is_empty() { Ok(()) } else { self.save() }
     }
 
-    /// Newest first, so it passes only through states that the step passed through. Gives the number undone.
+    /// Newest first, so it passes only through states that the step passed through. Returns the number undone.
     pub fn undo(&mut self) -> Result<usize, String> {
         let number = self.journal.replaced.len();
         while let Some((path, before)) = self.journal.replaced.pop() {
@@ -118,7 +119,7 @@ pub fn lock(root: &Root) -> Result<File, String> {
         File::open(folder)
     };
     let folder = open().map_err(|error| format!("cannot open {STATE_FOLDER}: {error}"))?;
-    folder.try_lock().map_err(|_| "another step is at work on this host")?;
+    folder.try_lock().map_err(|_| "another step is running on this host")?;
     Ok(folder)
 }
 

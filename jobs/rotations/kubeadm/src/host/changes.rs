@@ -1,25 +1,26 @@
-//! The writes that bring a host's files to a stage. It only reads, and gives none for a host that is there already.
+//! Works out the writes that bring a host's files to a stage. A host that is there already needs none.
 //!
 //! Their order matters: after any one of them the files work together, and the rest can be worked out again.
 
 use jiff::Timestamp;
 use keelwatch_node_files::{
-    Entry, Inventory, Kubeconfig, Part, Root, StaticPod,
+    Entry, EntryPart, Inventory, Kubeconfig, Root, StaticPod,
     paths::{self, CA_CERTIFICATE, CA_KEY, KUBELET_CLIENT, KUBELET_SERVER, SIGNER},
 };
-use keelwatch_results::rotation::Stage;
+
 use keelwatch_x509::{Bundle, Certificate, Material, PrivateKey, Request, issue::Authority};
 
 use super::{
-    Ask, Goal, SigningRequest,
+    Ask,
     disk::{self, Content, Ownership, Write},
 };
+use crate::protocol::{Goal, RootCaStage, SigningRequest};
 
 pub const SIGNING_FLAGS: [(&str, &str); 2] =
     [("cluster-signing-cert-file", CA_CERTIFICATE), ("cluster-signing-key-file", CA_KEY)];
 pub const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 
-pub enum Signer<'a> {
+pub(super) enum Signer<'a> {
     Here(Authority),
     Runner(Ask<'a>),
 }
@@ -32,15 +33,20 @@ struct Files<'a> {
     controller_manager: Option<StaticPod>,
 }
 
-pub fn towards(goal: &Goal, root: &Root, signer: &Signer, now: Timestamp) -> Result<Vec<Write>, String> {
+pub(super) fn writes_towards(
+    goal: &Goal,
+    root: &Root,
+    signer: &Signer,
+    now: Timestamp,
+) -> Result<Vec<Write>, String> {
     let files = Files::read(root)?;
-    if goal.stage != Stage::HostsTrustBothCas && !files.trusted.contains(&goal.target) {
+    if goal.stage != RootCaStage::HostsTrustBothCas && !files.trusted.contains(&goal.target) {
         return Err(format!("{CA_CERTIFICATE} does not hold {} yet", goal.target.label()));
     }
     match goal.stage {
-        Stage::HostsTrustBothCas => trust_both(&files, goal),
-        Stage::HostsUpdateCerts => update_certs(&files, goal, signer, now),
-        Stage::HostsTrustNewCa => trust_new(&files, goal, signer),
+        RootCaStage::HostsTrustBothCas => trust_both(&files, goal),
+        RootCaStage::HostsUpdateCerts => update_certs(&files, goal, signer, now),
+        RootCaStage::HostsTrustNewCa => trust_new(&files, goal, signer),
         other => Err(format!("{other} is not a stage of hosts")),
     }
 }
@@ -74,7 +80,7 @@ fn update_certs(files: &Files, goal: &Goal, signer: &Signer, now: Timestamp) -> 
             signer.reissue(old, &key, goal, now).map(|certificate| (certificate, key))
         };
         match &entry.part {
-            Part::User(user) => {
+            EntryPart::User(user) => {
                 // A kubeconfig with several users is written once for each, on top of the write before.
                 let earlier =
                     writes.iter().rfind(|write| write.path == entry.path).map(|write| &write.content);
@@ -143,7 +149,7 @@ fn trust_new(files: &Files, goal: &Goal, signer: &Signer) -> Result<Vec<Write>, 
     Ok(writes)
 }
 
-/// What only a rotation needs.
+/// Removes the files that only a rotation needs.
 pub fn leftovers(root: &Root) -> Result<Vec<Write>, String> {
     if StaticPod::read(root, CONTROLLER_MANAGER)?
         .is_some_and(|pod| pod.flags().any(|(_, value)| value == SIGNER))
@@ -164,7 +170,7 @@ pub fn authority_on_disk(root: &Root) -> Result<Authority, String> {
     let own = cas
         .iter()
         .find(|ca| ca.key_id == key.id)
-        .ok_or(format!("{CA_KEY} is not the key of {CA_CERTIFICATE}"))?;
+        .ok_or(format!("{CA_KEY} does not match {CA_CERTIFICATE}"))?;
     Authority::new(own.clone(), key)
 }
 
@@ -182,7 +188,7 @@ pub fn leaves_due<'a>(
     })
 }
 
-/// Of that node, or of any.
+/// With no `node`, any node's identity counts.
 pub fn is_node_identity(leaf: &Certificate, node: Option<&str>) -> bool {
     let names: Vec<_> = leaf.subject.values("CN").map(|name| name.strip_prefix("system:node:")).collect();
     leaf.subject.values("O").eq(["system:nodes"])
@@ -261,7 +267,8 @@ impl<'a> Files<'a> {
         for entries in self.inventory.entries.chunk_by(|a, b| a.path == b.path) {
             let mut changed = None;
             for entry in entries.iter().filter(|entry| entry.stored_in.as_deref() != Some(CA_CERTIFICATE)) {
-                let (Part::Cluster(name), cas) = (&entry.part, Bundle::from_iter(entry.certificates.clone()))
+                let (EntryPart::Cluster(name), cas) =
+                    (&entry.part, Bundle::from_iter(entry.certificates.clone()))
                 else {
                     continue;
                 };
@@ -280,7 +287,7 @@ impl<'a> Files<'a> {
         Ok(writes)
     }
 
-    /// As text, so that all else in the manifest stays as its owner wrote it.
+    /// It edits the text, so that the rest of the manifest stays as its owner wrote it.
     fn sign_with(&self, wanted: [&str; 2]) -> Result<Option<Write>, String> {
         let Some(pod) = &self.controller_manager else { return Ok(None) };
         let mut text = pod.text.clone();

@@ -1,7 +1,7 @@
 //! What a host tells the runner. All of it is observed, and none of it is secret.
 
 use keelwatch_node_files::{
-    Entry, Inventory, Kubeconfig, Part, Root, StaticPod,
+    Entry, EntryPart, Inventory, Kubeconfig, Root, StaticPod,
     paths::{self, CA_CERTIFICATE, CA_KEY, SIGNER},
 };
 use keelwatch_x509::{
@@ -11,7 +11,7 @@ use keelwatch_x509::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Host,
+    ThisHost,
     changes::{CONTROLLER_MANAGER, SIGNING_FLAGS, authority_on_disk},
     disk::{Content, content_of},
     health,
@@ -25,7 +25,7 @@ const KNOWN_USES: [(&str, &[&str]); 3] = [
 ];
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Facts {
+pub struct HostFacts {
     pub inventory: Inventory,
     /// The file that the controller manager's manifest has it sign with. `None` on a worker.
     pub signs_with: Option<String>,
@@ -37,13 +37,13 @@ pub struct Facts {
     pub key: Option<Sealed>,
 }
 
-impl Facts {
-    pub(super) fn gather(host: &Host, key_for: Option<&Address>) -> Result<Self, String> {
+impl HostFacts {
+    pub(super) fn gather(host: &ThisHost, key_for: Option<&Address>) -> Result<Self, String> {
         let mut facts = Self::of_files(&host.root)?;
         facts.inventory = Inventory::take(&host.root, &host.address);
         facts.health_problems = health::health_problems(host);
         if let Some(recipient) = key_for.filter(|_| facts.signs_with.is_some()) {
-            // After an aborted rotation there may be no ca.key for the moment, and the signer is what is at hand.
+            // After an aborted rotation there may be no ca.key for the moment, so the signer file is used instead.
             let signer = || {
                 keelwatch_x509::issue::Authority::read(
                     &host.root.read(SIGNER).map_err(|error| error.to_string())?,
@@ -80,7 +80,7 @@ impl Facts {
     }
 }
 
-/// Only of the files that the cluster's CA has a part in.
+/// It covers only the files that depend on the cluster's CA.
 pub fn unreadable(inventory: &Inventory) -> impl Iterator<Item = String> {
     let is_needed = |entry: &&Entry| {
         let name = paths::file_name(&entry.path);
@@ -115,7 +115,7 @@ fn layout(root: &Root, inventory: &Inventory, is_control_plane: bool) -> Result<
     let changed = inventory
         .entries
         .iter()
-        .filter(|entry| !matches!(entry.part, Part::User(_)))
+        .filter(|entry| !matches!(entry.part, EntryPart::User(_)))
         .map(|entry| entry.path.clone());
     for path in changed
         .chain([CA_KEY.to_owned(), StaticPod::path_of(CONTROLLER_MANAGER)])

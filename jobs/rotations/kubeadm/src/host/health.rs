@@ -13,12 +13,12 @@ use keelwatch_x509::{
 };
 use url::Url;
 
-use super::{Host, Machine, changes::CONTROLLER_MANAGER, processes::Processes};
+use super::{Machine, ThisHost, changes::CONTROLLER_MANAGER, processes::Processes};
 
 /// systemd waits 10 s to restart a kubelet, which then has to start the static pods.
 const SETTLE_TIME: Duration = Duration::from_secs(90);
 
-impl Machine for Host<'_> {
+impl Machine for ThisHost<'_> {
     fn settle(&self) -> Result<(), String> {
         let mut processes = Processes::of(&self.root);
         let give_up = Instant::now() + SETTLE_TIME;
@@ -35,14 +35,14 @@ impl Machine for Host<'_> {
     }
 }
 
-/// Each group is tried only if those before it are well, so that the first cause is what is told.
-pub fn health_problems(host: &Host) -> Vec<String> {
-    let checks: [fn(&Host) -> Vec<String>; 4] =
+/// Each group of checks runs only if the earlier ones pass, so that the first cause is the one reported.
+pub(super) fn health_problems(host: &ThisHost) -> Vec<String> {
+    let checks: [fn(&ThisHost) -> Vec<String>; 4] =
         [|host| Processes::of(&host.root).health_problems(), servers, kubeconfigs, api_server];
     checks.iter().map(|check| check(host)).find(|found| !found.is_empty()).unwrap_or_default()
 }
 
-fn servers(host: &Host) -> Vec<String> {
+fn servers(host: &ThisHost) -> Vec<String> {
     let inventory = Inventory::take(&host.root, &host.address);
     let health_problem =
         |Served { by, from, chain }: &Served| match (chain, inventory.file(from).and_then(Entry::leaf)) {
@@ -63,9 +63,9 @@ fn servers(host: &Host) -> Vec<String> {
     inventory.served.iter().filter_map(health_problem).chain(silent).collect()
 }
 
-fn kubeconfigs(host: &Host) -> Vec<String> {
+fn kubeconfigs(host: &ThisHost) -> Vec<String> {
     let check = |path: &str| {
-        let Access { server, trusted, client } = Access::read(host, path)?;
+        let KubeconfigAccess { server, trusted, client } = KubeconfigAccess::read(host, path)?;
         expect(200, tls::status_of((&server.0, server.1), "/api", &trusted, client.as_deref()))
     };
     let paths = ["kubelet.conf", "controller-manager.conf", "scheduler.conf"]
@@ -74,7 +74,7 @@ fn kubeconfigs(host: &Host) -> Vec<String> {
     there.filter_map(|path| check(path).err().map(|cause| format!("{path} does not work: {cause}"))).collect()
 }
 
-fn api_server(host: &Host) -> Vec<String> {
+fn api_server(host: &ThisHost) -> Vec<String> {
     let Ok(Some(pod)) = StaticPod::read(&host.root, "kube-apiserver") else { return Vec::new() };
     let (address, port) = pod.address(6443);
     let trusted = host
@@ -95,14 +95,15 @@ fn api_server(host: &Host) -> Vec<String> {
         if answer.as_ref().map(|code| *code != 401) != Ok(is_trusted)
             && ca.certificate().is_valid_at(Timestamp::now())
         {
-            let verb = if is_trusted { "does not take" } else { "still takes" };
+            let verb = if is_trusted { "does not accept" } else { "still accepts" };
             health_problems
                 .push(format!("the API server {verb} clients of {} ({answer:?})", ca.certificate().label()));
         }
     }
     // This is also the API server's first call with a new client certificate, which may fail once.
-    let admin =
-        Access::read(host, &format!("{}/admin.conf", paths::KUBERNETES)).ok().and_then(|admin| admin.client);
+    let admin = KubeconfigAccess::read(host, &format!("{}/admin.conf", paths::KUBERNETES))
+        .ok()
+        .and_then(|admin| admin.client);
     if let Some((admin, node)) = admin.zip(node_name(host)) {
         for path in ["/readyz".to_owned(), format!("/api/v1/nodes/{node}/proxy/healthz")] {
             health_problems.extend(
@@ -115,7 +116,7 @@ fn api_server(host: &Host) -> Vec<String> {
     health_problems
 }
 
-/// In no group, and gone in a minute.
+/// The certificate is in no group, and expires in a minute.
 fn probe_client(ca: &Authority) -> Result<String, String> {
     let key = PrivateKey::generate(KeyType::Ecdsa(256))?;
     let now = Timestamp::now();
@@ -128,8 +129,8 @@ fn probe_client(ca: &Authority) -> Result<String, String> {
     Ok(certificate.to_pem() + &key.expose_pem())
 }
 
-fn node_name(host: &Host) -> Option<String> {
-    let client = Access::read(host, &format!("{}/kubelet.conf", paths::KUBERNETES)).ok()?.client?;
+fn node_name(host: &ThisHost) -> Option<String> {
+    let client = KubeconfigAccess::read(host, &format!("{}/kubelet.conf", paths::KUBERNETES)).ok()?.client?;
     let entry = Entry::of("", Ok(client));
     entry.leaf()?.subject.values("CN").next()?.strip_prefix("system:node:").map(str::to_owned)
 }
@@ -138,14 +139,14 @@ fn expect(wanted: u16, status: Result<u16, String>) -> Result<(), String> {
     status.and_then(|code| if code == wanted { Ok(()) } else { Err(format!("the answer is {code}")) })
 }
 
-struct Access {
+struct KubeconfigAccess {
     server: (String, u16),
     trusted: Bundle,
     client: Option<Vec<u8>>,
 }
 
-impl Access {
-    fn read(host: &Host, path: &str) -> Result<Self, String> {
+impl KubeconfigAccess {
+    fn read(host: &ThisHost, path: &str) -> Result<Self, String> {
         let load = |path: &str| host.root.read(path).map_err(|error| format!("{path}: {error}"));
         let kubeconfig = Kubeconfig::read(&load(path)?)?;
         let [cluster, user] = kubeconfig.context(None).ok_or("it has no current context")?;

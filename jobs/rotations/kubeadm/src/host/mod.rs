@@ -6,17 +6,16 @@ mod disk;
 mod facts;
 mod health;
 mod processes;
-mod rescue;
+mod restore_program;
 #[cfg(test)]
 mod tests;
 
-pub use facts::Facts;
+pub use facts::HostFacts;
 use jiff::Timestamp;
 use keelwatch_node_files::Root;
 use keelwatch_node_jobs::{HOST_MOUNT, OnNode, SECRET_MOUNT};
-use keelwatch_results::rotation::Stage;
-use keelwatch_x509::{Bundle, Certificate, Request, issue::Authority, seal::Address};
-use serde::{Deserialize, Serialize};
+
+use keelwatch_x509::{Certificate, issue::Authority};
 
 pub(crate) use self::changes::{is_node_identity, leaves_due};
 use self::{
@@ -25,43 +24,12 @@ use self::{
     disk::{Disk, RealDisk},
     processes::Processes,
 };
+use crate::protocol::{Goal, Order, STATE_FOLDER, SigningRequest, key_name};
 
-/// Backups, and the program that restores them.
-pub const STATE_FOLDER: &str = "/var/lib/keelwatch";
+/// Sends a signing request to the runner. `None` says that there are no more.
+type Ask<'a> = &'a dyn Fn(Option<&SigningRequest>) -> Result<Option<Certificate>, String>;
 
-/// It travels in a Job's spec, so it is all public.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Order {
-    Survey {
-        /// Whom to give the CA's key to.
-        key_for: Option<Address>,
-    },
-    Reach(Goal),
-    CleanUp,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Goal {
-    pub rotation: String,
-    pub stage: Stage,
-    pub target: Certificate,
-    /// The CAs to trust until the switch.
-    pub both: Bundle,
-    /// Every CA that is to be dropped.
-    pub old: Bundle,
-}
-
-/// A worker's request. The certificate that it has shows which names it was granted.
-#[derive(Serialize, Deserialize)]
-pub struct SigningRequest {
-    pub current: Certificate,
-    pub request: Request,
-}
-
-/// Puts a petition to the runner; or with `None`, says that there are no more.
-pub type Ask<'a> = &'a dyn Fn(Option<&SigningRequest>) -> Result<Option<Certificate>, String>;
-
-pub struct Host<'a> {
+struct ThisHost<'a> {
     pub root: Root,
     /// Where the rotation's Secret is mounted, which it is only on the control plane.
     pub keys: Root,
@@ -87,7 +55,7 @@ pub fn answer_on_node(node: &OnNode) -> Result<(), String> {
         let reply = reply.and_then(|reply| serde_json::from_str::<Result<_, String>>(&reply).ok());
         reply.ok_or("the runner did not answer the request for a certificate")?.map(Some)
     };
-    let host = Host {
+    let host = ThisHost {
         root: Root::new(HOST_MOUNT),
         keys: Root::new(SECRET_MOUNT),
         address: node.address.clone(),
@@ -97,28 +65,28 @@ pub fn answer_on_node(node: &OnNode) -> Result<(), String> {
     node.answer(&serde_json::json!(facts).to_string()).map_err(|error| error.to_string())
 }
 
-fn execute(order: &Order, host: &Host) -> Result<Facts, String> {
+fn execute(order: &Order, host: &ThisHost) -> Result<HostFacts, String> {
     let disk = RealDisk(&host.root);
     match order {
-        Order::Survey { key_for } => return Facts::gather(host, key_for.as_ref()),
+        Order::Survey { key_for } => return HostFacts::gather(host, key_for.as_ref()),
         Order::Reach(goal) => {
             let _lock = backup::lock(&host.root)?;
             let signer = match held_authority(host, &goal.target) {
                 Some(authority) => Signer::Here(authority?),
                 None => Signer::Runner(host.ask),
             };
-            let writes = changes::towards(goal, &host.root, &signer, Timestamp::now())?;
+            let writes = changes::writes_towards(goal, &host.root, &signer, Timestamp::now())?;
             (host.ask)(None)?;
-            rescue::leave_program(&host.root)?;
-            carry_out(goal, &writes, &disk, host)?;
+            restore_program::install_restore_program(&host.root)?;
+            apply_step(goal, &writes, &disk, host)?;
         }
         Order::CleanUp => clean_up(&disk)?,
     }
-    Facts::gather(host, None)
+    HostFacts::gather(host, None)
 }
 
 /// A broken kubelet can start no repair, so a step that breaks its host takes itself back.
-fn carry_out(
+fn apply_step(
     goal: &Goal,
     writes: &[disk::Write],
     disk: &dyn Disk,
@@ -141,7 +109,7 @@ fn carry_out(
     })
 }
 
-/// With no API server. Gives what was undone.
+/// It needs no API server, and returns a description of what was undone.
 pub fn restore(root: &Root) -> Result<String, String> {
     let disk = RealDisk(root);
     let mut backup = Backup::last(&disk)?.ok_or(format!("there is no step to undo in {STATE_FOLDER}"))?;
@@ -163,8 +131,8 @@ fn clean_up(disk: &dyn Disk) -> Result<(), String> {
     backup::remove_all(disk.root())
 }
 
-fn held_authority(host: &Host, ca: &Certificate) -> Option<Result<Authority, String>> {
-    let name = crate::ledger::key_name(ca);
+fn held_authority(host: &ThisHost, ca: &Certificate) -> Option<Result<Authority, String>> {
+    let name = key_name(ca);
     let read = || Authority::read(&host.keys.read(&name).map_err(|error| error.to_string())?);
     let checked = |held: Authority| {
         if held.certificate() == ca { Ok(held) } else { Err("it is another CA".to_owned()) }

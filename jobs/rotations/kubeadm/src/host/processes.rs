@@ -48,7 +48,7 @@ impl<'a> Processes<'a> {
         self.components().filter_map(health_problem).collect()
     }
 
-    /// SIGTERM, after which systemd starts the kubelet again, and the kubelet the others. Gives their names.
+    /// SIGTERM, after which systemd starts the kubelet again, and the kubelet the others. Returns their names.
     pub fn restart_stale(&mut self, with_kubelet: bool) -> Result<Vec<&'static str>, String> {
         let running: Vec<_> =
             self.components().filter_map(|(name, file)| Some((name, file, find(name, file)?))).collect();
@@ -98,7 +98,7 @@ impl<'a> Processes<'a> {
     }
 }
 
-/// The host's own: one of that name in a pod's network belongs to some other cluster.
+/// Finds the host's own process. One of that name in a pod's network belongs to some other cluster.
 fn find(name: &str, kubeconfig: &str) -> Option<Process> {
     let own_network = fs::read_link("/proc/self/ns/net").ok()?;
     let kubeconfig = format!("{}/{kubeconfig}", paths::KUBERNETES);
@@ -125,7 +125,7 @@ fn start_of(pid: i32) -> Option<SystemTime> {
 
 impl Process {
     fn end(&self) -> Result<(), String> {
-        // One that has ended and is not yet reaped has no command line.
+        // A process that has ended but is not yet reaped has no command line.
         let is_running = || {
             fs::read(format!("/proc/{}/cmdline", self.pid.as_raw_nonzero()))
                 .is_ok_and(|line| !line.is_empty())

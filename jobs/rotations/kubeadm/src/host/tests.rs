@@ -9,15 +9,19 @@ use std::{
     process::Command,
 };
 
-use keelwatch_node_files::{Entry, Inventory, Part, paths};
+use keelwatch_node_files::{Entry, EntryPart, Inventory, paths};
 use keelwatch_testkit::{kubeadm, process::stdout_of};
-use keelwatch_x509::PrivateKey;
+use keelwatch_x509::{Bundle, PrivateKey, Request};
 use tempfile::TempDir;
 
 use super::*;
-use crate::{NewCa, gates};
+use crate::{
+    protocol::RootCaStage,
+    root_ca::{NewCa, gates},
+};
 
-const STAGES: [Stage; 3] = [Stage::HostsTrustBothCas, Stage::HostsUpdateCerts, Stage::HostsTrustNewCa];
+const STAGES: [RootCaStage; 3] =
+    [RootCaStage::HostsTrustBothCas, RootCaStage::HostsUpdateCerts, RootCaStage::HostsTrustNewCa];
 
 /// Takes so many writes and then no more, as if the power had gone.
 struct Cut<'a> {
@@ -37,9 +41,9 @@ impl Disk for Cut<'_> {
 }
 
 /// Fails this many health checks.
-struct Sickly(Cell<usize>);
+struct FailingMachine(Cell<usize>);
 
-impl Machine for Sickly {
+impl Machine for FailingMachine {
     fn settle(&self) -> Result<(), String> {
         self.0.get().checked_sub(1).map_or(Ok(()), |left| {
             self.0.set(left);
@@ -78,7 +82,7 @@ impl Lab {
         copy
     }
 
-    fn goal(&self, stage: Stage, target: &Authority) -> Goal {
+    fn goal(&self, stage: RootCaStage, target: &Authority) -> Goal {
         let both = Bundle::from_iter([self.old.certificate().clone(), self.new.certificate().clone()]);
         let target = target.certificate().clone();
         Goal {
@@ -94,7 +98,7 @@ impl Lab {
     fn step(
         &self,
         host: &Path,
-        stage: Stage,
+        stage: RootCaStage,
         target: &Authority,
         writes_left: usize,
         failures: usize,
@@ -109,19 +113,19 @@ impl Lab {
         } else {
             Signer::Runner(&ask)
         };
-        let writes = changes::towards(&goal, &root, &signer, Timestamp::now())?;
-        carry_out(
+        let writes = changes::writes_towards(&goal, &root, &signer, Timestamp::now())?;
+        apply_step(
             &goal,
             &writes,
             &Cut { disk: RealDisk(&root), writes_left: writes_left.into() },
-            &Sickly(failures.into()),
+            &FailingMachine(failures.into()),
         )
     }
 
     #[track_caller]
-    fn reach(&self, host: &Path, stage: Stage, target: &Authority) {
+    fn reach(&self, host: &Path, stage: RootCaStage, target: &Authority) {
         self.step(host, stage, target, usize::MAX, 0).unwrap();
-        let facts = Facts::of_files(&Root::new(host)).unwrap();
+        let facts = HostFacts::of_files(&Root::new(host)).unwrap();
         assert_eq!(gates::shortfall(&facts, &self.goal(stage, target), Some(stage)), None);
         assert_works(host);
     }
@@ -130,13 +134,13 @@ impl Lab {
 /// Every program could start from these files, and each would accept the others.
 #[track_caller]
 fn assert_works(host: &Path) {
-    let facts = Facts::of_files(&Root::new(host)).unwrap();
+    let facts = HostFacts::of_files(&Root::new(host)).unwrap();
     assert_eq!(facts.layout, [""; 0]);
     let is_separate = |entry: &&Entry| entry.path.contains("etcd") || entry.path.contains("front-proxy");
     let entries: Vec<_> = facts.inventory.entries.iter().filter(|entry| !is_separate(entry)).collect();
     let stores = entries
         .iter()
-        .filter(|entry| entry.path == paths::CA_CERTIFICATE || matches!(entry.part, Part::Cluster(_)));
+        .filter(|entry| entry.path == paths::CA_CERTIFICATE || matches!(entry.part, EntryPart::Cluster(_)));
     let stores: Vec<Bundle> = stores.map(|entry| entry.certificates.iter().cloned().collect()).collect();
     for entry in entries.iter().filter(|entry| entry.key.is_some()) {
         assert_eq!(entry.key.as_ref(), Some(&entry.certificates[0].key_id), "{}", entry.path);
@@ -264,7 +268,7 @@ fn after_a_whole_rotation_only_the_signer_has_changed_and_kubeadm_can_renew() {
 
 #[test]
 #[ignore = "needs kubeadm"]
-fn a_step_that_leaves_its_host_unwell_takes_itself_back() {
+fn a_step_that_leaves_its_host_unhealthy_takes_itself_back() {
     let lab = Lab::new("ECDSA-P256");
     for stage in STAGES {
         let host = lab.host("cp");
@@ -287,15 +291,17 @@ fn a_stage_out_of_turn_or_without_its_key_writes_nothing() {
     let lab = Lab::new("ECDSA-P256");
     let host = lab.host("cp");
     let root = Root::new(lab.host("cp"));
-    assert!(lab.step(&host, Stage::HostsUpdateCerts, &lab.new, 0, 0).unwrap_err().contains("does not hold"));
-    lab.reach(&host, Stage::HostsTrustBothCas, &lab.new);
     assert!(
-        lab.step(&host, Stage::HostsTrustNewCa, &lab.new, 0, 0)
+        lab.step(&host, RootCaStage::HostsUpdateCerts, &lab.new, 0, 0).unwrap_err().contains("does not hold")
+    );
+    lab.reach(&host, RootCaStage::HostsTrustBothCas, &lab.new);
+    assert!(
+        lab.step(&host, RootCaStage::HostsTrustNewCa, &lab.new, 0, 0)
             .unwrap_err()
             .contains("still from the old CA")
     );
-    let goal = lab.goal(Stage::HostsUpdateCerts, &lab.new);
-    assert!(changes::towards(&goal, &root, &Signer::Runner(&|_| Ok(None)), Timestamp::now()).is_err());
+    let goal = lab.goal(RootCaStage::HostsUpdateCerts, &lab.new);
+    assert!(changes::writes_towards(&goal, &root, &Signer::Runner(&|_| Ok(None)), Timestamp::now()).is_err());
     assert!(clean_up(&RealDisk(&root)).unwrap_err().contains("still signs with"));
 }
 
@@ -306,17 +312,18 @@ fn the_gates_name_a_file_that_has_slipped_back() {
     let host = lab.host("cp");
     let admin = lab.host("cp/etc/kubernetes/admin.conf");
     let first = fs::read(&admin).unwrap();
-    lab.reach(&host, Stage::HostsTrustBothCas, &lab.new);
+    lab.reach(&host, RootCaStage::HostsTrustBothCas, &lab.new);
     let second = fs::read(&admin).unwrap();
-    lab.reach(&host, Stage::HostsUpdateCerts, &lab.new);
+    lab.reach(&host, RootCaStage::HostsUpdateCerts, &lab.new);
     for (content, stage, reason) in [
-        (first, Stage::HostsTrustBothCas, "admin.conf does not trust"),
-        (second, Stage::HostsUpdateCerts, "admin.conf is from the old CA"),
+        (first, RootCaStage::HostsTrustBothCas, "admin.conf does not trust"),
+        (second, RootCaStage::HostsUpdateCerts, "admin.conf is from the old CA"),
     ] {
         fs::write(&admin, content).unwrap();
-        let goal = lab.goal(Stage::HostsUpdateCerts, &lab.new);
+        let goal = lab.goal(RootCaStage::HostsUpdateCerts, &lab.new);
         let found =
-            gates::shortfall(&Facts::of_files(&Root::new(&host)).unwrap(), &goal, Some(goal.stage)).unwrap();
+            gates::shortfall(&HostFacts::of_files(&Root::new(&host)).unwrap(), &goal, Some(goal.stage))
+                .unwrap();
         assert!(found.0 == stage && found.1.contains(reason), "{found:?}");
     }
 }
@@ -351,7 +358,7 @@ fn a_worker_is_granted_only_its_own_identity() {
 fn a_root_ca_that_etcd_or_the_api_server_could_not_do_without_is_refused() {
     let lab = Lab::new("ECDSA-P256");
     let kubernetes = lab.host("cp/etc/kubernetes");
-    let layout = || Facts::of_files(&Root::new(lab.host("cp"))).unwrap().layout;
+    let layout = || HostFacts::of_files(&Root::new(lab.host("cp"))).unwrap().layout;
     fs::copy(kubernetes.join("pki/ca.crt"), kubernetes.join("pki/etcd/ca.crt")).unwrap();
     assert!(layout()[0].starts_with("etcd/ca.crt is the root CA too"));
     let manifest = kubernetes.join("manifests/kube-apiserver.yaml");

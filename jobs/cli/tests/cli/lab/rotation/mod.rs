@@ -3,6 +3,7 @@
 mod five_nodes;
 mod rollbacks;
 mod through_helmfile;
+mod upgrade;
 
 use std::{
     env, fs,

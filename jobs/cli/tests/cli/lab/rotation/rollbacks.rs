@@ -1,4 +1,5 @@
-use keelwatch_results::rotation::Stage;
+use keelwatch_kubeadm::root_ca::{RootCa, RootCaStage as Stage};
+use keelwatch_rotation_driver::Kind;
 use keelwatch_testkit::openssl::{EC, OpenSsl};
 use serde_json::json;
 
@@ -13,7 +14,7 @@ fn a_rollback_from_each_stage_ends_at_the_old_ca_with_no_failed_request() {
     let client = Client::start();
     let old_ca = on_node("cp1", &format!("cat {CA}"));
     user.write("old.conf", on_node("cp1", "cat /etc/kubernetes/admin.conf"));
-    for stage in Stage::ALL.into_iter().filter(|stage| *stage < Stage::Complete) {
+    for stage in RootCa::STAGES.iter().map(|stage| stage.name).filter(|stage| *stage < Stage::Complete) {
         let forward = |until| {
             rotate(&user, &format!("run --id from-{stage} --until {until} {PACE}")).ran().exits(0).result()["data"].clone()
         };

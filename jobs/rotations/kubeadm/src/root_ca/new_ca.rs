@@ -1,9 +1,8 @@
 //! The CA to change to: generated, or uploaded and checked.
 
 use jiff::{SignedDuration, Timestamp, civil::Date, tz::TimeZone};
+use keelwatch_rotation_driver::{Error, RotationStore};
 use keelwatch_x509::{Bundle, Certificate, KeyType, PrivateKey, Subject, issue::Authority};
-
-use crate::{Error, Ledger};
 
 pub const LEAST_LIFE: SignedDuration = SignedDuration::from_hours(24);
 
@@ -21,14 +20,18 @@ pub enum NewCa {
 
 impl NewCa {
     /// `None` for one that is to be generated. All that can be refused without a cluster's CA is refused here.
-    pub(crate) async fn uploaded(&self, ledger: &Ledger, now: Timestamp) -> Result<Option<Authority>, Error> {
+    pub(crate) async fn uploaded(
+        &self,
+        store: &RotationStore,
+        now: Timestamp,
+    ) -> Result<Option<Authority>, Error> {
         let (source, pem) = match self {
             Self::Generate { expiry, .. } => {
                 return expiry.map(|day| end_of(day, now)).transpose().map(|_| None).map_err(Error::Refused);
             }
             Self::File(name, pem) => (name.clone(), pem.clone()),
             Self::Secret(name) => {
-                (format!("the Secret {name}"), ledger.secret_entries(name, &["tls.crt", "tls.key"]).await?)
+                (format!("the Secret {name}"), store.users_secret(name, &["tls.crt", "tls.key"]).await?)
             }
         };
         checked(&pem, now)

@@ -9,7 +9,7 @@ use super::{
     disk::{Disk, Ownership, RealDisk, Write},
 };
 
-pub fn leave_program(root: &Root) -> Result<(), String> {
+pub fn install_restore_program(root: &Root) -> Result<(), String> {
     let script = format!("{STATE_FOLDER}/keelwatch");
     let disk = RealDisk(root);
     let runnable = Ownership { mode: 0o700, ..Ownership::private() };

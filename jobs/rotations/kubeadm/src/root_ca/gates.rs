@@ -1,33 +1,43 @@
 //! Whether a host really is at a stage. Each test also holds for a host that has gone further.
 
 use keelwatch_node_files::{
-    Entry, Part,
+    Entry, EntryPart,
     paths::{CA_CERTIFICATE, SIGNER},
 };
-use keelwatch_results::rotation::Stage;
+
 use keelwatch_x509::{Bundle, Certificate, issue::Authority};
 
-use crate::host::{Facts, Goal, SigningRequest, is_node_identity, leaves_due};
+use crate::{
+    host::{HostFacts, is_node_identity, leaves_due},
+    protocol::{Goal, RootCaStage, SigningRequest},
+};
 
-/// Gives what is amiss.
-type Test = fn(&Facts, &Goal) -> Option<String>;
+/// It returns what is wrong, if anything.
+type Test = fn(&HostFacts, &Goal) -> Option<String>;
 
 /// The earliest stage that a host must do again, and why.
-pub fn shortfall(facts: &Facts, goal: &Goal, tried: Option<Stage>) -> Option<(Stage, String)> {
-    let tests: [(Stage, Test); 3] = [
-        (Stage::HostsTrustBothCas, lacks_trust),
-        (Stage::HostsUpdateCerts, has_old_leaves),
-        (Stage::HostsTrustNewCa, keeps_old_trust),
+pub fn shortfall(
+    facts: &HostFacts,
+    goal: &Goal,
+    tried: Option<RootCaStage>,
+) -> Option<(RootCaStage, String)> {
+    let tests: [(RootCaStage, Test); 3] = [
+        (RootCaStage::HostsTrustBothCas, lacks_trust),
+        (RootCaStage::HostsUpdateCerts, has_old_leaves),
+        (RootCaStage::HostsTrustNewCa, keeps_old_trust),
     ];
-    // One that has begun to drop the old CA need not trust it still.
-    let both =
-        if tried >= Some(Stage::HostsTrustNewCa) { Bundle::from(&goal.target) } else { goal.both.clone() };
+    // A host that has begun to drop the old CA no longer has to trust it.
+    let both = if tried >= Some(RootCaStage::HostsTrustNewCa) {
+        Bundle::from(&goal.target)
+    } else {
+        goal.both.clone()
+    };
     let goal = &Goal { both, ..goal.clone() };
     let of_files = tests
         .iter()
         .filter(|(stage, _)| *stage <= goal.stage)
         .find_map(|(stage, test)| Some((*stage, test(facts, goal)?)));
-    // One that was cut off in a later step is unsettled for that reason, and that step will settle it.
+    // A host that was interrupted in a later step may be unhealthy because of that, and repeating the step fixes it.
     of_files.or_else(|| {
         facts
             .health_problems
@@ -37,7 +47,7 @@ pub fn shortfall(facts: &Facts, goal: &Goal, tried: Option<Stage>) -> Option<(St
     })
 }
 
-fn lacks_trust(facts: &Facts, goal: &Goal) -> Option<String> {
+fn lacks_trust(facts: &HostFacts, goal: &Goal) -> Option<String> {
     let lack = |(entry, cas): (&Entry, Bundle)| {
         Some(format!("{} does not trust {}", entry.path, goal.both.without(&cas).first()?.label()))
     };
@@ -50,7 +60,7 @@ fn lacks_trust(facts: &Facts, goal: &Goal) -> Option<String> {
     facts.layout.first().cloned().or_else(|| trust_stores(facts, goal).find_map(lack)).or(bad_signer)
 }
 
-fn has_old_leaves(facts: &Facts, goal: &Goal) -> Option<String> {
+fn has_old_leaves(facts: &HostFacts, goal: &Goal) -> Option<String> {
     let signer = facts.signs_with.as_ref().and_then(|path| facts.inventory.file(path));
     let old_signer = signer
         .filter(|entry| entry.leaf() != Some(&goal.target))
@@ -59,7 +69,7 @@ fn has_old_leaves(facts: &Facts, goal: &Goal) -> Option<String> {
     due.next().map(|(entry, _)| format!("{} is from the old CA", entry.path)).or(old_signer)
 }
 
-fn keeps_old_trust(facts: &Facts, goal: &Goal) -> Option<String> {
+fn keeps_old_trust(facts: &HostFacts, goal: &Goal) -> Option<String> {
     let mut stores = trust_stores(facts, goal);
     let old =
         stores.find(|(entry, cas)| cas.overlaps(&goal.old) || entry.path == CA_CERTIFICATE && cas.len() > 1);
@@ -68,12 +78,12 @@ fn keeps_old_trust(facts: &Facts, goal: &Goal) -> Option<String> {
     old.map(|(entry, _)| format!("{} still trusts an old CA", entry.path)).or(moved)
 }
 
-fn trust_stores<'a>(facts: &'a Facts, goal: &'a Goal) -> impl Iterator<Item = (&'a Entry, Bundle)> {
+fn trust_stores<'a>(facts: &'a HostFacts, goal: &'a Goal) -> impl Iterator<Item = (&'a Entry, Bundle)> {
     let stores = facts
         .inventory
         .entries
         .iter()
-        .filter(|entry| entry.path == CA_CERTIFICATE || matches!(entry.part, Part::Cluster(_)));
+        .filter(|entry| entry.path == CA_CERTIFICATE || matches!(entry.part, EntryPart::Cluster(_)));
     stores.map(|entry| (entry, Bundle::from_iter(entry.certificates.clone()))).filter(|(entry, cas)| {
         entry.path == CA_CERTIFICATE || cas.overlaps(&goal.old) || cas.contains(&goal.target)
     })

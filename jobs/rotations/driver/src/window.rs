@@ -10,7 +10,7 @@ const DAY_MINUTES: i64 = 24 * 60;
 #[derive(Debug, Clone)]
 pub struct Window {
     text: String,
-    /// On which it opens, from Monday.
+    /// The days on which it opens, starting with Monday.
     days: [bool; 7],
     opens: i64,
     minutes: i64,

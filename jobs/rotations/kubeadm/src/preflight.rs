@@ -1,19 +1,28 @@
-//! What the API alone tells of whether a cluster can be rotated, and is fit to be.
+//! Whether a cluster can be rotated and is healthy enough, judged from the API alone.
 
 use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_kube::Node;
+use keelwatch_kube::{Cluster, Node};
 use keelwatch_results::text::{some_of, time};
+use keelwatch_rotation_driver::{Error, cannot};
 use keelwatch_workloads::{Exclusions, WorkloadSnapshot};
 
-/// The record of more would not fit in a ConfigMap.
+/// The record of a larger cluster would not fit in a ConfigMap.
 const MAX_NODES: usize = 1_000;
 /// The kubelet's longest back-off. A pod in a crash loop is ready for moments in between.
 const CRASH_MEMORY: SignedDuration = SignedDuration::from_mins(5);
 const EXPIRED_ADVICE: &str = "follow \"Expired certificates\" in docs/rotation.md";
 
-/// No flag overrides this.
+pub const BACKUP_ADVICE: &str =
+    "Keep a backup of /etc/kubernetes from each control-plane host, and a snapshot of etcd, off the hosts.";
+
+pub async fn read_cluster(cluster: &Cluster) -> Result<(Vec<Node>, WorkloadSnapshot), Error> {
+    tokio::try_join!(cluster.nodes(None), WorkloadSnapshot::read(cluster, None))
+        .map_err(cannot("list nodes and workloads"))
+}
+
+/// Why the cluster cannot be rotated at all. No flag overrides this.
 pub fn obstacle(nodes: &[Node], snapshot: &WorkloadSnapshot, now: Timestamp) -> Option<String> {
     let component =
         |name: &str| ["kube-apiserver", "kube-controller-manager", "kube-scheduler"].contains(&name);
@@ -59,22 +68,18 @@ pub fn health_problems(
         .map(|(pod, _)| pod)
         .filter(|pod| !pod.is_terminating && !pod.owner.as_ref().is_some_and(is_a_job));
     // A rotation restarts static pods itself, so an earlier one would look like their crash loop.
-    let unwell = pods.filter(|pod| {
+    let unhealthy = pods.filter(|pod| {
         !pod.is_ready
             || !pod.is_static && pod.last_crash.is_some_and(|at| now.duration_since(at) < CRASH_MEMORY)
     });
-    let unwell: Vec<_> = unwell.map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect();
-    let checks = [("nodes are not Ready", down(nodes)), ("pods are not ready, or keep crashing", unwell)];
+    let unhealthy: Vec<_> = unhealthy.map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect();
+    let down = nodes.iter().filter(|node| !node.is_ready()).map(|node| node.name().to_owned()).collect();
+    let checks = [("nodes are not Ready", down), ("pods are not ready, or keep crashing", unhealthy)];
     checks
         .iter()
         .filter(|(_, names)| !names.is_empty())
         .map(|(check, names)| format!("{check}: {}", some_of(names)))
         .collect()
-}
-
-pub fn down(nodes: &[Node]) -> Vec<String> {
-    let is_ready = |node: &&Node| node.condition("Ready").is_some_and(|ready| ready.status == "True");
-    nodes.iter().filter(|node| !is_ready(node)).map(|node| node.name().to_owned()).collect()
 }
 
 #[cfg(test)]
@@ -119,7 +124,7 @@ mod tests {
     fn a_crash_loop_is_not_ready_even_between_crashes() {
         let now = Timestamp::now();
         let mut snapshot = WorkloadSnapshot::default();
-        for (name, minutes) in [("looping", 1), ("mended", 10)] {
+        for (name, minutes) in [("looping", 1), ("fixed", 10)] {
             let last_crash = Some(now - SignedDuration::from_mins(minutes));
             snapshot.pods.push(Pod {
                 namespace: "a".to_owned(),

@@ -1,0 +1,162 @@
+//! One runner's view of a rotation, which a kind's actions work with.
+
+use std::{
+    cell::{Cell, RefCell},
+    time::Duration,
+};
+
+use jiff::{SignedDuration, Timestamp};
+use keelwatch_kube::{Cluster, Node};
+use keelwatch_results::{Outcome, text::some_of};
+use tokio::{sync::Mutex, time::Instant};
+
+use crate::{
+    Decision, Error, History, Kind, Record, Request, RotationStore, Wait, cannot, history::Milestone, status,
+    store::RecordWriter, wait_for,
+};
+
+/// A node is briefly not Ready after its kubelet restarts.
+const READY_TIME: Duration = Duration::from_secs(45);
+
+pub struct Rotation<'a, K: Kind> {
+    pub store: &'a RotationStore,
+    pub request: &'a Request<K>,
+    history: &'a History,
+    clock_correction: SignedDuration,
+    /// `None` until the first stage has passed.
+    record: RefCell<Option<Record<K>>>,
+    /// The lock keeps writes in order when steps run side by side.
+    writer: Mutex<RecordWriter<'a>>,
+    /// The last milestone that this runner added to the history.
+    milestone: RefCell<Option<Milestone>>,
+    /// The stored record has changed since that milestone.
+    is_history_behind: Cell<bool>,
+    nodes_checked: Cell<Option<Instant>>,
+}
+
+impl<'a, K: Kind> Rotation<'a, K> {
+    /// Reads the record and decides what the request means for it. It writes nothing.
+    pub(crate) async fn load(
+        store: &'a RotationStore,
+        request: &'a Request<K>,
+        history: &'a History,
+        runner: &'a str,
+    ) -> Result<(Self, Decision), Error> {
+        let (record, writer) = store.record_for_update(runner).await?;
+        let clock_correction = store.cluster().clock_correction().await;
+        let (decision, record) = request.apply_to(record, Timestamp::now() + clock_correction)?;
+        let rotation = Self {
+            store,
+            request,
+            history,
+            clock_correction,
+            record: RefCell::new(record),
+            writer: Mutex::new(writer),
+            milestone: RefCell::default(),
+            is_history_behind: Cell::default(),
+            nodes_checked: Cell::default(),
+        };
+        Ok((rotation, decision))
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        self.store.cluster()
+    }
+
+    /// By the API server's clock.
+    pub fn now(&self) -> Timestamp {
+        Timestamp::now() + self.clock_correction
+    }
+
+    pub fn has_record(&self) -> bool {
+        self.record.borrow().is_some()
+    }
+
+    /// Takes a value from the record.
+    pub fn read<T>(&self, take: impl FnOnce(&Record<K>) -> T) -> Result<T, Error> {
+        self.record.borrow().as_ref().map(take).ok_or_else(no_record)
+    }
+
+    pub fn credentials(&self) -> Result<K::Credentials, Error> {
+        self.read(|record| record.credentials.clone())
+    }
+
+    /// The first stage calls this last. The record is saved when that stage finishes.
+    pub fn create_record(&self, credentials: K::Credentials, nodes: &[Node]) {
+        let id = self.request.id.as_ref().map_or("", |id| id.as_str());
+        self.record.replace(Some(Record::new(id, credentials, nodes)));
+    }
+
+    /// Changes the record in memory, so that the change is saved in the same write as the end of the step.
+    pub fn amend<T>(&self, change: impl FnOnce(&mut Record<K>) -> T) -> Result<T, Error> {
+        self.record.borrow_mut().as_mut().map(change).ok_or_else(no_record)
+    }
+
+    /// Changes the record and saves it.
+    pub async fn update<T>(&self, change: impl FnOnce(&mut Record<K>) -> T) -> Result<T, Error> {
+        let mut writer = self.writer.lock().await;
+        let result = self.amend(change)?;
+        let record = self.read(Record::clone)?;
+        writer.save(&record).await?;
+        let milestone = Some(Milestone::of(&record));
+        let is_new = *self.milestone.borrow() != milestone;
+        if is_new {
+            self.history.add(status::outcome(Some(&record), self.now()));
+            self.milestone.replace(milestone);
+        }
+        self.is_history_behind.set(!is_new);
+        Ok(result)
+    }
+
+    /// Returns the nodes, once all are Ready and none has joined since the record last listed them.
+    pub async fn require_same_nodes(&self) -> Result<Vec<Node>, Error> {
+        let nodes = wait_for(READY_TIME, async || {
+            let nodes = self.cluster().nodes(None).await.map_err(cannot("list nodes"))?;
+            let down: Vec<_> = nodes.iter().filter(|node| !node.is_ready()).map(Node::name).collect();
+            if !down.is_empty() {
+                return Ok(Wait::Waiting(format!(
+                    "these nodes are down, and would be locked out: {}",
+                    some_of(&down)
+                )));
+            }
+            Ok(Wait::Ready(nodes))
+        })
+        .await?;
+        let joined = self.update(|record| record.sync_hosts(&nodes)).await?;
+        if !joined.is_empty() {
+            return Err(Error::Failed(format!(
+                "these nodes have joined, and the next run takes them through the stages so far: {}",
+                some_of(&joined)
+            )));
+        }
+        let is_unknown = |host: &&String| nodes.iter().all(|node| node.name() != *host);
+        if let Some(host) = self.request.only_host.as_ref().filter(is_unknown) {
+            return Err(Error::Refused(format!("--host: there is no node {host}")));
+        }
+        self.nodes_checked.set(Some(Instant::now()));
+        Ok(nodes)
+    }
+
+    pub(crate) fn has_checked_nodes_within(&self, age: Duration) -> bool {
+        self.nodes_checked.get().is_some_and(|checked| checked.elapsed() <= age)
+    }
+
+    pub(crate) async fn claim(&self) -> Result<(), Error> {
+        self.writer.lock().await.claim().await
+    }
+
+    pub(crate) fn outcome(&self) -> Outcome {
+        status::outcome(self.record.borrow().as_ref(), self.now())
+    }
+
+    /// Makes the last result in Git show where this runner stopped, even between two milestones.
+    pub(crate) fn complete_history(&self) {
+        if self.is_history_behind.take() {
+            self.history.add(self.outcome());
+        }
+    }
+}
+
+fn no_record() -> Error {
+    Error::Failed("the rotation has not started".to_owned())
+}

@@ -1,0 +1,137 @@
+//! How a rotation reaches the hosts.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use k8s_openapi::api::batch::v1::Job;
+use keelwatch_audit::{Audit, Context, NodeJobs};
+use keelwatch_kube::{Cluster, Collection, Node};
+use keelwatch_node_files::paths;
+use keelwatch_node_jobs::{AgentOptions, Fleet, NodeTask};
+use keelwatch_results::{Outcome, rotation::ROTATION_RECORD};
+use keelwatch_rotation_driver::{Error, cannot};
+use keelwatch_x509::Certificate;
+use serde_json::json;
+
+use crate::{
+    host::HostFacts,
+    protocol::{Order, STATE_FOLDER, SigningRequest},
+};
+
+/// It covers a step, its health check, its undo and the check after that.
+pub const STEP_TIME: Duration = Duration::from_secs(330);
+const SURVEY_TIME: Duration = Duration::from_secs(60);
+const SURVEY_TASK: &str = "survey";
+const STEP_TASK: &str = "rotate";
+const READ_MOUNTS: [(&str, &str); 2] = [(paths::KUBERNETES, "Directory"), (paths::KUBELET_PKI, "Directory")];
+const WRITE_MOUNTS: [(&str, &str); 3] = [READ_MOUNTS[0], READ_MOUNTS[1], (STATE_FOLDER, "DirectoryOrCreate")];
+
+/// Each node's facts, or why it gave none, by name.
+pub type Answers = BTreeMap<String, Result<HostFacts, String>>;
+/// Each audit's name, with its result or why it has none.
+pub type AuditResults = Vec<(&'static str, Result<Outcome, String>)>;
+type Sign<'a> = &'a dyn Fn(&SigningRequest) -> Result<Certificate, String>;
+
+pub trait Hosts {
+    fn send(&self, nodes: &[&Node], delivery: Delivery) -> impl Future<Output = Result<Answers, Error>>;
+
+    /// The name of a step that is still running on some host, perhaps for a runner that was killed.
+    fn running_step(&self) -> impl Future<Output = Result<Option<String>, Error>>;
+
+    /// Runs the audits of the preflight.
+    fn audit(&self) -> impl Future<Output = AuditResults>;
+}
+
+/// An order, with what the host is given to carry it out.
+pub struct Delivery<'a> {
+    pub order: Order,
+    /// Whether the host can read the rotation's Secret. Only control-plane hosts ever may.
+    pub with_keys: bool,
+    /// Answers a worker's requests for certificates.
+    pub sign: Option<Sign<'a>>,
+}
+
+/// Reaches each host with a Job.
+pub struct HostJobs {
+    /// Its default namespace is where the Jobs run.
+    pub cluster: Cluster,
+    pub agents: AgentOptions,
+    pub audits: Vec<Box<dyn Audit>>,
+    pub audit_context: Context,
+}
+
+impl Hosts for HostJobs {
+    async fn send(
+        &self,
+        nodes: &[&Node],
+        Delivery { order, with_keys, sign }: Delivery<'_>,
+    ) -> Result<Answers, Error> {
+        let reply = sign.map(|sign| {
+            move |question: &str| {
+                let request =
+                    serde_json::from_str(question).map_err(|_| "the request cannot be read".to_owned());
+                json!(request.and_then(|request| sign(&request))).to_string()
+            }
+        });
+        let may_write = !matches!(order, Order::Survey { .. });
+        let task = NodeTask {
+            name: if may_write { STEP_TASK } else { SURVEY_TASK },
+            order: json!(order).to_string(),
+            mounts: if may_write { &WRITE_MOUNTS } else { &READ_MOUNTS },
+            may_write,
+            sees_processes: true,
+            secret: with_keys.then_some(ROTATION_RECORD),
+            working_time: if may_write { STEP_TIME } else { SURVEY_TIME },
+            reply: reply.as_ref().map(|reply| reply as &dyn Fn(&str) -> String),
+        };
+        let fleet = self.fleet();
+        let answers = fleet
+            .run_task(nodes, &task)
+            .await
+            .map_err(|error| Error::from_api(error.to_string(), &error.cause))?;
+        remove(&fleet).await;
+        let parse = |answer: String| {
+            serde_json::from_str(&answer)
+                .map_err(|_| "its answer cannot be read: use the image of this version".to_owned())
+        };
+        let names = nodes.iter().map(|node| node.name().to_owned());
+        Ok(names.zip(answers.into_iter().map(|answer| answer.and_then(parse))).collect())
+    }
+
+    async fn running_step(&self) -> Result<Option<String>, Error> {
+        let selector = format!("app.kubernetes.io/name=keelwatch,app.kubernetes.io/component={STEP_TASK}");
+        let steps = Collection::namespaced::<Job>(self.cluster.namespace()).with_labels(selector.as_str());
+        let name_if_running = |job: Job| {
+            let has_ended =
+                job.status.is_some_and(|status| status.succeeded > Some(0) || status.failed > Some(0));
+            job.metadata.name.filter(|_| !has_ended)
+        };
+        let (names, _) = self.cluster.list_as(&steps, name_if_running).await.map_err(cannot("list Jobs"))?;
+        Ok(names.into_iter().flatten().next())
+    }
+
+    async fn audit(&self) -> AuditResults {
+        let mut results = Vec::new();
+        for audit in &self.audits {
+            let fleet = (audit.node_jobs() != NodeJobs::None).then(|| self.fleet());
+            let outcome = audit.audit_cluster(&self.cluster, fleet.as_ref(), &self.audit_context).await;
+            if let Some(fleet) = &fleet {
+                remove(fleet).await;
+            }
+            results.push((audit.about().name(), outcome.map_err(|error| format!("{error:#}"))));
+        }
+        results
+    }
+}
+
+impl HostJobs {
+    fn fleet(&self) -> Fleet {
+        let host_namespace = self.cluster.namespace().to_owned();
+        Fleet::new(&self.cluster, AgentOptions { host_namespace, ..self.agents.clone() })
+    }
+}
+
+async fn remove(fleet: &Fleet) {
+    if let Err(error) = fleet.remove().await {
+        tracing::warn!("Could not delete the Jobs, which will expire by themselves: {error}");
+    }
+}

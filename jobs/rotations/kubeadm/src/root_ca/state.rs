@@ -1,0 +1,73 @@
+//! What one runner of a root CA rotation is given, and what it remembers between steps.
+
+use std::{cell::RefCell, collections::BTreeMap, path::PathBuf, rc::Rc, time::Duration};
+
+use keelwatch_kube::{Cluster, Node};
+use keelwatch_rotation_driver::{Error, Rotation};
+use keelwatch_workloads::Exclusions;
+use keelwatch_x509::{Certificate, issue::Authority};
+use tokio::time::Instant;
+
+use super::{new_ca::NewCa, runbook::RootCa};
+use crate::{access::Access, host::HostFacts, protocol::key_name};
+
+/// Each host's facts, by the name of its node.
+pub type Survey = BTreeMap<String, HostFacts>;
+
+pub struct RootCaOptions {
+    pub force: bool,
+    pub new_ca: NewCa,
+    pub kubeconfig_out: Option<PathBuf>,
+    pub workload_timeout: Duration,
+    pub exclusions: Exclusions,
+}
+
+pub struct RootCaActions<H> {
+    pub(super) cluster: Cluster,
+    pub(super) hosts: H,
+    pub(super) options: RootCaOptions,
+    pub(super) access: RefCell<Access>,
+    pub(super) preflight: RefCell<Option<Preflight>>,
+    /// It is reused for a few seconds, unless a host is changed.
+    pub(super) last_survey: RefCell<Option<(Instant, Rc<Survey>)>>,
+}
+
+/// What the first stage's gate saw, for its change to use.
+pub struct Preflight {
+    pub nodes: Vec<Node>,
+    pub survey: Survey,
+    pub keys: Vec<Authority>,
+}
+
+impl<H> RootCaActions<H> {
+    pub fn new(cluster: &Cluster, hosts: H, options: RootCaOptions) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            access: RefCell::new(Access::new(cluster, options.kubeconfig_out.as_deref())),
+            hosts,
+            options,
+            preflight: RefCell::default(),
+            last_survey: RefCell::default(),
+        }
+    }
+
+    pub(super) async fn change_access(
+        &self,
+        change: impl AsyncFnOnce(Access) -> Result<Access, Error>,
+    ) -> Result<(), Error> {
+        let access = self.access.borrow().clone();
+        self.access.replace(change(access).await?);
+        Ok(())
+    }
+}
+
+pub async fn store_key(rotation: &Rotation<'_, RootCa>, ca: &Authority) -> Result<(), Error> {
+    rotation.store.store_key(&key_name(ca.certificate()), ca.expose_pem().as_bytes()).await
+}
+
+pub async fn stored_key(rotation: &Rotation<'_, RootCa>, ca: &Certificate) -> Result<Authority, Error> {
+    let pem = rotation.store.key(&key_name(ca)).await?;
+    let authority = Authority::read(&pem).and_then(|stored| Authority::new(ca.clone(), stored.key().clone()));
+    authority
+        .map_err(|cause| Error::Failed(format!("the stored key of {} cannot be used: {cause}", ca.label())))
+}
