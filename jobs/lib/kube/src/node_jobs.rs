@@ -104,7 +104,6 @@ impl NodeJobs {
 
     /// Returns the pods, keyed by Job name. A Job that has no pod yet, and has not been refused one, is left
     /// out.
-
     pub async fn pods(&self) -> Result<HashMap<String, NodePod>, Error> {
         let collection = Collection::namespaced::<Pod>(&self.namespace).with_labels(self.selector().as_str());
         let by_job = |pod: SlimPod| {

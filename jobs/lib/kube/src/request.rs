@@ -85,7 +85,7 @@ impl Cluster {
                 Err(error) if error.is_status(410) && restarts < LIST_RESTARTS => {
                     items = Vec::new();
                     next = String::new();
-                    restarts = restarts + 1;
+                    restarts += 1;
                 }
                 Err(error) => return Err(error),
             }

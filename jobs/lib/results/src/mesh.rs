@@ -41,8 +41,8 @@ impl MeshData {
         for workload in &self.workloads {
             let [meshed, all] =
                 counts.entry(workload.subject.split('/').nth(1).unwrap_or_default()).or_default();
-            *meshed = *meshed + usize::from(workload.meshed);
-            *all = *all + 1;
+            *meshed += usize::from(workload.meshed);
+            *all += 1;
         }
         counts
     }

@@ -96,7 +96,7 @@ fn newest_agreeing(probes: &[DateProbe]) -> Option<(Bounds, usize)> {
             break;
         }
         offset = offset.meet(bounds);
-        agreeing = agreeing + 1;
+        agreeing += 1;
     }
     Some((offset, agreeing))
 }

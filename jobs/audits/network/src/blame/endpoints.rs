@@ -59,8 +59,8 @@ fn failures(sweep: &Sweep) -> Vec<EdgeRef> {
         let mut counts: BTreeMap<u32, (usize, usize)> = BTreeMap::new();
         for edge in &job.edges {
             let (failing, all) = counts.entry(edge.dest).or_default();
-            *failing = *failing + usize::from(edge.tally.state >= State::Suspect);
-            *all = *all + 1;
+            *failing += usize::from(edge.tally.state >= State::Suspect);
+            *all += 1;
         }
         let is_common = |dest: &u32| counts[dest].0 >= 3 && counts[dest].0 * 5 >= counts[dest].1 * 4;
         let failing = job.edges.iter().enumerate().filter(|(_, edge)| {

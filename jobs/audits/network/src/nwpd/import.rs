@@ -143,7 +143,7 @@ impl Hour {
         } else {
             // NWPD stores no cause.
             tally.note(&ProbeFailure::new(ErrorClass::Other, ""), seen.time_ms / 1_000);
-            tally.failed = tally.failed + 1;
+            tally.failed += 1;
             *streak = streak.saturating_add(1);
         }
         if let Some(problem) = &mut tally.problem {
