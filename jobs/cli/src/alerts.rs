@@ -82,7 +82,7 @@ impl<'a> Alerts<'a> {
             notifications::notify(&self.http()?, hook, run, &news).await?;
         }
         if after != before {
-            let files = [(Notified::path(run), to_reviewable_json(&after))].into();
+            let files = [(Notified::path(run), to_reviewable_json(&after).into())].into();
             let change = Change {
                 files,
                 message: format!("{} {}: record what was notified\n", run.cluster, run.job),

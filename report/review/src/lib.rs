@@ -163,7 +163,11 @@ fn proposal(cluster_status: &ClusterStatus, sections: &[Section], folder: &str, 
         (format!("{folder}/README.md"), report.render(MAX_REPORT_BYTES)),
         (Baseline::path(&cluster_status.cluster), cluster_status.proposed.encode()),
     ]);
-    Change { files: files.collect(), removed: [folder.to_owned()].into(), message: format!("{title}\n") }
+    Change {
+        files: files.map(|(path, content)| (path, content.into())).collect(),
+        removed: [folder.to_owned()].into(),
+        message: format!("{title}\n"),
+    }
 }
 
 /// The title contains no text from the cluster.

@@ -1,6 +1,6 @@
 //! Decides which files a run adds to the repo. It does no I/O, and sees the repo only through `read`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use keelwatch_results::{MAX_RESULT_BYTES, Name, Run, stages::StagesData, text, to_reviewable_json};
@@ -44,8 +44,8 @@ pub fn add_runs(
 }
 
 /// Nothing is stored that could not be read back.
-fn encode(run: &Run) -> Result<String, Error> {
-    Some(run.encode()).filter(|json| json.len() <= MAX_RESULT_BYTES).ok_or(Error::TooLarge)
+fn encode(run: &Run) -> Result<Arc<String>, Error> {
+    Some(Arc::new(run.encode())).filter(|json| json.len() <= MAX_RESULT_BYTES).ok_or(Error::TooLarge)
 }
 
 pub fn replace_run(
@@ -77,13 +77,13 @@ pub fn replace_run(
 /// The repo as it will be once the files planned so far are committed.
 struct Draft<R> {
     read: R,
-    files: BTreeMap<String, String>,
+    files: BTreeMap<String, Arc<String>>,
 }
 
 impl<R: Fn(&str) -> Result<Option<Vec<u8>>, Error>> Draft<R> {
     fn get(&self, path: &str) -> Result<Option<Vec<u8>>, Error> {
         match self.files.get(path) {
-            Some(planned) => Ok(Some(planned.clone().into_bytes())),
+            Some(planned) => Ok(Some(planned.as_bytes().to_vec())),
             None => (self.read)(path),
         }
     }
@@ -93,7 +93,7 @@ impl<R: Fn(&str) -> Result<Option<Vec<u8>>, Error>> Draft<R> {
         let path = format!("{}/cluster.json", run.cluster);
         match self.get(&path)?.map(|bytes| parse::<Owner>(&bytes)) {
             None => {
-                self.files.insert(path, to_reviewable_json(&Owner { uid: ours }));
+                self.files.insert(path, to_reviewable_json(&Owner { uid: ours }).into());
                 Ok(())
             }
             Some(Ok(owner)) if owner.uid == ours => Ok(()),
@@ -152,8 +152,9 @@ mod tests {
     }
 
     fn plan(repo: &BTreeMap<String, String>, runs: &[Run]) -> Result<BTreeMap<String, String>, Error> {
-        add_runs(runs, |path| Ok(repo.get(path).map(|file| file.clone().into_bytes())))
-            .map(|change| change.files)
+        add_runs(runs, |path| Ok(repo.get(path).map(|file| file.clone().into_bytes()))).map(|change| {
+            change.files.into_iter().map(|(path, content)| (path, content.to_string())).collect()
+        })
     }
 
     fn repo_with(runs: &[Run]) -> BTreeMap<String, String> {

@@ -1,6 +1,9 @@
 //! Reading a branch's tip and committing on top of it, with no index or work tree.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use git2::{
     Commit, ErrorClass, ErrorCode, FileMode, Oid, Repository, Signature, Tree, build::TreeUpdateBuilder,
@@ -11,8 +14,8 @@ use crate::Error;
 /// One commit.
 #[derive(Debug, Clone, Default)]
 pub struct Change {
-    /// Contents by path.
-    pub files: BTreeMap<String, String>,
+    /// Contents by path. A result of many megabytes has two paths, which share it.
+    pub files: BTreeMap<String, Arc<String>>,
     /// Files and folders to remove. A missing one is not an error.
     pub removed: BTreeSet<String>,
     pub message: String,
