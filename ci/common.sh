@@ -9,6 +9,9 @@ TARGET=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 # shellcheck disable=SC2034
 RELEASE=$TARGET/release/keelwatch
 
+# The lab's tests run on this kind of cluster, unless LAB_WITH names another.
+HARD_LAB="systemd dual-stack vxlan old-ca"
+
 build_release() { cargo build --locked --release -p keelwatch; }
 step() { printf '\n==> %s\n' "$*"; }
 has() { command -v "$1" >/dev/null; }
@@ -37,14 +40,14 @@ start_lab() {
   ci/lab down # whatever a killed run left
   trap 'ci/lab down' EXIT
   ci/lab up 2 "${2:-1}"
-  ci/image --binary "$1" --tag lab.invalid/keelwatch:dev --out "$TARGET/lab-image.tar"
-  ci/lab load "$TARGET/lab-image.tar"
+  ci/image --binary "$1" --tag lab.invalid/keelwatch:dev --out "$TARGET/${LAB_NAME:-lab}-image.tar"
+  ci/lab load "$TARGET/${LAB_NAME:-lab}-image.tar"
 }
 
 # The lab's tests run the debug build, so the image must have the same one.
 start_lab_for_tests() {
   cargo test --locked --workspace --no-run
-  start_lab "$TARGET/debug/keelwatch" "$1"
+  LAB_WITH=${LAB_WITH-$HARD_LAB} start_lab "$TARGET/debug/keelwatch" "$1"
 }
 
 lab_tests() { ci/lab run cargo test --frozen --workspace --test cli -- --ignored --test-threads=1 "$@"; }

@@ -63,6 +63,8 @@ struct ClusterOverview<'a> {
 #[derive(Serialize)]
 struct JobSummary {
     status: Status,
+    /// The word on its badge.
+    verdict: &'static str,
     is_silent: bool,
     finished: Time,
 }
@@ -208,6 +210,7 @@ fn overview(cluster_status: &ClusterStatus, now: Timestamp) -> ClusterOverview<'
 fn job_state(cluster_status: &ClusterStatus, run: &Run, now: Timestamp) -> JobSummary {
     JobSummary {
         status: cluster_status.status_of(run),
+        verdict: run.verdict(cluster_status.status_of(run)),
         is_silent: run.findings.iter().any(|finding| finding.code == SILENT),
         finished: Time::of(run.finished, now),
     }

@@ -23,7 +23,7 @@ pub struct Call {
     pub name: Option<String>,
     pub subresource: Option<String>,
     /// From a field selector. Other selectors are ignored.
-    only_name: Option<String>,
+    pub only_name: Option<String>,
     pub body: Value,
 }
 

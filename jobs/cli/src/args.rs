@@ -170,9 +170,7 @@ impl Cli {
                 given.agents = *agents.clone();
                 given.alerts = alerts.clone();
             }
-            Command::Rotate(command) => {
-                given.agents = command.run_args().map(|run_args| run_args.agents.clone()).unwrap_or_default()
-            }
+            Command::Rotate(command) => given.agents = command.agents().cloned().unwrap_or_default(),
             Command::Report { report, .. } => given.report = report.clone(),
             Command::Comment { report, forge, .. } => {
                 (given.report, given.forge) = (report.clone(), forge.clone())

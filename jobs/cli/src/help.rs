@@ -75,7 +75,11 @@ const PAGES: &[(&str, &[Group], &str)] = &[
     ("stages argo", &[CONFIG, IMAGE], "stages argo plan.yaml"),
     ("stages schema", &[], "stages schema"),
     ("rotate", &[], "rotate plan"),
-    ("rotate plan", READS_ROTATION, "rotate plan --exclude-namespace batch"),
+    (
+        "rotate plan",
+        &[CONFIG, OUTPUT, FAIL_ON, KUBECONFIG, NAMESPACE, CLUSTER_NAME, IMAGE],
+        "rotate plan --secrets --exclude-namespace batch",
+    ),
     (
         "rotate run",
         RUNS_JOBS,

@@ -33,6 +33,10 @@ const CANCEL_TIME: Duration = Duration::from_secs(15);
 
 /// The services that the runner needs, besides running steps.
 pub trait RunContext {
+    /// A caller that reports progress in its own words turns this off.
+    fn wants_stages_logged(&self) -> bool {
+        true
+    }
     /// Only a plan with `Items::Nodes` calls this.
     fn nodes(&self, _selector: &str) -> impl Future<Output = Result<Vec<String>, String>> {
         async { Err("this runner cannot list nodes".to_owned()) }
@@ -277,7 +281,9 @@ impl<'a, A, E: Executor<A>, H: RunContext> PlanRunner<'a, A, E, H> {
         for at in self.plan.in_order.iter().copied() {
             let state = self.scheduler.stages[at].state;
             let doing = if self.is_undo { "Undo of" } else { "Stage" };
-            if std::mem::replace(&mut self.logged_states[at], state) != state {
+            if std::mem::replace(&mut self.logged_states[at], state) != state
+                && self.context.wants_stages_logged()
+            {
                 tracing::info!("{doing} {}: {}", self.plan.stages[at].name, state.as_str());
             }
         }

@@ -65,7 +65,7 @@ variables:
   - name: paths
     expression: >-
       variables.task == 'agent' ? [] : ['/etc/kubernetes', '/var/lib/kubelet/pki']
-      + (variables.task == 'rotate' ? ['/var/lib/keelwatch'] : [])
+      + (variables.task == 'rotate' ? ['/var/lib/keelwatch'] : variables.task == 'certs' ? ['/var/lib/kubelet/pod-resources'] : [])
 validations:
   - message: the pod must have one container, of the chart's image
     expression: >-

@@ -3,10 +3,13 @@
 {{- if .Values.certs.config.secrets }}
 # RBAC cannot limit this to one type, so it is the right to read every Secret.
 - {apiGroups: [""], resources: [secrets], verbs: [list]}
+# For what a rotation left behind.
+- {apiGroups: [""], resources: [configmaps], verbs: [list]}
+- {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
 - {apiGroups: [cert-manager.io], resources: [certificates], verbs: [list]}
 {{- end }}
 {{- if .Values.certs.config.hosts }}
-- {apiGroups: [""], resources: [nodes], verbs: [list]}
+- {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
 {{- end }}
 {{- end -}}
 

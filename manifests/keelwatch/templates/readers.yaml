@@ -6,8 +6,11 @@
 {{- end }}
 {{- include "keelwatch.clock.optionalRules" . }}
 {{ include "keelwatch.clock.leaseRules" . }}
-# For `rotate plan`.
+# For `rotate plan` and `rotate status`.
 - {apiGroups: [""], resources: [configmaps], resourceNames: [keelwatch-rotation], verbs: [get]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [keelwatch-rotation], verbs: [get]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list]}
+- {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
 {{- end -}}
 

@@ -3,7 +3,11 @@
 - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get, list]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [linkerd-config], verbs: [get]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}
-- {apiGroups: [""], resources: [pods], verbs: [list]}
+- {apiGroups: [""], resources: [pods, persistentvolumeclaims, configmaps], verbs: [list]}
+- {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
+{{- if has "--secrets" (concat .Values.rotation.args .Values.rotation.runArgs) }}
+- {apiGroups: [""], resources: [secrets], verbs: [list]}
+{{- end }}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 - {apiGroups: [apps], resources: [deployments, daemonsets, statefulsets], verbs: [list, patch]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}

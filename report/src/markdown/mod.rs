@@ -194,11 +194,15 @@ impl Summary {
             });
         }
         facts.extend(report_url.map(|url| format!("[Full report]({})", link_target(url))));
+        let word = match &cluster_status.runs[..] {
+            [only] => only.verdict(status),
+            _ => status.as_str(),
+        };
         let mut head = format!(
             "### {} {}: {}\n\n{}\n\n",
             sign(status),
             code(cluster_status.cluster.as_str()),
-            status.as_str(),
+            word,
             facts.join(" · ")
         );
         let mut fingerprint_input = head.clone();
@@ -206,7 +210,7 @@ impl Summary {
         for run in &cluster_status.runs {
             let status =
                 if is_whole { cluster_status.status_of(run) } else { status_of(Some(run.job.as_str())) };
-            let row = format!("| {} | {} {} |", plain(run.job.as_str()), sign(status), status.as_str());
+            let row = format!("| {} | {} {} |", plain(run.job.as_str()), sign(status), run.verdict(status));
             head += &format!("{row} {} |\n", time(run.finished));
             fingerprint_input += &row;
         }
@@ -237,6 +241,14 @@ impl Summary {
 
     fn add_rotation(&mut self, data: &RotationData) {
         let mut text = format!("#### Root CA\n\n{}.\n\n", plain(&crate::rotation::summary(data)));
+        for blocker in data.plan.iter().flat_map(|plan| &plan.blockers).take(MAX_ADVICE) {
+            text += &format!(
+                "- {} blocks {}: {}\n",
+                code(&blocker.subject),
+                code(&blocker.blocks),
+                plain(&blocker.reason)
+            );
+        }
         let alone = data.plan.iter().flat_map(|plan| &plan.workloads).filter(|workload| workload.one_replica);
         let alone: Vec<_> = alone.map(|workload| code(&workload.subject)).collect();
         text.extend((!alone.is_empty()).then(|| {

@@ -4,7 +4,7 @@ mod timeline;
 
 use keelwatch_results::{
     Run,
-    rotation::{Forecast, HostForecast, RotationData},
+    rotation::{Activity, Forecast, HostForecast, RotationData, RotationProgress},
     text,
 };
 
@@ -42,14 +42,30 @@ pub fn summary(data: &RotationData) -> String {
             text::duration(estimate_seconds.div_ceil(60) as i64 * 60_000),
             stages.join(", ")
         ),
-        (None, Some(id)) => format!("The {kind} {id} is at {},{ids}", data.state),
+        (None, Some(id)) => {
+            let activity = data.progress.as_ref().map_or(String::new(), activity);
+            format!("The {kind} {id} is at {},{ids}{activity}", data.state)
+        }
         (None, None) => "There is no rotation".to_owned(),
     }
 }
 
+fn activity(progress: &RotationProgress) -> String {
+    let RotationProgress { activity, stages_done, stages, .. } = progress;
+    let runner = match progress.runner_is_alive {
+        _ if *activity == Activity::Completed => return String::new(),
+        Some(true) => "a runner is alive",
+        Some(false) => "no runner is alive",
+        None => "its runner's Lease could not be read",
+    };
+    format!(". Status: {}, with {stages_done} of {stages} stages done, and {runner}", activity.as_str())
+}
+
 pub fn tables(data: &RotationData) -> Vec<Table> {
     let tables = match &data.plan {
-        Some(plan) => vec![planned_hosts(&plan.hosts), planned_workloads(plan)],
+        Some(plan) => {
+            vec![blockers(plan), planned_workloads(plan), planned_hosts(&plan.hosts), not_checked(plan)]
+        }
         None => {
             let or_dash = |text: &Option<String>| Cell::text(text.as_deref().unwrap_or("-"));
             let rows = data.hosts.iter().map(|host| {
@@ -65,6 +81,16 @@ pub fn tables(data: &RotationData) -> Vec<Table> {
         }
     };
     tables.into_iter().filter(|table| !table.rows.is_empty()).map(Table::unfolded).collect()
+}
+
+fn blockers(plan: &Forecast) -> Table {
+    let rows = plan.blockers.iter().map(|it| [&it.subject, &it.blocks, &it.reason].map(Cell::text));
+    Table::new("To fix or exclude", ["Blocker", "Blocks", "Why"], rows)
+}
+
+fn not_checked(plan: &Forecast) -> Table {
+    let rows = plan.not_checked.iter().map(|check| [&check.what, &check.why].map(Cell::text));
+    Table::new("Not checked", ["Not checked", "Why"], rows)
 }
 
 /// Hosts of one role have the same files, so each file is one row.
@@ -99,9 +125,10 @@ fn planned_workloads(plan: &Forecast) -> Table {
         [
             Cell::text(&workload.subject),
             Cell::count(workload.replicas),
+            if workload.restarts == 0 { Cell::text("-") } else { Cell::count(workload.restarts) },
             Cell::text(&workload.method),
             Cell::text(note),
         ]
     });
-    Table::new("Workloads to restart", ["Workload", "Pods", "By", "Note"], rows)
+    Table::new("Workloads to restart", ["Workload", "Pods", "Restarts", "By", "Note"], rows)
 }

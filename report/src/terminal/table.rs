@@ -11,7 +11,8 @@ use keelwatch_results::{
 /// The findings, then the verdict: the end of the output is what stays on the screen.
 pub fn verdict(run: &Run) -> String {
     let findings: String = run.findings.iter().map(finding).collect();
-    let status = coloured(run.status.as_str(), run.status);
+    let word = run.verdict(run.status);
+    let status = coloured(word, if word == run.status.as_str() { run.status } else { Status::Unknown });
     format!("{findings}{} {}: {status} ({})\n", run.cluster, run.job, tally(&run.findings))
 }
 

@@ -9,14 +9,13 @@ mod settings;
 mod sources;
 mod verdict;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use keelwatch_input::Source;
 use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{Outcome, Scope, Severity, certs::JOB};
-use keelwatch_x509::Bundle;
 pub use settings::CertsSettings;
 pub use sources::{endpoints::Endpoint, hosts::answer_on_node};
 
@@ -51,6 +50,7 @@ async fn audit_cluster(
     let started = Timestamp::now() + correction;
     if reached {
         sources::api::read(cluster, options.secrets, &mut seen).await;
+        sources::left_behind::read(cluster, options.secrets, &mut seen).await;
     }
     if let Some(fleet) = fleet.filter(|_| reached) {
         progress("Reading each node's certificates");
@@ -68,17 +68,6 @@ async fn audit_cluster(
         "certs.unreadable",
         "Fix the credentials in the kubeconfig, then run the audit again.",
     ))
-}
-
-/// Returns the subjects of the webhooks, APIServices and CRDs whose caBundle contains one of `cas`.
-pub async fn ca_bundles_containing(cluster: &Cluster, cas: &Bundle) -> Vec<String> {
-    let mut seen = Observation::default();
-    sources::api::read(cluster, false, &mut seen).await;
-    let holders = seen
-        .cert_sources
-        .into_iter()
-        .filter(|cert_source| cert_source.ca_group.is_none() && cas.overlaps(&cert_source.certificates));
-    BTreeSet::from_iter(holders.map(|cert_source| cert_source.place.subject)).into_iter().collect()
 }
 
 /// Audits files, endpoints or both, without a cluster.

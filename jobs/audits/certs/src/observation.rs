@@ -1,6 +1,7 @@
 //! What the audit read, as plain data: each place that holds certificates, and what it uses them for.
 
 use jiff::Timestamp;
+use keelwatch_ca_holders::Holder;
 use keelwatch_node_files::Entry;
 use keelwatch_results::{Finding, Location, Severity};
 use keelwatch_x509::{Bundle, Certificate, KeyId};
@@ -13,6 +14,19 @@ pub struct Observation {
     pub measured: Vec<String>,
     pub notes: Vec<String>,
     pub rotation: Option<UnfinishedRotation>,
+    /// Every CA that a completed rotation had to do with, including the one that it kept.
+    pub rotated_cas: Bundle,
+    /// What holds a CA that such a rotation dropped, or a certificate from it.
+    pub holders: Vec<Holder>,
+    pub processes: Vec<RunningProcess>,
+}
+
+/// A process that reads its certificates only when it starts.
+pub struct RunningProcess {
+    pub subject: String,
+    /// By its node's clock, like the times of the files.
+    pub started: Timestamp,
+    pub files: Vec<Entry>,
 }
 
 /// A root CA rotation that has not completed.
@@ -111,6 +125,21 @@ impl Observation {
         cert_source.certificates = Bundle::from_iter(leaf.into_iter().chain(entry.certificates)).to_vec();
         cert_source.key = entry.key;
         self.cert_sources.extend((!cert_source.certificates.is_empty()).then_some(cert_source));
+    }
+
+    /// A CA that the cluster still publishes is not retired, whatever a record says.
+    pub fn retired_cas(&self) -> Bundle {
+        let current = self.current_cas();
+        if current.is_empty() { Bundle::default() } else { self.rotated_cas.without(&current) }
+    }
+
+    pub fn current_cas(&self) -> Bundle {
+        let mut published =
+            self.cert_sources.iter().filter(|cert_source| cert_source.place.rank == Rank::RootConfigMap);
+        published
+            .find(|cert_source| cert_source.place.subject.contains("/kube-system/"))
+            .map(CertSource::bundle)
+            .unwrap_or_default()
     }
 
     pub fn unreadable(&mut self, place: &CertLocation, cause: &str) {

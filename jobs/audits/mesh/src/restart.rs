@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use keelwatch_kube::{Cluster, ObjectRef};
 use keelwatch_results::mesh::MeshData;
-use keelwatch_workloads::{Exclusions, RestartProgress, WorkloadSnapshot, advance};
+use keelwatch_workloads::{Exclusions, RestartRequest, WorkloadSnapshot};
 use serde::{Deserialize, Serialize, Serializer, de::IgnoredAny};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use crate::{Options, audit_cluster, objects::UNREADABLE};
 
@@ -66,7 +66,7 @@ pub async fn plan(
         let (kind, name) = pod.owner.clone().unwrap_or(("pod".to_owned(), pod.name.clone()));
         let subject = format!("{kind}/{}/{name}", pod.namespace);
         let is_chosen = stale.as_ref().map_or(kind != "job", |stale| stale.contains(&subject));
-        is_chosen && (namespaces.is_empty() || namespaces.contains(&pod.namespace))
+        is_chosen && !pod.is_terminating && (namespaces.is_empty() || namespaces.contains(&pod.namespace))
     });
     let planned = due.restarts.iter().map(|restart| WorkloadRestart {
         subject: restart.workload.subject(),
@@ -89,9 +89,18 @@ pub async fn execute(
     progress: &dyn Fn(&str),
 ) -> Result<()> {
     let cutoff = cluster.date().await?.unwrap_or(Timestamp::now());
+    // A pod created in the same second as the cutoff would count as old.
+    sleep(Duration::from_secs(1)).await;
     for workload in plan.iter_mut().filter(|workload| workload.state == RestartState::Planned) {
         progress(&format!("Restarting {}", workload.subject));
-        if let Err(cause) = restart(cluster, &workload.subject, cutoff, timeout).await {
+        let request = RestartRequest {
+            subject: &workload.subject,
+            exclusions: &Exclusions::default(),
+            is_due: &|_, pod| pod.created <= cutoff,
+            timeout,
+            report: &|_| {},
+        };
+        if let Err(cause) = request.run(cluster).await {
             workload.state = RestartState::Failed;
             workload.detail = cause.to_string();
             break;
@@ -108,15 +117,4 @@ async fn stale_workloads(cluster: &Cluster, options: &Options) -> Result<Vec<Str
     }
     let workloads = MeshData::deserialize(&outcome.data)?.workloads.into_iter();
     Ok(workloads.filter(|workload| workload.stale).map(|workload| workload.subject).collect())
-}
-
-async fn restart(cluster: &Cluster, subject: &str, cutoff: Timestamp, timeout: Duration) -> Result<()> {
-    let deadline = Instant::now() + timeout;
-    while let RestartProgress::Waiting(awaited) =
-        advance(cluster, subject, &Exclusions::default(), |_, _| Some(cutoff)).await?
-    {
-        ensure!(Instant::now() < deadline, "after {} s, {awaited}", timeout.as_secs());
-        sleep(Duration::from_secs(1)).await;
-    }
-    Ok(())
 }

@@ -90,8 +90,10 @@ pub fn from_base64(text: &str) -> Result<Vec<u8>, String> {
     STANDARD.decode(text.replace(char::is_whitespace, "")).map_err(|_| "it is not base64".to_owned())
 }
 
+/// A long value stays on one line, as kubeadm writes it, because scripts read kubeconfigs with grep.
 pub fn to_yaml(value: &Value) -> Result<String, String> {
-    serde_saphyr::to_string(value).map_err(|_| "it cannot be written as YAML".to_owned())
+    serde_saphyr::to_string_with_options(value, serde_saphyr::ser_options! { prefer_block_scalars: false })
+        .map_err(|_| "it cannot be written as YAML".to_owned())
 }
 
 fn item_lines(text: &str, first_line: usize) -> Vec<usize> {

@@ -44,6 +44,21 @@ impl Lease {
         }
     }
 
+    /// Whether someone holds the Lease and is seen to renew it. It takes a few seconds, and writes nothing.
+    pub async fn is_being_renewed(cluster: &Cluster, name: &str) -> Result<bool, Error> {
+        let lease = Self { cluster: cluster.clone(), name: name.to_owned(), holder: String::new() };
+        let Some(first) = lease.read().await? else { return Ok(false) };
+        let give_up = Instant::now() + RENEWAL * 3;
+        while Instant::now() < give_up {
+            sleep(Duration::from_millis(250)).await;
+            match lease.read().await? {
+                Some(later) if version_of(&later) == version_of(&first) => {}
+                later => return Ok(later.is_some()),
+            }
+        }
+        Ok(false)
+    }
+
     /// Renews the Lease for as long as this future is polled. Returns the reason when the Lease can no longer
     /// be relied on.
     pub async fn hold(&self) -> String {

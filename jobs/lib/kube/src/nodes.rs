@@ -28,6 +28,13 @@ struct Meta {
     creation_timestamp: Option<Timestamp>,
     deletion_timestamp: Option<IgnoredAny>,
     labels: Option<BTreeMap<String, String>>,
+    annotations: Option<Annotations>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+struct Annotations {
+    #[serde(rename = "cluster.x-k8s.io/machine")]
+    machine: Option<IgnoredAny>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -84,6 +91,10 @@ impl Node {
 
     pub fn label(&self, key: &str) -> Option<&str> {
         self.metadata.labels.as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub fn is_owned_by_cluster_api(&self) -> bool {
+        self.metadata.annotations.as_ref().is_some_and(|annotations| annotations.machine.is_some())
     }
 
     pub fn zone(&self) -> Option<&str> {

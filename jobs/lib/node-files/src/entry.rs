@@ -1,5 +1,6 @@
 //! The public facts about one file, or one part of a kubeconfig.
 
+use jiff::Timestamp;
 use keelwatch_x509::{Certificate, KeyId, Material};
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,9 @@ pub struct Entry {
     pub problem: Option<String>,
     /// The file that a kubeconfig names, where it does not hold the certificate itself.
     pub stored_in: Option<String>,
+    /// When its file was last written, by the host's clock.
+    #[serde(default)]
+    pub changed: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

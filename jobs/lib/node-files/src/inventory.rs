@@ -1,9 +1,10 @@
 //! All the certificates that a kubeadm node stores and serves.
 
+use jiff::Timestamp;
 use keelwatch_x509::Certificate;
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, EntryPart, Kubeconfig, Root, StaticPod, paths, tls};
+use crate::{Entry, EntryPart, Kubeconfig, Layout, Root, StaticPod, paths, tls};
 
 pub const KUBELET_PORT: u16 = 10250;
 
@@ -11,6 +12,14 @@ pub const KUBELET_PORT: u16 = 10250;
 pub struct Inventory {
     pub entries: Vec<Entry>,
     pub served: Vec<Served>,
+    #[serde(default)]
+    pub layout: Layout,
+    /// The real folder, if the entries have kubeadm's name for it and that is a link.
+    #[serde(default)]
+    pub pki_links_to: Option<String>,
+    /// It is known only where the folder of the kubelet's socket is mounted.
+    #[serde(default)]
+    pub kubelet_started: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -23,33 +32,39 @@ pub struct Served {
 }
 
 impl Inventory {
-    pub fn on_disk(root: &Root) -> Self {
+    pub fn on_disk(root: &Root, layout: &Layout) -> Self {
         let mut entries = Vec::new();
-        for folder in [paths::KUBERNETES, paths::PKI, &format!("{}/etcd", paths::PKI), paths::KUBELET_PKI] {
+        for folder in [paths::KUBERNETES, &layout.pki, &layout.file("etcd"), paths::KUBELET_PKI] {
             match root.list(folder) {
                 Ok(files) => entries.extend(files.iter().flat_map(|path| entries_of(root, path))),
                 Err(error) => entries.push(Entry::of(folder, Err(error.to_string()))),
             }
         }
-        Self { entries, served: Vec::new() }
+        for entry in &mut entries {
+            entry.changed = root.changed(&entry.path);
+            entry.stored_in = entry.stored_in.as_deref().map(|path| layout.own_name(root, path));
+        }
+        let kubelet_started = root.changed(&format!("{}/kubelet.sock", paths::KUBELET_SOCKETS));
+        Self { entries, served: Vec::new(), layout: layout.clone(), kubelet_started, pki_links_to: None }
     }
 
     /// Reads the files, and makes a new TLS handshake with the node's kubelet and, if it has one, its API
     /// server.
-    pub fn take(root: &Root, node_address: &str) -> Self {
+    pub fn take(root: &Root, layout: &Layout, node_address: &str) -> Self {
         let served = |by: &str, from: &str, chain| Served { by: by.to_owned(), from: from.to_owned(), chain };
+        let usual = layout.file("apiserver.crt");
         let api_server = StaticPod::read(root, "kube-apiserver").transpose().map(|pod| match pod {
             Ok(pod) => {
                 let (host, port) = pod.address(6443);
-                let file = pod.flag("tls-cert-file").unwrap_or(paths::API_SERVER_CERTIFICATE);
-                served("apiserver", file, tls::served_chain(&host, port))
+                let file = layout.own_name(root, pod.flags.get("tls-cert-file").unwrap_or(&usual));
+                served("apiserver", &file, tls::served_chain(&host, port))
             }
-            Err(problem) => served("apiserver", paths::API_SERVER_CERTIFICATE, Err(problem)),
+            Err(problem) => served("apiserver", &usual, Err(problem)),
         });
         let file =
             if root.has(paths::KUBELET_SERVER) { paths::KUBELET_SERVER } else { paths::KUBELET_SELF_SIGNED };
         let kubelet = served("kubelet", file, tls::served_chain(node_address, KUBELET_PORT));
-        Self { served: api_server.into_iter().chain([kubelet]).collect(), ..Self::on_disk(root) }
+        Self { served: api_server.into_iter().chain([kubelet]).collect(), ..Self::on_disk(root, layout) }
     }
 
     pub fn file(&self, path: &str) -> Option<&Entry> {
@@ -63,8 +78,8 @@ fn entries_of(root: &Root, path: &str) -> Vec<Entry> {
     let read = |path: &str| root.read(path).map_err(|error| error.to_string());
     match path.rsplit_once('.') {
         _ if paths::file_name(path).starts_with('.') || paths::is_dated_kubelet_pair(path) => Vec::new(),
-        Some((stem, "crt" | "pem")) => {
-            let key = format!("{stem}.key");
+        Some((_, "crt" | "pem")) => {
+            let key = paths::key_beside(path);
             vec![Entry::of(path, read(path)).with_key(root.has(&key).then(|| read(&key)))]
         }
         Some((_, "conf")) => {

@@ -7,6 +7,7 @@
 mod entry;
 mod inventory;
 mod kubeconfig;
+mod layout;
 pub mod paths;
 mod root;
 mod static_pod;
@@ -15,5 +16,6 @@ pub mod tls;
 pub use entry::{Entry, EntryPart};
 pub use inventory::{Inventory, Served};
 pub use kubeconfig::Kubeconfig;
+pub use layout::Layout;
 pub use root::{Root, read_limited};
-pub use static_pod::StaticPod;
+pub use static_pod::{Flags, StaticPod};

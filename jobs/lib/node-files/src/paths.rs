@@ -1,20 +1,30 @@
 //! Where kubeadm keeps things.
 
 pub const KUBERNETES: &str = "/etc/kubernetes";
+/// The default. `Layout` has a host's real folder.
 pub const PKI: &str = "/etc/kubernetes/pki";
-pub const CA_CERTIFICATE: &str = "/etc/kubernetes/pki/ca.crt";
-pub const CA_KEY: &str = "/etc/kubernetes/pki/ca.key";
-pub const API_SERVER_CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver.crt";
 pub const KUBELET_PKI: &str = "/var/lib/kubelet/pki";
 pub const KUBELET_CLIENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 pub const KUBELET_SERVER: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
 pub const KUBELET_SELF_SIGNED: &str = "/var/lib/kubelet/pki/kubelet.crt";
+/// The kubelet makes its socket here each time it starts.
+pub const KUBELET_SOCKETS: &str = "/var/lib/kubelet/pod-resources";
 
 /// What the controller manager signs with during a rotation. Certificate and key are one file, so they change together.
-pub const SIGNER: &str = "/etc/kubernetes/pki/keelwatch-signer.pem";
+pub const SIGNER_NAME: &str = "keelwatch-signer.pem";
 
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
+}
+
+/// Whether `path` is `folder` or lies under it, by their names alone.
+pub fn is_within(path: &str, folder: &str) -> bool {
+    std::path::Path::new(path).starts_with(folder)
+}
+
+/// The key that is stored beside a certificate.
+pub fn key_beside(certificate: &str) -> String {
+    format!("{}.key", certificate.rsplit_once('.').map_or(certificate, |(stem, _)| stem))
 }
 
 /// The kubelet keeps all its old certificates and keys. Only the file that `-current.pem` links to is in use.

@@ -7,6 +7,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use jiff::Timestamp;
 use keelwatch_input::files::MAX_FILE_BYTES;
 
 const MAX_LINKS: usize = 40;
@@ -52,6 +53,18 @@ impl Root {
 
     pub fn read(&self, path: &str) -> io::Result<Vec<u8>> {
         read_limited(&self.resolve(path)?)
+    }
+
+    /// Whether two paths lead to the same place.
+    pub fn is_same(&self, one: &str, other: &str) -> bool {
+        self.resolve(one).is_ok_and(|place| self.resolve(other).is_ok_and(|its| its == place))
+    }
+
+    /// When `path` was last written, or last made to point elsewhere.
+    pub fn changed(&self, path: &str) -> Option<Timestamp> {
+        let modified =
+            |place: io::Result<PathBuf>| place.and_then(|at| at.symlink_metadata()?.modified()).ok();
+        modified(self.locate(path)).max(modified(self.resolve(path)))?.try_into().ok()
     }
 
     /// A broken link counts as present.

@@ -17,7 +17,7 @@ use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use keelwatch_agent::{Key, Link};
 use keelwatch_kube::{Cluster, Error as ApiError, Node, NodeJobs, NodePod, PodState};
 use keelwatch_results::{network::Network, text::count};
-pub use on_node::{HOST_MOUNT, OnNode, SECRET_MOUNT};
+pub use on_node::{HOST_MOUNT, ORDER_VARIABLE, OnNode, SECRET_MOUNT};
 use serde_json::Value;
 pub use services::{Backend, KubernetesService};
 pub use task::NodeTask;

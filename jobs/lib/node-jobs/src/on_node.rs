@@ -13,7 +13,7 @@ use keelwatch_input::files::variable;
 pub const HOST_MOUNT: &str = "/host";
 pub const SECRET_MOUNT: &str = "/keys";
 pub(crate) const NODE_ADDRESS_VARIABLE: &str = "KEELWATCH_NODE_ADDRESS";
-pub(crate) const ORDER_VARIABLE: &str = "KEELWATCH_ORDER";
+pub const ORDER_VARIABLE: &str = "KEELWATCH_ORDER";
 
 /// The prefixes of the lines on a task's stdout.
 pub(crate) const QUESTION: &str = "keelwatch-question ";

@@ -35,6 +35,16 @@ pub enum RotationState {
 
 words!(HostRole { ControlPlane = "control-plane", Worker = "worker" });
 
+words!(Activity {
+    Running = "running",
+    Paused = "paused",
+    /// Its runner was killed, or lost the API server.
+    Interrupted = "interrupted",
+    Failed = "failed",
+    Aborted = "aborted",
+    Completed = "completed"
+});
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct RotationData {
@@ -67,6 +77,19 @@ pub struct RotationData {
     pub advice: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<Forecast>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<RotationProgress>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RotationProgress {
+    pub activity: Activity,
+    pub stages_done: usize,
+    pub stages: usize,
+    /// It is null if the Lease could not be read.
+    pub runner_is_alive: Option<bool>,
+    /// It is null while the rotation runs, and once it is complete.
+    pub next_command: Option<String>,
 }
 
 impl RunData for RotationData {
@@ -100,11 +123,31 @@ pub struct StepTiming {
 
 /// What a rotation is expected to do.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
 pub struct Forecast {
     pub stages: Vec<String>,
     pub hosts: Vec<HostForecast>,
     pub workloads: Vec<WorkloadForecast>,
     pub estimate_seconds: u64,
+    /// What the user must fix or exclude.
+    pub blockers: Vec<PlannedBlocker>,
+    /// The checks that this plan could not run.
+    pub not_checked: Vec<NotChecked>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PlannedBlocker {
+    /// It can be given to `--exclude`.
+    pub subject: String,
+    pub reason: String,
+    /// The stage that will not begin.
+    pub blocks: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NotChecked {
+    pub what: String,
+    pub why: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -123,6 +166,24 @@ pub struct WorkloadForecast {
     pub method: String,
     /// It is a Deployment or StatefulSet of one pod, which may be unavailable while it restarts.
     pub one_replica: bool,
+    /// How many times the planned stages restart it. It is 0 in a plan from 0.1.0.
+    #[serde(default)]
+    pub restarts: usize,
+}
+
+impl RotationData {
+    /// What to show in place of "pass", while the rotation is unfinished.
+    pub fn unfinished(&self) -> Option<Activity> {
+        match (&self.progress, &self.state) {
+            (Some(progress), _) => {
+                Some(progress.activity).filter(|activity| *activity != Activity::Completed)
+            }
+            (None, RotationState::None | RotationState::Planned | RotationState::Completed) => None,
+            // 0.1.0 stored only the state.
+            (None, RotationState::Updating(_)) => Some(Activity::Running),
+            (None, _) => Some(Activity::Paused),
+        }
+    }
 }
 
 impl fmt::Display for RotationState {

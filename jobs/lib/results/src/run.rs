@@ -6,7 +6,7 @@ use jiff::{Timestamp, tz::TimeZone};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Data, Finding, Name, RunData, Severity, Status};
+use crate::{Data, Finding, Name, RunData, Severity, Status, rotation::RotationData};
 
 /// Raised only when an older reader would misread a result. New fields do not raise it.
 pub const SCHEMA_VERSION: u32 = 1;
@@ -132,6 +132,12 @@ impl Run {
     /// An audit runs repeatedly. The other jobs are procedures, whose records are never pruned.
     pub fn is_audit(&self) -> bool {
         ![crate::stages::JOB, crate::rotation::JOB, crate::pipeline::JOB].contains(&self.job.as_str())
+    }
+
+    /// The word for `status`, except that an unfinished rotation never reads as a pass.
+    pub fn verdict(&self, status: Status) -> &'static str {
+        let unfinished = self.data_of::<RotationData>().and_then(|data| data.unfinished());
+        unfinished.filter(|_| status == Status::Pass).map_or(status.as_str(), |activity| activity.as_str())
     }
 
     /// Sorts runs from oldest to newest.

@@ -1,11 +1,18 @@
-//! Restarting Deployments, DaemonSets and StatefulSets without breaking their budgets.
+//! Restarting Deployments, DaemonSets and StatefulSets without breaking their budgets or shipping a held-back change.
 //!
 //! `snapshot` reads, `due` decides, and `restart` acts.
 
 mod due;
+mod exclusions;
+mod pod;
 mod restart;
 mod snapshot;
+#[cfg(test)]
+mod tests;
+mod workload;
 
-pub use due::{Blocker, Due, Exclusions, Method, Restart};
-pub use restart::{RestartProgress, advance};
-pub use snapshot::{Pod, WorkloadSnapshot, published};
+pub use due::{Blocker, Due, Method, Restart};
+pub use exclusions::Exclusions;
+pub use pod::{Labels, Pod, pods};
+pub use restart::{RestartError, RestartRequest};
+pub use snapshot::{WorkloadSnapshot, published};

@@ -1,24 +1,21 @@
 //! Reading the cluster's pods, workloads and published CAs into plain data.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{HashMap, HashSet};
 
 use async_recursion::async_recursion as boxed;
 use jiff::Timestamp;
-use k8s_openapi::{
-    api::{
-        apps::v1::{DaemonSet, Deployment, StatefulSet},
-        core::v1::{self as core, ConfigMap},
-        policy::v1::PodDisruptionBudget,
-    },
-    apimachinery::pkg::{apis::meta::v1::ObjectMeta, util::intstr::IntOrString},
+use k8s_openapi::api::{
+    apps::v1::{DaemonSet, Deployment, StatefulSet},
+    core::v1::{ConfigMap, PersistentVolumeClaim},
+    policy::v1::PodDisruptionBudget,
 };
-use keelwatch_kube::{Cluster, Collection, Error, ObjectRef};
+use keelwatch_kube::{Cluster, Collection, Error};
 use keelwatch_x509::Bundle;
 use kube::core::Selector;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-pub const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
-pub type Labels = BTreeMap<String, String>;
+use crate::{Pod, pods, workload::Workload};
 
 #[derive(Default)]
 pub struct WorkloadSnapshot {
@@ -27,40 +24,6 @@ pub struct WorkloadSnapshot {
     pub budgets: Vec<Budget>,
     /// Each namespace's `kube-root-ca.crt`, keyed by namespace.
     pub published: HashMap<String, Published>,
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct Pod {
-    pub namespace: String,
-    pub name: String,
-    pub uid: String,
-    pub labels: Labels,
-    pub created: Timestamp,
-    /// The owner's kind in lower case, and its name. A ReplicaSet with a template hash is replaced by its
-    /// Deployment.
-    pub owner: Option<(String, String)>,
-    pub image: String,
-    pub is_static: bool,
-    pub is_finished: bool,
-    pub is_terminating: bool,
-    pub is_ready: bool,
-    /// The time of the latest crash, among containers that have restarted at least twice.
-    pub last_crash: Option<Timestamp>,
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct Workload {
-    pub kind: &'static str,
-    pub namespace: String,
-    pub name: String,
-    pub labels: Labels,
-    pub replicas: usize,
-    /// How many pods its own rollout may take down at once.
-    pub takes_down: usize,
-    pub is_paused: bool,
-    /// A change to its template would not replace every pod, as with OnDelete or a partition.
-    pub is_rolled_by_hand: bool,
-    pub restarted_at: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone)]
@@ -76,8 +39,8 @@ pub struct Budget {
 #[derive(Debug, Clone, Default)]
 pub struct Published {
     pub cas: Bundle,
-    /// When the CAs last changed, by the API server's clock, like a pod's creation time. It is `None` if they
-    /// never have.
+    /// When it was created or last changed, by the API server's clock, like a pod's creation time. It is `None` if
+    /// the object has no managedFields to tell.
     pub changed: Option<Timestamp>,
 }
 
@@ -85,48 +48,32 @@ impl WorkloadSnapshot {
     /// Reads one namespace, or all namespaces.
     #[boxed(?Send)]
     pub async fn read(cluster: &Cluster, namespace: Option<&str>) -> Result<Self, Error> {
-        let (deployments, daemon_sets, stateful_sets, budgets, published) = tokio::try_join!(
-            list(cluster, Collection::within::<Deployment>(namespace), deployment),
-            list(cluster, Collection::within::<DaemonSet>(namespace), daemon_set),
-            list(cluster, Collection::within::<StatefulSet>(namespace), stateful_set),
+        let (mut deployments, daemon_sets, stateful_sets, budgets, published) = tokio::try_join!(
+            list(cluster, Collection::within::<Deployment>(namespace), Workload::of_deployment),
+            list(cluster, Collection::within::<DaemonSet>(namespace), Workload::of_daemon_set),
+            list(cluster, Collection::within::<StatefulSet>(namespace), Workload::of_stateful_set),
             list(cluster, Collection::within::<PodDisruptionBudget>(namespace), budget),
             published(cluster, namespace),
         )?;
+        mark_exclusive_volumes(cluster, namespace, &mut deployments).await?;
         Ok(Self {
-            pods: list(cluster, Collection::within::<core::Pod>(namespace), pod).await?,
+            pods: pods(cluster, namespace).await?,
             workloads: [daemon_sets, deployments, stateful_sets].concat(),
             budgets: budgets.into_iter().flatten().collect(),
             published,
         })
     }
-}
 
-impl Workload {
-    pub fn subject(&self) -> String {
-        format!("{}/{}/{}", self.kind, self.namespace, self.name)
+    /// Times are in whole seconds, so a pod created in the same second as the change may have the old bundle.
+    /// Where the time of the change is unknown, `seen` is when the present bundle was first seen. With neither, every
+    /// pod counts as older.
+    pub fn predates_root_ca(&self, pod: &Pod, seen: Option<Timestamp>) -> bool {
+        let changed = self.published.get(&pod.namespace).and_then(|published| published.changed);
+        changed.or(seen).is_none_or(|changed| pod.created <= changed)
     }
 
-    pub(crate) fn object(&self) -> ObjectRef {
-        match self.kind {
-            "daemonset" => ObjectRef::namespaced::<DaemonSet>(&self.namespace, &self.name),
-            "statefulset" => ObjectRef::namespaced::<StatefulSet>(&self.namespace, &self.name),
-            _ => ObjectRef::namespaced::<Deployment>(&self.namespace, &self.name),
-        }
-    }
-
-    fn of(kind: &'static str, metadata: ObjectMeta, template: Option<ObjectMeta>, replicas: i32) -> Self {
-        let restarted_at =
-            template.and_then(|template| template.annotations?.get(RESTARTED_AT)?.parse().ok());
-        Self {
-            kind,
-            namespace: metadata.namespace.unwrap_or_default(),
-            name: metadata.name.unwrap_or_default(),
-            labels: metadata.labels.unwrap_or_default(),
-            replicas: replicas.max(0) as usize,
-            takes_down: 1,
-            restarted_at,
-            ..Self::default()
-        }
+    pub fn root_cas(&self) -> Bundle {
+        self.published.get("kube-system").map(|published| published.cas.clone()).unwrap_or_default()
     }
 }
 
@@ -137,18 +84,44 @@ pub async fn published(
     namespace: Option<&str>,
 ) -> Result<HashMap<String, Published>, Error> {
     let one = |ConfigMap { metadata, data, .. }| {
-        let written =
-            metadata.managed_fields.iter().flatten().filter(|entry| {
-                entry.fields_v1.as_ref().is_some_and(|fields| fields.0["f:data"].is_object())
-            });
+        let written = metadata.managed_fields.iter().flatten();
+        let written = written
+            .filter(|entry| entry.fields_v1.as_ref().is_some_and(|fields| fields.0["f:data"].is_object()));
         let changed = written.filter_map(|entry| Some(entry.time.as_ref()?.0)).max();
+        // An object that was restored from a backup keeps its old managedFields.
+        let changed = changed.and(changed.max(metadata.creation_timestamp.map(|time| time.0)));
         let cas = data.and_then(|data| Bundle::read(data.get("ca.crt")?.as_bytes()).ok()).unwrap_or_default();
-        let changed =
-            changed.filter(|changed| Some(*changed) != metadata.creation_timestamp.map(|time| time.0));
         (metadata.namespace.unwrap_or_default(), Published { cas, changed })
     };
     let collection = Collection::within::<ConfigMap>(namespace).with_name("kube-root-ca.crt");
     Ok(list(cluster, collection, one).await?.into_iter().collect())
+}
+
+/// A claim that cannot be read counts as ReadWriteOnce, because an eviction works either way.
+async fn mark_exclusive_volumes(
+    cluster: &Cluster,
+    namespace: Option<&str>,
+    deployments: &mut [Workload],
+) -> Result<(), Error> {
+    if deployments.iter().all(|deployment| deployment.claims.is_empty()) {
+        return Ok(());
+    }
+    let name_if_shared = |claim: Value| {
+        let modes = claim["spec"]["accessModes"].as_array()?;
+        let name =
+            ["namespace", "name"].map(|key| claim["metadata"][key].as_str().unwrap_or_default().to_owned());
+        modes.iter().any(|mode| mode == "ReadWriteMany" || mode == "ReadOnlyMany").then_some(name)
+    };
+    let shared: HashSet<_> =
+        match list(cluster, Collection::within::<PersistentVolumeClaim>(namespace), name_if_shared).await {
+            Err(Error::Forbidden(_)) => HashSet::new(),
+            listed => listed?.into_iter().flatten().collect(),
+        };
+    for deployment in deployments {
+        let is_shared = |claim: &String| shared.contains(&[deployment.namespace.clone(), claim.clone()]);
+        deployment.cannot_surge |= !deployment.claims.iter().all(is_shared);
+    }
+    Ok(())
 }
 
 async fn list<T: DeserializeOwned, U>(
@@ -159,99 +132,13 @@ async fn list<T: DeserializeOwned, U>(
     Ok(cluster.list_as(&collection, keep).await?.0)
 }
 
-fn pod(core::Pod { metadata, spec, status }: core::Pod) -> Pod {
-    let labels = metadata.labels.unwrap_or_default();
-    let status = status.unwrap_or_default();
-    let owner =
-        metadata.owner_references.into_iter().flatten().find(|owner| owner.controller == Some(true)).map(
-            |owner| {
-                let deployment = labels
-                    .get("pod-template-hash")
-                    .and_then(|hash| owner.name.strip_suffix(&format!("-{hash}")));
-                match deployment.filter(|_| owner.kind == "ReplicaSet") {
-                    Some(name) => ("deployment".to_owned(), name.to_owned()),
-                    None => (owner.kind.to_lowercase(), owner.name),
-                }
-            },
-        );
-    let crashes =
-        status.container_statuses.into_iter().flatten().filter(|container| container.restart_count > 1);
-    Pod {
-        namespace: metadata.namespace.unwrap_or_default(),
-        name: metadata.name.unwrap_or_default(),
-        uid: metadata.uid.unwrap_or_default(),
-        created: metadata.creation_timestamp.map(|time| time.0).unwrap_or_default(),
-        image: spec.and_then(|spec| spec.containers.into_iter().next()?.image).unwrap_or_default(),
-        is_static: metadata.annotations.is_some_and(|all| all.contains_key("kubernetes.io/config.mirror")),
-        is_finished: matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")),
-        is_terminating: metadata.deletion_timestamp.is_some(),
-        is_ready: status
-            .conditions
-            .iter()
-            .flatten()
-            .any(|condition| condition.type_ == "Ready" && condition.status == "True"),
-        last_crash: crashes
-            .filter_map(|container| Some(container.last_state?.terminated?.finished_at?.0))
-            .max(),
-        labels,
-        owner,
-    }
-}
-
-fn deployment(Deployment { metadata, spec, .. }: Deployment) -> Workload {
-    let spec = spec.unwrap_or_default();
-    let strategy = spec.strategy.unwrap_or_default();
-    let replicas = spec.replicas.unwrap_or(1);
-    let rolling = strategy.rolling_update.map(|rolling| {
-        let [unavailable, surge] =
-            [rolling.max_unavailable, rolling.max_surge].map(|number| share(number, replicas));
-        // Kubernetes rounds the first down and the second up, and never lets both be zero.
-        (unavailable as usize).max(usize::from(surge == 0.0))
-    });
-    Workload {
-        takes_down: rolling.unwrap_or(replicas.max(0) as usize),
-        is_paused: spec.paused == Some(true),
-        ..Workload::of("deployment", metadata, spec.template.metadata, replicas)
-    }
-}
-
-fn daemon_set(DaemonSet { metadata, spec, status }: DaemonSet) -> Workload {
-    let spec = spec.unwrap_or_default();
-    let replicas = status.map_or(0, |status| status.desired_number_scheduled);
-    let is_rolled_by_hand =
-        spec.update_strategy.is_some_and(|strategy| strategy.type_.as_deref() == Some("OnDelete"));
-    Workload { is_rolled_by_hand, ..Workload::of("daemonset", metadata, spec.template.metadata, replicas) }
-}
-
-fn stateful_set(StatefulSet { metadata, spec, .. }: StatefulSet) -> Workload {
-    let spec = spec.unwrap_or_default();
-    let is_rolled_by_hand = spec.update_strategy.is_some_and(|strategy| {
-        strategy.type_.as_deref() == Some("OnDelete")
-            || strategy.rolling_update.is_some_and(|rolling| rolling.partition > Some(0))
-    });
-    Workload {
-        is_rolled_by_hand,
-        ..Workload::of("statefulset", metadata, spec.template.metadata, spec.replicas.unwrap_or(1))
-    }
-}
-
-/// A budget with no selector covers no pod.
+/// A budget with no selector covers no pod. One whose selector is not understood is taken to cover all.
 fn budget(PodDisruptionBudget { metadata, spec, status }: PodDisruptionBudget) -> Option<Budget> {
     Some(Budget {
         namespace: metadata.namespace?,
         name: metadata.name?,
-        selector: spec?.selector?.try_into().ok()?,
+        selector: spec?.selector?.try_into().unwrap_or_default(),
         allows_none: status
             .is_some_and(|status| status.expected_pods > 0 && status.desired_healthy >= status.expected_pods),
     })
-}
-
-fn share(number: Option<IntOrString>, of: i32) -> f64 {
-    match number {
-        Some(IntOrString::Int(number)) => number.into(),
-        Some(IntOrString::String(percent)) => {
-            percent.trim_end_matches('%').parse().unwrap_or(25.0) * f64::from(of) / 100.0
-        }
-        None => f64::from(of) / 4.0,
-    }
 }

@@ -105,6 +105,20 @@ impl Certificate {
         signature::verify(ca.parsed().public_key(), &own.signature_algorithm, &own.signature_value, signed)
     }
 
+    /// Whether OpenSSL could try this CA in place of `other`. It tries only one CA of a name, and tells two apart
+    /// only if both have a key identifier. Go and rustls try them all.
+    pub fn is_mistaken_for(&self, other: &Self) -> bool {
+        let identifiers = self.subject_key_identifier.as_ref().zip(other.subject_key_identifier.as_ref());
+        self != other
+            && self.subject.is_same_to_openssl(&other.subject)
+            && identifiers.is_none_or(|(ours, its)| ours == its)
+    }
+
+    /// Without this extension, OpenSSL finds the issuer by its name alone.
+    pub fn names_its_issuers_key(&self) -> bool {
+        self.authority_key_identifier.is_some()
+    }
+
     pub fn is_self_signed(&self) -> bool {
         self.is_issued_by(self)
     }

@@ -50,6 +50,36 @@ impl Subject {
         &self.der
     }
 
+    /// OpenSSL ignores case and repeated spaces.
+    pub fn is_same_to_openssl(&self, other: &Self) -> bool {
+        let canonical = |name: &Self| {
+            Vec::from_iter(name.to_string().split_whitespace().map(str::to_ascii_lowercase)).join(" ")
+        };
+        canonical(self) == canonical(other)
+    }
+
+    /// The same name with another CN. Parts that `--subject` cannot express, such as DC, are left out.
+    pub fn with_common_name(&self, common_name: &str) -> Result<Self, String> {
+        let kept = self.attributes.iter().filter(|attribute| attribute.key != "CN");
+        let kept = kept.filter(|attribute| encode(&attribute.key, &attribute.value).is_ok());
+        let pairs = kept.map(|attribute| (attribute.key.as_str(), attribute.value.clone()));
+        Self::from_pairs(&Vec::from_iter(pairs.chain([("CN", common_name.to_owned())])))
+    }
+
+    fn from_pairs(pairs: &[(&str, String)]) -> Result<Self, String> {
+        let mut attributes = Vec::new();
+        let mut parts = Vec::new();
+        for (key, arc) in KEYS {
+            let Some((_, value)) = pairs.iter().rfind(|(given, _)| *given == key) else { continue };
+            parts.push(der::set_of_one(&der::sequence([der::oid(&[2, 5, 4, arc]), encode(key, value)?])));
+            attributes.push(Attribute { key: key.to_owned(), value: value.clone(), is_joined: false });
+        }
+        match attributes.last() {
+            Some(last) if last.key == "CN" => Ok(Self { der: der::sequence(parts), attributes }),
+            _ => Err("a subject needs a CN, such as CN=kubernetes".to_owned()),
+        }
+    }
+
     pub(crate) fn starlingx_hash(&self) -> String {
         let path: String = self.attributes.iter().map(|a| format!("/{}={}", a.key, a.value)).collect();
         hex(&Md5::digest(path)[..8])
@@ -91,17 +121,7 @@ impl FromStr for Subject {
                 _ => return Err(format!("{word:?} is not one of C=, ST=, L=, O=, OU= and CN=")),
             }
         }
-        let mut attributes = Vec::new();
-        let mut parts = Vec::new();
-        for (key, arc) in KEYS {
-            let Some((_, value)) = pairs.iter().rfind(|(given, _)| *given == key) else { continue };
-            parts.push(der::set_of_one(&der::sequence([der::oid(&[2, 5, 4, arc]), encode(key, value)?])));
-            attributes.push(Attribute { key: key.to_owned(), value: value.clone(), is_joined: false });
-        }
-        match attributes.last() {
-            Some(last) if last.key == "CN" => Ok(Self { der: der::sequence(parts), attributes }),
-            _ => Err("a subject needs a CN, such as CN=kubernetes".to_owned()),
-        }
+        Self::from_pairs(&pairs)
     }
 }
 

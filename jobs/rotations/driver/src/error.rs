@@ -13,6 +13,9 @@ pub enum Error {
     /// The runner lost the API server or the lock, or was told to stop. The same command continues. Exit 2.
     #[error("{0}")]
     Interrupted(String),
+    /// A check has sent the record back to an earlier stage. The driver repeats it, and fails if that keeps happening.
+    #[error("{0}")]
+    SentBack(String),
 }
 
 impl Error {

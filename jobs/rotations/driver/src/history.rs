@@ -22,6 +22,7 @@ pub struct History {
 #[derive(PartialEq)]
 pub(crate) struct Milestone {
     state: RotationState,
+    is_running: bool,
     done: String,
     failure: Option<String>,
     blockers: Vec<String>,
@@ -33,6 +34,7 @@ impl Milestone {
         let waiting = record.next_stage().map_or(0, |stage| record.hosts_waiting_for(stage.name).count());
         Self {
             state: record.state.clone(),
+            is_running: record.is_running,
             done: record.done.to_string(),
             failure: record.failure.clone(),
             blockers: record.blockers.clone(),

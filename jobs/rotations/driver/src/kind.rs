@@ -87,8 +87,8 @@ pub trait Actions<K: Kind> {
     /// The subjects of the workloads that the current stage must change.
     fn workloads(&self, rotation: &Rotation<K>) -> impl Future<Output = Result<Vec<String>, Error>>;
 
-    /// The host to change last among those of its role, such as a leader.
-    fn last_host(&self) -> impl Future<Output = Option<String>>;
+    /// The hosts to change last among those of their role, in order, such as leaders.
+    fn last_hosts(&self) -> impl Future<Output = Vec<String>>;
 }
 
 impl<K: Kind> Stage<K> {

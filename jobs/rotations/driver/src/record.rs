@@ -7,7 +7,7 @@ use keelwatch_kube::Node;
 use keelwatch_results::rotation::{HostRole, RotationState, StepTiming};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Kind, Stage, Targets};
+use crate::{Error, Kind, Stage};
 
 pub const VERSION: u32 = 1;
 
@@ -31,6 +31,14 @@ pub struct Record<K: Kind> {
     /// Pods that keelwatch cannot restart, each with the reason.
     pub blockers: Vec<String>,
     pub notes: Vec<String>,
+    /// A runner has begun a stage and has not stopped on purpose. Only its Lease shows whether it is still alive.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_running: bool,
+    /// The last runner's `--until` and `Request::flags`, for the command that continues the rotation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub until: Option<K::StageName>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub flags: Vec<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -60,6 +68,9 @@ impl<K: Kind> Record<K> {
             failure: None,
             blockers: Vec::new(),
             notes: Vec::new(),
+            is_running: false,
+            until: None,
+            flags: Vec::new(),
         }
     }
 
@@ -112,13 +123,15 @@ impl<K: Kind> Record<K> {
             // kubeadm labels a control-plane host only after it has registered.
             same.inspect(|node| host.role = role_of(node)).is_some()
         });
+        self.steps.retain(|step| step.host.as_ref().is_none_or(|host| self.hosts.contains_key(host)));
         let joined: Vec<_> = nodes.iter().filter(|node| !self.hosts.contains_key(node.name())).collect();
         self.hosts.extend(joined.iter().map(|node| (node.name().to_owned(), HostRecord::of(node))));
-        let first_host_stage = K::STAGES.iter().find(|stage| stage.targets == Targets::Hosts);
-        if let Some(stage) = first_host_stage.filter(|_| !joined.is_empty()) {
-            self.send_back(None, stage.name);
-        }
         joined.iter().map(|node| node.name().to_owned()).collect()
+    }
+
+    pub(crate) fn drop_host(&mut self, name: &str) {
+        self.hosts.remove(name);
+        self.steps.retain(|step| step.host.as_deref() != Some(name));
     }
 
     /// With no `host`, it is the stage as a whole that begins.
@@ -132,13 +145,16 @@ impl<K: Kind> Record<K> {
             finished: None,
             failed: false,
         });
-        self.set_state(stage.phase().map(RotationState::Updating));
+        // A host that joined late does an earlier stage than the rotation is at.
+        let state = stage.phase().map(RotationState::Updating);
         if host.is_none() {
+            self.set_state(state.clone());
             self.failure = None;
+            self.is_running = true;
         }
         if let Some(host) = host.and_then(|name| self.hosts.get_mut(name)) {
             host.tried = host.tried.max(Some(stage.name));
-            host.state = Some(self.state.clone());
+            host.state = state;
         }
     }
 
@@ -153,6 +169,7 @@ impl<K: Kind> Record<K> {
     pub(crate) fn finish_stage(&mut self, stage: &Stage<K>, now: Timestamp) {
         self.end_step(stage, None, now, false);
         self.done = stage.name;
+        self.is_running &= Some(stage.name) < self.until;
         let completed = self.is_complete().then_some(RotationState::Completed);
         self.set_state(completed.or(stage.phase().map(RotationState::Updated)));
     }
@@ -160,6 +177,7 @@ impl<K: Kind> Record<K> {
     pub(crate) fn fail(&mut self, stage: &Stage<K>, host: Option<&str>, cause: &str, now: Timestamp) {
         self.end_step(stage, host, now, true);
         self.end_step(stage, None, now, true);
+        self.is_running = false;
         let on_host = host.map_or(String::new(), |host| format!(" on {host}"));
         self.failure = Some(format!("{} failed{on_host}: {cause}", stage.name));
         self.set_state(stage.phase().map(RotationState::Failed));

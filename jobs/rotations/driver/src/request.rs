@@ -17,6 +17,8 @@ pub struct Request<K: Kind> {
     pub window: Option<Window>,
     pub parallel_workers: NonZeroUsize,
     pub parallel_workloads: NonZeroUsize,
+    /// The flags that a later command must repeat. They are stored and shown, so they must hold no secret.
+    pub flags: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]

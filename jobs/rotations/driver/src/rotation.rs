@@ -1,22 +1,16 @@
 //! One runner's view of a rotation, which a kind's actions work with.
 
-use std::{
-    cell::{Cell, RefCell},
-    time::Duration,
-};
+use std::cell::{Cell, RefCell};
 
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_kube::{Cluster, Node};
-use keelwatch_results::{Outcome, text::some_of};
-use tokio::{sync::Mutex, time::Instant};
+use keelwatch_results::Outcome;
+use tokio::sync::Mutex;
 
 use crate::{
-    Decision, Error, History, Kind, Record, Request, RotationStore, Wait, cannot, history::Milestone, status,
-    store::RecordWriter, wait_for,
+    Decision, Error, History, Kind, Record, Request, RotationStore, history::Milestone, nodes::NodeTracker,
+    progress::Progress, status, store::RecordWriter,
 };
-
-/// A node is briefly not Ready after its kubelet restarts.
-const READY_TIME: Duration = Duration::from_secs(45);
 
 pub struct Rotation<'a, K: Kind> {
     pub store: &'a RotationStore,
@@ -31,7 +25,8 @@ pub struct Rotation<'a, K: Kind> {
     milestone: RefCell<Option<Milestone>>,
     /// The stored record has changed since that milestone.
     is_history_behind: Cell<bool>,
-    nodes_checked: Cell<Option<Instant>>,
+    pub(crate) nodes: NodeTracker<K>,
+    pub(crate) progress: RefCell<Progress>,
 }
 
 impl<'a, K: Kind> Rotation<'a, K> {
@@ -54,7 +49,8 @@ impl<'a, K: Kind> Rotation<'a, K> {
             writer: Mutex::new(writer),
             milestone: RefCell::default(),
             is_history_behind: Cell::default(),
-            nodes_checked: Cell::default(),
+            nodes: NodeTracker::default(),
+            progress: RefCell::default(),
         };
         Ok((rotation, decision))
     }
@@ -101,44 +97,17 @@ impl<'a, K: Kind> Rotation<'a, K> {
         let milestone = Some(Milestone::of(&record));
         let is_new = *self.milestone.borrow() != milestone;
         if is_new {
-            self.history.add(status::outcome(Some(&record), self.now()));
+            self.history.add(self.outcome());
             self.milestone.replace(milestone);
         }
         self.is_history_behind.set(!is_new);
         Ok(result)
     }
 
-    /// Returns the nodes, once all are Ready and none has joined since the record last listed them.
-    pub async fn require_same_nodes(&self) -> Result<Vec<Node>, Error> {
-        let nodes = wait_for(READY_TIME, async || {
-            let nodes = self.cluster().nodes(None).await.map_err(cannot("list nodes"))?;
-            let down: Vec<_> = nodes.iter().filter(|node| !node.is_ready()).map(Node::name).collect();
-            if !down.is_empty() {
-                return Ok(Wait::Waiting(format!(
-                    "these nodes are down, and would be locked out: {}",
-                    some_of(&down)
-                )));
-            }
-            Ok(Wait::Ready(nodes))
-        })
-        .await?;
-        let joined = self.update(|record| record.sync_hosts(&nodes)).await?;
-        if !joined.is_empty() {
-            return Err(Error::Failed(format!(
-                "these nodes have joined, and the next run takes them through the stages so far: {}",
-                some_of(&joined)
-            )));
-        }
-        let is_unknown = |host: &&String| nodes.iter().all(|node| node.name() != *host);
-        if let Some(host) = self.request.only_host.as_ref().filter(is_unknown) {
-            return Err(Error::Refused(format!("--host: there is no node {host}")));
-        }
-        self.nodes_checked.set(Some(Instant::now()));
-        Ok(nodes)
-    }
-
-    pub(crate) fn has_checked_nodes_within(&self, age: Duration) -> bool {
-        self.nodes_checked.get().is_some_and(|checked| checked.elapsed() <= age)
+    /// The record keeps times in whole seconds.
+    pub(crate) fn whole_seconds(&self) -> Timestamp {
+        let now = self.now();
+        Timestamp::from_second(now.as_second()).unwrap_or(now)
     }
 
     pub(crate) async fn claim(&self) -> Result<(), Error> {
@@ -146,7 +115,8 @@ impl<'a, K: Kind> Rotation<'a, K> {
     }
 
     pub(crate) fn outcome(&self) -> Outcome {
-        status::outcome(self.record.borrow().as_ref(), self.now())
+        let record = self.record.borrow();
+        status::outcome(record.as_ref(), record.as_ref().map(|record| record.is_running), self.now())
     }
 
     /// Makes the last result in Git show where this runner stopped, even between two milestones.

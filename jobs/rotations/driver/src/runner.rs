@@ -77,7 +77,14 @@ impl Driver {
     }
 
     pub async fn status<K: Kind>(&self) -> Result<Outcome, Error> {
-        Ok(status::outcome(self.store.record::<K>().await?.as_ref(), self.now().await))
+        let mut record = self.store.record::<K>().await?;
+        let mut runner_is_alive = Some(false);
+        if record.as_ref().is_some_and(|record| !record.is_complete()) {
+            runner_is_alive = Lease::is_being_renewed(self.store.cluster(), ROTATION_RECORD).await.ok();
+            // The runner may have finished while its Lease was being watched.
+            record = self.store.record().await?;
+        }
+        Ok(status::outcome(record.as_ref(), runner_is_alive, self.now().await))
     }
 
     /// Asks a running runner to stop after its step, and waits for that. No file and no key is touched.
@@ -111,7 +118,9 @@ impl Driver {
                     rotation.update(|record| record.failure = None).await?;
                 }
             }
-            return Ok(RotationEnd { outcome: rotation.outcome(), ending: Ending::Paused(reason) });
+            let outcome =
+                rotation.read(|record| status::outcome(Some(record), Some(false), rotation.now()))?;
+            return Ok(RotationEnd { outcome, ending: Ending::Paused(reason) });
         }
         rotation.claim().await?;
         let ran = StepRunner::new(&rotation, actions, self.show_progress).run().await;
@@ -142,10 +151,10 @@ impl Driver {
 
     async fn record_abort<K: Kind>(&self, id: Option<&str>) -> Result<Outcome, Error> {
         let (record, mut writer) = self.store.record_for_update::<K>(&self.runner).await?;
-        let record = Record { state: RotationState::Aborted, ..abortable(record, id)? };
+        let record = Record { state: RotationState::Aborted, is_running: false, ..abortable(record, id)? };
         writer.claim().await?;
         writer.save(&record).await?;
-        let outcome = status::outcome(Some(&record), self.now().await);
+        let outcome = status::outcome(Some(&record), Some(false), self.now().await);
         self.history.add(outcome.clone());
         Ok(outcome)
     }

@@ -1,19 +1,28 @@
 //! A record as a result, with the next command to run.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use keelwatch_results::{
     Finding, Outcome, Scope, Severity,
-    rotation::{HostStatus, JOB, RotationData, RotationState},
-    text::count,
+    rotation::{Activity, HostStatus, JOB, RotationData, RotationProgress, RotationState},
+    text::{count, time},
 };
 
 use crate::{CLUSTER, Kind, Record};
 
 const MAX_NAMED: usize = 50;
+/// Upgrades and renewals are unsafe during a rotation, so a long pause is a risk of its own.
+const LONG_PAUSE: SignedDuration = SignedDuration::from_hours(7 * 24);
 
-pub fn outcome<K: Kind>(record: Option<&Record<K>>, now: Timestamp) -> Outcome {
+/// `runner_is_alive` is `None` if the Lease could not be read.
+pub fn outcome<K: Kind>(
+    record: Option<&Record<K>>,
+    runner_is_alive: Option<bool>,
+    now: Timestamp,
+) -> Outcome {
     let Some(record) = record else { return envelope(&RotationData::default(), Vec::new(), now) };
-    envelope(&data(record), progress(record).into_iter().chain(blocked(&record.blockers)).collect(), now)
+    let progress = progress(record, runner_is_alive);
+    let findings = unfinished(record, &progress, now).into_iter().chain(blocked(&record.blockers)).collect();
+    envelope(&RotationData { progress: Some(progress), ..data(record) }, findings, now)
 }
 
 /// The result of a rotation that failed its first stage, which leaves no record.
@@ -62,46 +71,99 @@ pub fn data<K: Kind>(record: &Record<K>) -> RotationData {
     data
 }
 
-fn progress<K: Kind>(record: &Record<K>) -> Option<Finding> {
-    let Record { id, done, .. } = record;
-    // A complete rotation can still have failed, if its keys could not be deleted.
-    let next = record.next_stage().map(|stage| stage.name).or(record.failure.as_ref().map(|_| *done))?;
-    let command = match record.rollback {
-        true => "keelwatch rotate rollback".to_owned(),
-        false => format!("keelwatch rotate run --id {id}"),
+fn progress<K: Kind>(record: &Record<K>, runner_is_alive: Option<bool>) -> RotationProgress {
+    let activity = match runner_is_alive {
+        _ if record.state == RotationState::Aborted => Activity::Aborted,
+        // A complete rotation can still have failed, if its keys could not be deleted.
+        _ if record.failure.is_some() => Activity::Failed,
+        _ if record.is_complete() => Activity::Completed,
+        Some(true) => Activity::Running,
+        Some(false) if record.is_running => Activity::Interrupted,
+        None if record.is_running => Activity::Running,
+        _ => Activity::Paused,
     };
-    let (code, severity, message, remedy) = if record.state == RotationState::Aborted {
-        (
+    let needs_a_command = !matches!(activity, Activity::Running | Activity::Completed);
+    RotationProgress {
+        activity,
+        stages_done: K::STAGES.iter().filter(|stage| stage.name <= record.done).count(),
+        stages: K::STAGES.len(),
+        runner_is_alive,
+        next_command: needs_a_command.then(|| next_command(record)),
+    }
+}
+
+/// It goes as far as the last runner was asked to or, if that was reached, one stage further.
+fn next_command<K: Kind>(record: &Record<K>) -> String {
+    let next = record.next_stage().map_or(record.done, |stage| stage.name);
+    let until = record.until.map_or(next, |asked| asked.max(next)).to_string();
+    let action = if record.rollback { "rollback" } else { "run" };
+    let words = ["keelwatch", "rotate", action, "--id", &record.id, "--until", &until];
+    let words = words.into_iter().chain(record.flags.iter().map(String::as_str));
+    Vec::from_iter(words.flat_map(shlex::try_quote)).join(" ")
+}
+
+fn unfinished<K: Kind>(record: &Record<K>, progress: &RotationProgress, now: Timestamp) -> Option<Finding> {
+    let Record { id, done, .. } = record;
+    let command = next_command(record);
+    let after = format!("after stage {} of {}, {done}", progress.stages_done, progress.stages);
+    let last_step = record.steps.iter().map(|step| step.finished.unwrap_or(step.started)).max();
+    let (code, severity, message, remedy) = match progress.activity {
+        Activity::Completed => return None,
+        Activity::Aborted => (
             "rotation.aborted",
             Severity::Warn,
-            format!("The rotation {id} was aborted after {done}"),
+            format!("The rotation {id} was aborted {after}"),
             format!(
-                "Both keys are kept. Continue with `{command} --until {next}`, start a rotation with a new --id, or run `keelwatch rotate rollback`."
+                "Both keys are kept. Continue with `{command}`, start a rotation with a new --id, or run `keelwatch rotate rollback`."
             ),
-        )
-    } else if let Some(failure) = &record.failure {
-        (
+        ),
+        Activity::Failed => (
             "rotation.failed",
             Severity::Fail,
-            failure.clone(),
-            format!("Fix the error above, then run `{command}` again with the same flags."),
-        )
-    } else {
-        let number = K::STAGES.iter().filter(|stage| stage.name <= *done).count();
-        (
+            record.failure.clone().unwrap_or_default(),
+            format!("Fix the error above, then run `{command}`"),
+        ),
+        Activity::Interrupted => (
+            "rotation.unfinished",
+            Severity::Warn,
+            format!("The rotation {id} was interrupted {after}, and no runner is alive"),
+            format!("Next: `{command}`"),
+        ),
+        Activity::Running if progress.runner_is_alive.is_none() => (
+            "rotation.unfinished",
+            Severity::Unknown,
+            format!(
+                "The rotation {id} was running {after}, but its Lease cannot be read to see whether it still is"
+            ),
+            format!("If its runner has stopped, run `{command}`"),
+        ),
+        Activity::Running => (
             "rotation.unfinished",
             Severity::Info,
-            format!("The rotation {id} has finished stage {number} of {}, {done}", K::STAGES.len()),
-            format!("Next, unless it is still running: `{command} --until {next}`"),
-        )
+            format!("The rotation {id} is running, {after}"),
+            "Wait for it, or stop it with `keelwatch rotate abort`.".to_owned(),
+        ),
+        Activity::Paused => (
+            "rotation.unfinished",
+            if last_step.is_some_and(|at| now.duration_since(at) >= LONG_PAUSE) {
+                Severity::Warn
+            } else {
+                Severity::Info
+            },
+            format!(
+                "The rotation {id} is paused {after}{}",
+                last_step.map_or(String::new(), |at| format!(", since {}", time(at)))
+            ),
+            format!("Next: `{command}`"),
+        ),
     };
     Some(Finding::new(code, severity, CLUSTER, message, remedy))
 }
 
 pub fn blocked(blockers: &[String]) -> Option<Finding> {
-    let message = format!("keelwatch cannot restart these pods: {}", listed(blockers));
-    let remedy = "Delete them, wait for them to finish, or exclude them with `--exclude-namespace` or `--exclude-label`. \
-        Until then, the stage after the restarts will not begin.";
+    let message = format!("keelwatch cannot restart or update these: {}", listed(blockers));
+    let remedy = "Fix each one, or exclude it with `--exclude`, `--exclude-namespace` or `--exclude-label`. \
+        Until then, the stage that would break it will not begin.";
     (!blockers.is_empty()).then(|| Finding::new("rotation.blocked", Severity::Warn, CLUSTER, message, remedy))
 }
 

@@ -16,14 +16,16 @@ use keelwatch_stages::{
     executors::{Cancel, Executor, StepFailure, Try},
     journal,
 };
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::{
-    Actions, CLUSTER, Error, Kind, Record, Rotation, Stage, Targets, cannot,
+    Actions, CLUSTER, Error, Kind, Record, Rotation, Stage, Targets,
     plan::{StagePart, Step, TargetGroup, plan},
 };
 
 const NODE_CHECK_LIFE: Duration = Duration::from_secs(30);
+/// How often one run goes back to an earlier stage before it fails.
+const MAX_REPEATS: usize = 3;
 const PAUSE_POLL: Duration = Duration::from_millis(200);
 const PAUSE_POLLS_PER_ABORT_POLL: u64 = 10;
 
@@ -48,7 +50,7 @@ impl<'a, K: Kind, A: Actions<K>> StepRunner<'a, K, A> {
             rotation,
             actions,
             show_progress,
-            started: whole_seconds(rotation.now()),
+            started: rotation.whole_seconds(),
             running_steps: Cell::default(),
             running_hosts: Cell::default(),
             pause: RefCell::default(),
@@ -58,14 +60,34 @@ impl<'a, K: Kind, A: Actions<K>> StepRunner<'a, K, A> {
 
     /// Runs the stages that the request asks for. If it pauses before the last, it returns the reason.
     pub async fn run(&self) -> Result<Option<String>, Error> {
-        let done = self.rotation.read(|record| record.done).ok();
-        let plan = plan(done, self.rotation.request)?;
-        if done.is_some()
-            && let Err(error) = self.actions.resume(self.rotation).await
-        {
-            self.fail_next_stage(error.clone()).await;
-            return Err(error);
+        if self.rotation.has_record() {
+            self.rotation.amend(|record| self.note_request(record))?;
+            if let Err(error) = self.actions.resume(self.rotation).await {
+                self.fail_next_stage(error.clone()).await;
+                return Err(error);
+            }
         }
+        let mut repeats = 0;
+        loop {
+            match self.run_remaining_stages().await {
+                Err(Error::SentBack(reason)) if repeats < MAX_REPEATS => tracing::warn!("{reason}"),
+                Err(Error::SentBack(reason)) => {
+                    self.fail_next_stage(Error::Failed(reason.clone())).await;
+                    return Err(Error::Failed(reason));
+                }
+                Err(error) => return Err(error),
+                Ok(()) => break,
+            }
+            repeats += 1;
+        }
+        if self.rotation.read(|record| record.is_running) == Ok(true) {
+            self.rotation.update(|record| record.is_running = false).await?;
+        }
+        Ok(self.pause.take())
+    }
+
+    async fn run_remaining_stages(&self) -> Result<(), Error> {
+        let plan = plan(self.rotation.read(|record| record.done).ok(), self.rotation.request)?;
         let blank = journal::blank(&plan, "rotation");
         let end =
             keelwatch_stages::run(&plan, blank, &Options::default(), self, self, self.until_paused()).await;
@@ -73,7 +95,12 @@ impl<'a, K: Kind, A: Actions<K>> StepRunner<'a, K, A> {
         if let Some(problem) = problem {
             self.fail_next_stage(Error::Failed(problem)).await;
         }
-        self.error.take().map_or(Ok(self.pause.take()), Err)
+        self.error.take().map_or(Ok(()), Err)
+    }
+
+    fn note_request(&self, record: &mut Record<K>) {
+        record.until = Some(self.rotation.request.until);
+        record.flags.clone_from(&self.rotation.request.flags);
     }
 
     /// Returns the targets that a `List` step found.
@@ -81,11 +108,13 @@ impl<'a, K: Kind, A: Actions<K>> StepRunner<'a, K, A> {
         match part {
             StagePart::Enter => self.enter(stage).await?,
             StagePart::List(TargetGroup::Hosts(role)) => return self.hosts_to_change(stage, *role).await,
-            StagePart::List(TargetGroup::Workloads) => return self.actions.workloads(self.rotation).await,
-            StagePart::Change(TargetGroup::Hosts(role)) => self.change_host(stage, *role, target).await?,
-            StagePart::Change(TargetGroup::Workloads) => {
-                self.actions.change(self.rotation, stage.change, target).await?
+            StagePart::List(TargetGroup::Workloads) => {
+                let workloads = self.actions.workloads(self.rotation).await?;
+                self.rotation.expect_workloads(workloads.len());
+                return Ok(workloads);
             }
+            StagePart::Change(TargetGroup::Hosts(role)) => self.change_host(stage, *role, target).await?,
+            StagePart::Change(TargetGroup::Workloads) => self.change_workload(stage, target).await?,
             StagePart::Leave => self.leave(stage).await?,
         }
         Ok(Vec::new())
@@ -95,19 +124,30 @@ impl<'a, K: Kind, A: Actions<K>> StepRunner<'a, K, A> {
         if self.rotation.has_record() {
             self.rotation.update(|record| record.begin(stage, None, self.now())).await?;
         }
+        self.rotation.set_verifying(None);
+        self.rotation.report_begun(None);
+        self.rotation.log_progress();
         self.check_all(stage.gate).await?;
         self.change_cluster(stage.prepare).await
     }
 
     async fn leave(&self, stage: &Stage<K>) -> Result<(), Error> {
         let creates_the_record = !self.rotation.has_record();
-        if stage.targets == Targets::Cluster {
-            self.change_cluster(&[stage.change]).await?;
+        match stage.targets {
+            Targets::Cluster => self.change_cluster(&[stage.change]).await?,
+            // A node may have joined since the stage listed its hosts.
+            Targets::Hosts => {
+                self.rotation.set_verifying(Some(stage.name));
+                self.rotation.current_nodes(self.actions).await?;
+            }
+            Targets::Workloads => {}
         }
+        self.rotation.report_begun(None);
         self.check_all(stage.verify).await?;
         self.change_cluster(stage.finish).await?;
         let finish = |record: &mut Record<K>| {
             if creates_the_record {
+                self.note_request(record);
                 record.begin(stage, None, self.started);
             }
             record.finish_stage(stage, self.now());
@@ -121,7 +161,7 @@ impl<'a, K: Kind, A: Actions<K>> StepRunner<'a, K, A> {
     }
 
     async fn hosts_to_change(&self, stage: &Stage<K>, role: HostRole) -> Result<Vec<String>, Error> {
-        let last = self.actions.last_host().await;
+        let last = self.actions.last_hosts().await;
         let only = self.rotation.request.only_host.as_ref();
         self.rotation.read(|record| {
             let waiting = record.hosts_waiting_for(stage.name);
@@ -129,7 +169,9 @@ impl<'a, K: Kind, A: Actions<K>> StepRunner<'a, K, A> {
                 .filter(|(name, host)| host.role == role && only.is_none_or(|only| only == *name))
                 .collect();
             // A host whose change was interrupted goes first, so that two are never half changed.
-            hosts.sort_by_key(|(name, host)| (host.tried < Some(stage.name), Some(*name) == last.as_ref()));
+            hosts.sort_by_key(|(name, host)| {
+                (host.tried < Some(stage.name), last.iter().rposition(|last| last == *name))
+            });
             hosts.into_iter().map(|(name, _)| name.clone()).collect()
         })
     }
@@ -137,17 +179,18 @@ impl<'a, K: Kind, A: Actions<K>> StepRunner<'a, K, A> {
     async fn change_host(&self, stage: &Stage<K>, role: HostRole, name: &str) -> Result<(), Error> {
         // Changing a worker locks no other node out, so the nodes need not be listed for each one.
         if role == HostRole::ControlPlane || !self.rotation.has_checked_nodes_within(NODE_CHECK_LIFE) {
-            self.rotation.require_same_nodes().await?;
+            self.rotation.current_nodes(self.actions).await?;
         }
-        let node =
-            self.rotation.cluster().node(name).await.map_err(cannot(format!("read the node {name}")))?;
-        if node.is_none() {
-            return Ok(());
-        }
-        self.rotation.update(|record| record.begin(stage, Some(name), self.now())).await?;
-        tracing::info!("{}: {name}", stage.name);
-        self.actions.change(self.rotation, stage.change, name).await?;
-        self.rotation.update(|record| record.finish_host(stage, name, self.now())).await
+        self.rotation.change_host(self.actions, stage, name).await
+    }
+
+    async fn change_workload(&self, stage: &Stage<K>, subject: &str) -> Result<(), Error> {
+        let started = Instant::now();
+        self.rotation.report_begun(Some(subject));
+        self.rotation.log_progress();
+        self.actions.change(self.rotation, stage.change, subject).await?;
+        self.rotation.report_restarted(started.elapsed());
+        Ok(())
     }
 
     async fn check_all(&self, checks: &[K::Check]) -> Result<(), Error> {
@@ -217,8 +260,10 @@ impl<'a, K: Kind, A: Actions<K>> StepRunner<'a, K, A> {
 
     async fn fail(&self, stage: &Stage<K>, host: Option<&str>, error: Error) {
         let cause = error.to_string();
+        let is_repeated = matches!(error, Error::SentBack(_));
         self.error.borrow_mut().get_or_insert(error);
         if self.rotation.has_record()
+            && !is_repeated
             && let Err(further) =
                 self.rotation.update(|record| record.fail(stage, host, &cause, self.now())).await
         {
@@ -233,7 +278,7 @@ impl<'a, K: Kind, A: Actions<K>> StepRunner<'a, K, A> {
     }
 
     fn now(&self) -> Timestamp {
-        whole_seconds(self.rotation.now())
+        self.rotation.whole_seconds()
     }
 }
 
@@ -265,13 +310,17 @@ impl<K: Kind, A: Actions<K>> Executor<Step<K>> for StepRunner<'_, K, A> {
 }
 
 impl<K: Kind, A> RunContext for StepRunner<'_, K, A> {
+    fn wants_stages_logged(&self) -> bool {
+        false
+    }
+
     /// A rotation keeps its own record, in the cluster.
     async fn record(&self, _: StagesData) -> Result<(), RecordError> {
         Ok(())
     }
 
-    fn show(&self, progress: &dyn Fn() -> String) {
-        (self.show_progress)(progress);
+    fn show(&self, _: &dyn Fn() -> String) {
+        (self.show_progress)(&|| self.rotation.progress_line());
     }
 }
 
@@ -306,8 +355,4 @@ impl Drop for Counted<'_> {
     fn drop(&mut self) {
         self.0.set(self.0.get() - 1);
     }
-}
-
-fn whole_seconds(time: Timestamp) -> Timestamp {
-    Timestamp::from_second(time.as_second()).unwrap_or(time)
 }

@@ -116,7 +116,7 @@ impl RotationStore {
     }
 
     /// An existing namespace is left as it is.
-    pub(crate) async fn ensure_namespace(&self, is_privileged: bool) -> Result<(), Error> {
+    pub async fn ensure_namespace(&self, is_privileged: bool) -> Result<(), Error> {
         let level = if is_privileged { "privileged" } else { "restricted" };
         let labels =
             json!({"app.kubernetes.io/name": "keelwatch", "pod-security.kubernetes.io/enforce": level});

@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
 use keelwatch_audit::{Audit, Context, NodeJobs};
 use keelwatch_kube::{Cluster, Collection, Node};
 use keelwatch_node_files::paths;
 use keelwatch_node_jobs::{AgentOptions, Fleet, NodeTask};
-use keelwatch_results::{Outcome, rotation::ROTATION_RECORD};
+use keelwatch_results::{Name, Outcome, Waivers, rotation::ROTATION_RECORD};
 use keelwatch_rotation_driver::{Error, cannot};
 use keelwatch_x509::Certificate;
 use serde_json::json;
@@ -20,6 +21,8 @@ use crate::{
 /// It covers a step, its health check, its undo and the check after that.
 pub const STEP_TIME: Duration = Duration::from_secs(330);
 const SURVEY_TIME: Duration = Duration::from_secs(60);
+/// It lets a Job start on a node that is at its pod limit, by preempting another pod.
+const PRIORITY_CLASS: &str = "system-node-critical";
 const SURVEY_TASK: &str = "survey";
 const STEP_TASK: &str = "rotate";
 const READ_MOUNTS: [(&str, &str); 2] = [(paths::KUBERNETES, "Directory"), (paths::KUBELET_PKI, "Directory")];
@@ -27,6 +30,8 @@ const WRITE_MOUNTS: [(&str, &str); 3] = [READ_MOUNTS[0], READ_MOUNTS[1], (STATE_
 
 /// Each node's facts, or why it gave none, by name.
 pub type Answers = BTreeMap<String, Result<HostFacts, String>>;
+/// Each host's facts, by the name of its node.
+pub type Survey = BTreeMap<String, HostFacts>;
 /// Each audit's name, with its result or why it has none.
 pub type AuditResults = Vec<(&'static str, Result<Outcome, String>)>;
 type Sign<'a> = &'a dyn Fn(&SigningRequest) -> Result<Certificate, String>;
@@ -37,8 +42,8 @@ pub trait Hosts {
     /// The name of a step that is still running on some host, perhaps for a runner that was killed.
     fn running_step(&self) -> impl Future<Output = Result<Option<String>, Error>>;
 
-    /// Runs the audits of the preflight.
-    fn audit(&self) -> impl Future<Output = AuditResults>;
+    /// Runs the audits of the preflight, with the user's waivers applied.
+    fn audit(&self, with_pods: bool) -> impl Future<Output = AuditResults>;
 }
 
 /// An order, with what the host is given to carry it out.
@@ -54,9 +59,16 @@ pub struct Delivery<'a> {
 pub struct HostJobs {
     /// Its default namespace is where the Jobs run.
     pub cluster: Cluster,
-    pub agents: AgentOptions,
+    /// A plan that starts no pod needs none.
+    pub agents: Option<AgentOptions>,
+    pub preflight: PreflightAudits,
+}
+
+pub struct PreflightAudits {
     pub audits: Vec<Box<dyn Audit>>,
-    pub audit_context: Context,
+    pub context: Context,
+    pub waivers: Waivers,
+    pub cluster_name: Name,
 }
 
 impl Hosts for HostJobs {
@@ -83,7 +95,8 @@ impl Hosts for HostJobs {
             working_time: if may_write { STEP_TIME } else { SURVEY_TIME },
             reply: reply.as_ref().map(|reply| reply as &dyn Fn(&str) -> String),
         };
-        let fleet = self.fleet();
+        let fleet =
+            self.fleet().ok_or_else(|| Error::Refused("reading the hosts needs --image".to_owned()))?;
         let answers = fleet
             .run_task(nodes, &task)
             .await
@@ -109,13 +122,17 @@ impl Hosts for HostJobs {
         Ok(names.into_iter().flatten().next())
     }
 
-    async fn audit(&self) -> AuditResults {
+    async fn audit(&self, with_pods: bool) -> AuditResults {
+        let PreflightAudits { audits, context, waivers, cluster_name } = &self.preflight;
         let mut results = Vec::new();
-        for audit in &self.audits {
-            let fleet = (audit.node_jobs() != NodeJobs::None).then(|| self.fleet());
-            let outcome = audit.audit_cluster(&self.cluster, fleet.as_ref(), &self.audit_context).await;
+        for audit in audits {
+            let fleet = self.fleet().filter(|_| with_pods && audit.node_jobs() != NodeJobs::None);
+            let mut outcome = audit.audit_cluster(&self.cluster, fleet.as_ref(), context).await;
             if let Some(fleet) = &fleet {
                 remove(fleet).await;
+            }
+            for finding in outcome.iter_mut().flat_map(|outcome| &mut outcome.findings) {
+                waivers.mark(finding, cluster_name, Timestamp::now());
             }
             results.push((audit.about().name(), outcome.map_err(|error| format!("{error:#}"))));
         }
@@ -124,9 +141,11 @@ impl Hosts for HostJobs {
 }
 
 impl HostJobs {
-    fn fleet(&self) -> Fleet {
-        let host_namespace = self.cluster.namespace().to_owned();
-        Fleet::new(&self.cluster, AgentOptions { host_namespace, ..self.agents.clone() })
+    fn fleet(&self) -> Option<Fleet> {
+        let mut agents = self.agents.clone()?;
+        agents.host_namespace = self.cluster.namespace().to_owned();
+        agents.priority_class.get_or_insert_with(|| PRIORITY_CLASS.to_owned());
+        Some(Fleet::new(&self.cluster, agents))
     }
 }
 

@@ -1,17 +1,29 @@
-//! Whether a cluster can be rotated and is healthy enough, judged from the API alone.
+//! Whether a cluster can be rotated and is healthy enough. `plan` and `run` make the same judgements.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_kube::{Cluster, Node};
-use keelwatch_results::text::{some_of, time};
-use keelwatch_rotation_driver::{Error, cannot};
-use keelwatch_workloads::{Exclusions, WorkloadSnapshot};
+use keelwatch_node_files::{Flags, Layout, paths};
+use keelwatch_results::{
+    Finding,
+    text::{some_of, time},
+};
+use keelwatch_rotation_driver::{Error, cannot, status::listed};
+use keelwatch_workloads::{Exclusions, Pod, WorkloadSnapshot};
+
+use crate::{
+    flags::{API_SERVER, COMPONENTS, ETCD, flag_problems},
+    hosts::Survey,
+};
 
 /// The record of a larger cluster would not fit in a ConfigMap.
 const MAX_NODES: usize = 1_000;
 /// The kubelet's longest back-off. A pod in a crash loop is ready for moments in between.
 const CRASH_MEMORY: SignedDuration = SignedDuration::from_mins(5);
+/// A rotation fixes these, or they are the very reason for it.
+const EXPECTED_FINDINGS: [&str; 4] =
+    ["certs.expiring", "certs.rotation-incomplete", "certs.stale-process", "certs.left-behind"];
 const EXPIRED_ADVICE: &str = "follow \"Expired certificates\" in docs/rotation.md";
 
 pub const BACKUP_ADVICE: &str =
@@ -24,14 +36,11 @@ pub async fn read_cluster(cluster: &Cluster) -> Result<(Vec<Node>, WorkloadSnaps
 
 /// Why the cluster cannot be rotated at all. No flag overrides this.
 pub fn obstacle(nodes: &[Node], snapshot: &WorkloadSnapshot, now: Timestamp) -> Option<String> {
-    let component =
-        |name: &str| ["kube-apiserver", "kube-controller-manager", "kube-scheduler"].contains(&name);
-    let control_plane = snapshot
-        .pods
-        .iter()
-        .filter(|pod| pod.is_static && pod.labels.get("component").is_some_and(|name| component(name)));
+    let is_of_kubernetes =
+        |pod: &&Pod| pod.component().is_some_and(|name| name != ETCD && COMPONENTS.contains(&name));
+    let control_plane: Vec<_> = snapshot.pods.iter().filter(is_of_kubernetes).collect();
     let versions: BTreeSet<_> =
-        control_plane.filter_map(|pod| pod.image.split('@').next()?.rsplit(':').next()).collect();
+        control_plane.iter().filter_map(|pod| pod.image.split('@').next()?.rsplit(':').next()).collect();
     let others: Vec<_> = nodes.iter().filter(|node| !node.is_linux()).map(Node::name).collect();
     let cas = snapshot.root_cas();
     if !nodes.iter().any(Node::is_control_plane) || versions.is_empty() {
@@ -41,6 +50,16 @@ pub fn obstacle(nodes: &[Node], snapshot: &WorkloadSnapshot, now: Timestamp) -> 
             false => "use your provider's or distribution's own procedure",
         };
         Some(format!("the control plane is managed, or is not kubeadm's: {advice}"))
+    } else if let Some(node) = nodes.iter().find(|node| node.is_owned_by_cluster_api()) {
+        Some(format!(
+            "Cluster API owns this cluster, since {} has the annotation cluster.x-k8s.io/machine. Its management cluster \
+             keeps the CA, so scaling and upgrades would break after a rotation here",
+            node.name()
+        ))
+    } else if cas.is_empty() {
+        Some("the ConfigMap kube-system/kube-root-ca.crt is missing or holds no certificate, so the current CA is unknown".to_owned())
+    } else if let Some(problem) = control_plane.iter().find_map(|pod| flag_problem(pod, snapshot)) {
+        Some(problem)
     } else if let Some(expired) = cas.first().filter(|_| cas.iter().all(|ca| ca.not_after < now)) {
         Some(format!("the root CA expired on {}: {EXPIRED_ADVICE}", time(expired.not_after)))
     } else if versions.len() > 1 {
@@ -53,6 +72,61 @@ pub fn obstacle(nodes: &[Node], snapshot: &WorkloadSnapshot, now: Timestamp) -> 
     } else {
         (nodes.len() > MAX_NODES).then(|| format!("a rotation can follow at most {MAX_NODES} nodes"))
     }
+}
+
+/// The layout that the mirror pods show for a node. A worker is taken to have that of the control plane.
+pub fn layout_in_api(snapshot: &WorkloadSnapshot, node: &str) -> Layout {
+    let api_servers = || snapshot.pods.iter().filter(|pod| pod.component() == Some(API_SERVER));
+    let nearest = api_servers().find(|pod| pod.node == node).or_else(|| api_servers().next());
+    nearest.map(|pod| Layout::of_api_server(&Flags::of(&pod.arguments))).unwrap_or_default()
+}
+
+/// Only the host can tell whether pki is a link to the real folder, so here it is taken to be one.
+fn flag_problem(pod: &Pod, snapshot: &WorkloadSnapshot) -> Option<String> {
+    let layout = layout_in_api(snapshot, &pod.node);
+    let own_name = |path: &str| {
+        path.strip_prefix(&format!("{}/", paths::PKI)).map_or(path.to_owned(), |name| layout.file(name))
+    };
+    let problem =
+        flag_problems(pod.component()?, &Flags::of(&pod.arguments), &layout, own_name).into_iter().next()?;
+    Some(format!("{} cannot be rotated: {problem}", pod.node))
+}
+
+/// Why these hosts cannot be rotated at all. No flag overrides this.
+pub fn host_obstacle(nodes: &[Node], survey: &Survey) -> Option<String> {
+    let problem_of = |node: &Node| {
+        let facts = survey.get(node.name())?;
+        let is_mislabelled = node.is_control_plane() != facts.is_control_plane();
+        let wrong_label =
+            is_mislabelled.then(|| "its control-plane label does not match its manifests".to_owned());
+        let problem = facts.refusals.first().or(facts.key_problem.as_ref()).cloned().or(wrong_label)?;
+        Some(format!("{}: {problem}", node.name()))
+    };
+    let problems: Vec<_> = nodes.iter().filter_map(problem_of).collect();
+    (!problems.is_empty()).then(|| format!("these hosts cannot be rotated: {}", some_of(&problems)))
+}
+
+pub fn host_health_problems(survey: &Survey) -> impl Iterator<Item = String> {
+    survey.iter().filter_map(|(name, facts)| Some(format!("on {name}, {}", facts.health_problems.first()?)))
+}
+
+/// The findings of an audit that stop a rotation from starting, each as its code and subject.
+pub fn blocking_findings<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Vec<String> {
+    let blocking = findings
+        .into_iter()
+        .filter(|finding| finding.counts() && !EXPECTED_FINDINGS.contains(&finding.code.as_str()));
+    blocking.map(|finding| format!("{} {}", finding.code, finding.subject)).collect()
+}
+
+/// A warning about the pods that a restarted kubelet would reject, if there are any.
+pub fn misplaced_pods(nodes: &[Node], snapshot: &WorkloadSnapshot) -> Option<String> {
+    let by_name: BTreeMap<_, _> = nodes.iter().map(|node| (node.name(), node)).collect();
+    let is_misplaced =
+        |pod: &&Pod| !pod.is_finished && by_name.get(pod.node.as_str()).is_some_and(|node| !pod.fits(node));
+    let subjects: Vec<_> = snapshot.pods.iter().filter(is_misplaced).map(Pod::subject).collect();
+    (!subjects.is_empty()).then(|| {
+        format!("These pods no longer match their node's labels, so its kubelet may stop them when it restarts: {}", listed(&subjects))
+    })
 }
 
 /// Each check that fails, by name.
@@ -70,10 +144,14 @@ pub fn health_problems(
     // A rotation restarts static pods itself, so an earlier one would look like their crash loop.
     let unhealthy = pods.filter(|pod| {
         !pod.is_ready
-            || !pod.is_static && pod.last_crash.is_some_and(|at| now.duration_since(at) < CRASH_MEMORY)
+            || !pod.is_static() && pod.last_crash.is_some_and(|at| now.duration_since(at) < CRASH_MEMORY)
     });
     let unhealthy: Vec<_> = unhealthy.map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect();
-    let down = nodes.iter().filter(|node| !node.is_ready()).map(|node| node.name().to_owned()).collect();
+    let down = nodes
+        .iter()
+        .filter(|node| !node.is_ready() && !node.is_being_removed())
+        .map(|node| node.name().to_owned())
+        .collect();
     let checks = [("nodes are not Ready", down), ("pods are not ready, or keep crashing", unhealthy)];
     checks
         .iter()
@@ -84,7 +162,7 @@ pub fn health_problems(
 
 #[cfg(test)]
 mod tests {
-    use keelwatch_workloads::Pod;
+    use keelwatch_x509::{KeyType, PrivateKey, issue::Authority};
     use serde_json::json;
 
     use super::*;
@@ -96,13 +174,20 @@ mod tests {
     fn with_api_servers(versions: &[&str]) -> WorkloadSnapshot {
         let labels = [("component".to_owned(), "kube-apiserver".to_owned())];
         let pod = |version| Pod {
-            is_static: true,
+            static_uid: Some(String::new()),
+            arguments: vec!["--client-ca-file=/etc/kubernetes/pki/ca.crt".to_owned()],
             is_ready: true,
             labels: labels.clone().into(),
             image: format!("r:5000/a:{version}"),
             ..Pod::default()
         };
-        WorkloadSnapshot { pods: versions.iter().map(pod).collect(), ..WorkloadSnapshot::default() }
+        let now = Timestamp::now();
+        let key = PrivateKey::generate(KeyType::Ecdsa(256)).unwrap();
+        let ca = Authority::create(&"CN=ca".parse().unwrap(), key, now, now + CRASH_MEMORY).unwrap();
+        let mut snapshot =
+            WorkloadSnapshot { pods: versions.iter().map(pod).collect(), ..WorkloadSnapshot::default() };
+        snapshot.published.entry("kube-system".to_owned()).or_default().cas = ca.certificate().into();
+        snapshot
     }
 
     #[test]

@@ -14,9 +14,19 @@ pub enum Order {
     Survey {
         /// Whom to give the CA's key to.
         key_for: Option<Address>,
+        /// CAs to search the host for, besides those that it trusts.
+        cas: Bundle,
     },
     Reach(Goal),
     CleanUp,
+    /// A Job gives this to a second copy of itself, which becomes the host's `systemctl`.
+    Systemd(SystemdRequest),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum SystemdRequest {
+    MainPidOf(String),
+    Restart(String),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -28,6 +38,10 @@ pub struct Goal {
     pub both: Bundle,
     /// Every CA that is to be dropped.
     pub old: Bundle,
+    /// Whether a certificate gets a new key even if that is stored in a file of its own.
+    pub new_keys: bool,
+    /// The UIDs of the static pods that the user has excluded.
+    pub excluded_pods: Vec<String>,
 }
 
 /// A worker's request. The certificate that it has shows which names it was granted.

@@ -113,6 +113,10 @@ impl ObjectReader<'_> {
                 ),
                 cas: Bundle::read(text(data, "bundle.pem").as_bytes()).unwrap_or_default(),
             });
+        let completed =
+            records.iter().filter(|data| data["unfinished"] == "false" && self.seen.rotation.is_none());
+        let bundles = completed.flat_map(|data| Bundle::read(text(data, "bundle.pem").as_bytes()));
+        self.seen.rotated_cas = bundles.flat_map(|bundle| bundle.to_vec()).collect();
         self.seen.measured.push("cluster".to_owned());
     }
 

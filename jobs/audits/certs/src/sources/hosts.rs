@@ -2,22 +2,31 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use keelwatch_ca_holders::Holder;
 use keelwatch_kube::{Cluster, Node};
-use keelwatch_node_files::{Entry, Inventory, Root, Served, paths};
+use keelwatch_node_files::{Entry, Inventory, Layout, Root, Served, paths};
 use keelwatch_node_jobs::{Fleet, HOST_MOUNT, NodeTask, OnNode};
 use keelwatch_results::text::{count, some_of};
+use keelwatch_x509::Bundle;
 
 use super::kubeadm::{KubeadmLayout, is_kubelet_self_signed};
 use crate::observation::{CaKind, CertLocation, CertSource, Observation, Rank, Renewal, Role};
 
 const TASK: &str = "certs";
-const MOUNTS: [(&str, &str); 2] = [(paths::KUBERNETES, "Directory"), (paths::KUBELET_PKI, "Directory")];
+const MOUNTS: [(&str, &str); 3] = [
+    (paths::KUBERNETES, "Directory"),
+    (paths::KUBELET_PKI, "Directory"),
+    (paths::KUBELET_SOCKETS, "DirectoryOrCreate"),
+];
 /// If more nodes than this fail for the same reason, they are reported in one finding.
 const MAX_SEPARATE_FINDINGS: usize = 3;
 
 /// The Job on each node runs this function.
 pub fn answer_on_node(node: &OnNode) -> anyhow::Result<()> {
-    let inventory = Inventory::take(&Root::new(HOST_MOUNT), &node.address);
+    let root = Root::new(HOST_MOUNT);
+    let real = Layout::read(&root, None);
+    let mut inventory = Inventory::take(&root, &real.clone().by_kubeadms_name(&root), &node.address);
+    inventory.pki_links_to = (real != inventory.layout).then_some(real.pki);
     Ok(node.answer(&serde_json::to_string(&inventory)?)?)
 }
 
@@ -46,19 +55,26 @@ pub async fn read(
         ..NodeTask::default()
     };
     let answers = fleet.run_task(&nodes, &task).await.map_err(|error| error.to_string())?;
+    let pods = super::processes::pods_with_host_paths(cluster, seen).await;
     let mut unread: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (node, answer) in nodes.iter().zip(answers) {
         let unknown_form = |_| {
             "the Job's output cannot be read: use the image that matches this version of keelwatch".to_owned()
         };
         match answer.and_then(|answer| serde_json::from_str(&answer).map_err(unknown_form)) {
-            Ok(inventory) => add(node.name(), &inventory, seen),
+            Ok(inventory) => {
+                add(node.name(), &inventory, seen);
+                super::processes::add(node.name(), &inventory, &pods, seen);
+            }
             Err(reason) => unread.entry(reason).or_default().push(node.name()),
         }
     }
     if unread.is_empty() && selector.is_none() {
         seen.measured.retain(|subject| !subject.starts_with("node/"));
         seen.measured.extend(["node/*", "node/*/*"].map(str::to_owned));
+    }
+    if !seen.retired_cas().is_empty() {
+        seen.notes.push("On the hosts, only kubeadm's folders were searched for the dropped CA. `keelwatch rotate status` names the other files that held it".to_owned());
     }
     seen.measured.push("source/hosts".to_owned());
     for (reason, names) in unread {
@@ -79,9 +95,16 @@ pub async fn read(
 }
 
 fn add(node: &str, inventory: &Inventory, seen: &mut Observation) {
-    let layout = KubeadmLayout { copy_folder: "", node: Some(node), pki: Some(paths::PKI) };
+    let layout = KubeadmLayout { copy_folder: "", node: Some(node), pki: Some(&inventory.layout.pki) };
     let place_of = |path: &str| CertLocation::new(Rank::File, format!("node/{node}/file{path}"));
     layout.add(&inventory.entries, place_of, seen);
+    let retired = seen.retired_cas();
+    for entry in inventory.entries.iter().filter(|_| !retired.is_empty()) {
+        let holder = Holder { subject: place_of(&entry.path).subject, ..Holder::default() };
+        seen.holders.extend(
+            holder.all_in(Bundle::from_iter(entry.certificates.clone()).to_pem().as_bytes(), &retired),
+        );
+    }
     for Served { by, from, chain } in &inventory.served {
         let mut cert_source = CertSource::new(
             CertLocation::new(Rank::Served, format!("node/{node}/{by}")),

@@ -34,7 +34,7 @@ impl KubeadmLayout<'_> {
                 cert_source.role = Role::Trust;
                 cert_source.place.rank = Rank::Copy;
             }
-            if paths::file_name(&entry.path) == paths::file_name(paths::SIGNER) && seen.rotation.is_none() {
+            if paths::file_name(&entry.path) == paths::SIGNER_NAME && seen.rotation.is_none() {
                 let description = format!("{} shows that a root CA rotation is under way", cert_source.place);
                 seen.rotation = Some(UnfinishedRotation { description, cas: Bundle::default() });
             }

@@ -6,4 +6,6 @@ pub mod endpoints;
 pub mod files;
 pub mod hosts;
 mod kubeadm;
+pub mod left_behind;
 mod objects;
+mod processes;

@@ -3,6 +3,7 @@
 mod agreement;
 mod catalogue;
 mod dates;
+mod leftovers;
 mod pairs;
 
 use jiff::Timestamp;
@@ -27,6 +28,8 @@ pub fn decide(seen: &Observation, options: &Options, now: Timestamp) -> (Vec<Fin
         pairs::wrong_chains(&seen.cert_sources),
         pairs::stale_servers(&seen.cert_sources),
         pairs::weak(&catalogue),
+        leftovers::stale_processes(&seen.processes, options, at),
+        leftovers::left_behind(seen, at),
         agreement.findings,
     ];
     (Finding::one_for_each_key(findings.concat()), data)

@@ -26,7 +26,7 @@ pub struct RestartArgs {
     #[arg(long)]
     dry_run: bool,
 
-    /// How long one workload has to restart
+    /// How long one workload's restart may make no progress
     #[arg(long, value_name = "DURATION", default_value = "15m")]
     workload_timeout: Span,
 }

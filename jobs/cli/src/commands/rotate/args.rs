@@ -14,6 +14,8 @@ use keelwatch_x509::Subject;
 
 use crate::settings::AgentSettings;
 
+const DEFAULT_TIMEOUT: &str = "15m";
+
 #[derive(Subcommand)]
 pub enum RotateCommand {
     /// Show what a rotation would change, and change nothing
@@ -22,8 +24,18 @@ pub enum RotateCommand {
         #[arg(long, value_name = "STAGE", value_parser = stage_parser::<RootCa>(), default_value = "complete")]
         until: RootCaStage,
 
+        /// Also read each host's real files, with a Job on each; needs --image
+        #[arg(long)]
+        hosts: bool,
+
         #[command(flatten)]
-        pace: PaceArgs,
+        pace: Box<PaceArgs>,
+
+        #[command(flatten, next_help_heading = "The new CA")]
+        new_ca: Box<NewCaArgs>,
+
+        #[command(flatten, next_help_heading = "Jobs on the hosts")]
+        agents: Box<AgentSettings>,
     },
     /// Start a rotation, or continue it
     Run {
@@ -93,7 +105,7 @@ pub struct RunArgs {
     window: Option<Window>,
 
     #[command(flatten)]
-    pace: PaceArgs,
+    pub pace: PaceArgs,
 
     #[command(flatten, next_help_heading = "Jobs on the hosts")]
     pub agents: AgentSettings,
@@ -109,15 +121,31 @@ pub struct PaceArgs {
     #[arg(long, value_name = "N", default_value = "1")]
     max_parallel_workloads: NonZeroUsize,
 
-    /// How long one workload has to restart
-    #[arg(long, value_name = "DURATION", default_value = "15m")]
+    /// How long one workload's restart may make no progress
+    #[arg(long, value_name = "DURATION", default_value = DEFAULT_TIMEOUT, hide_short_help = true)]
     workload_timeout: Span,
 
-    /// Leave the pods of these namespaces alone
+    /// How long to wait for Jobs that started before a change
+    #[arg(long, value_name = "DURATION", default_value = DEFAULT_TIMEOUT, hide_short_help = true)]
+    job_timeout: Span,
+
+    /// Also search Secrets for the old CA and its certificates
+    #[arg(long)]
+    secrets: bool,
+
+    /// Leave these alone, such as 'secret/argocd/*'
+    #[arg(long, value_name = "SUBJECT", value_delimiter = ',')]
+    exclude: Vec<String>,
+
+    /// Restart these workloads although that ships a held-back change
+    #[arg(long, value_name = "SUBJECT", value_delimiter = ',', hide_short_help = true)]
+    allow_held_back: Vec<String>,
+
+    /// Leave everything in these namespaces alone
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     exclude_namespace: Vec<ObjectName>,
 
-    /// Leave pods and workloads with one of these labels alone
+    /// Leave objects with one of these labels alone
     #[arg(long, value_name = "KEY[=VALUE]", value_delimiter = ',')]
     exclude_label: Vec<String>,
 }
@@ -128,7 +156,7 @@ pub struct NewCaArgs {
     #[arg(long, value_name = "YYYY-MM-DD")]
     expiry_date: Option<Date>,
 
-    /// Such as "C=CA ST=ON L=Ottawa O=company OU=sale CN=kubernetes" [default: the old CA's]
+    /// Such as "C=CA ST=ON L=Ottawa O=company OU=sale CN=kubernetes" [default: the old CA's, where that is safe]
     #[arg(long)]
     subject: Option<Subject>,
 
@@ -139,6 +167,10 @@ pub struct NewCaArgs {
     /// Use the CA in this TLS Secret in the rotation's namespace
     #[arg(long, value_name = "NAME", conflicts_with_all = ["expiry_date", "subject"])]
     ca_secret: Option<ObjectName>,
+
+    /// Give every reissued certificate a new key, as after a compromise
+    #[arg(long)]
+    new_keys: bool,
 }
 
 fn stage_parser<K: Kind<StageName: Send + Sync>>() -> impl TypedValueParser<Value = K::StageName> {
@@ -149,6 +181,13 @@ fn stage_parser<K: Kind<StageName: Send + Sync>>() -> impl TypedValueParser<Valu
 }
 
 impl RotateCommand {
+    pub fn agents(&self) -> Option<&AgentSettings> {
+        match self {
+            Self::Plan { agents, .. } => Some(agents),
+            _ => self.run_args().map(|args| &args.agents),
+        }
+    }
+
     pub fn run_args(&self) -> Option<&RunArgs> {
         match self {
             Self::Run { run_args, .. } | Self::Rollback { run_args, .. } => Some(run_args),
@@ -163,23 +202,43 @@ impl RunArgs {
             id: id.cloned(),
             only_host: self.host.as_ref().map(ObjectName::to_string),
             window: self.window.clone(),
+            flags: self.flags_to_repeat(),
             ..self.pace.request(until)
         }
     }
 
     pub fn options(&self, new_ca: &NewCaArgs, force: bool) -> Result<RootCaOptions> {
-        let new_ca = match (&new_ca.ca_file, &new_ca.ca_secret) {
-            (Some(file), _) => NewCa::File(file.display().to_string(), read_document(file)?),
-            (_, Some(secret)) => NewCa::Secret(secret.to_string()),
-            _ => NewCa::Generate { expiry: new_ca.expiry_date, subject: new_ca.subject.clone() },
+        Ok(RootCaOptions { force, kubeconfig_out: self.kubeconfig_out.clone(), ..self.pace.options(new_ca)? })
+    }
+
+    /// Those that differ from their defaults.
+    fn flags_to_repeat(&self) -> Vec<String> {
+        let pace = &self.pace;
+        let number = |given: NonZeroUsize| if given.get() == 1 { String::new() } else { given.to_string() };
+        let span = |given: &Span| match DEFAULT_TIMEOUT.parse::<Span>() {
+            Ok(default) if default.0 == given.0 => String::new(),
+            _ => format!("{}s", given.0.as_secs().max(1)),
         };
-        Ok(RootCaOptions {
-            force,
-            new_ca,
-            kubeconfig_out: self.kubeconfig_out.clone(),
-            workload_timeout: self.pace.workload_timeout.0,
-            exclusions: self.pace.exclusions(),
-        })
+        let values = [
+            (
+                "--kubeconfig-out",
+                String::from_iter(self.kubeconfig_out.iter().map(|path| path.display().to_string())),
+            ),
+            ("--window", String::from_iter(self.window.iter().map(Window::to_string))),
+            ("--max-parallel", number(pace.max_parallel)),
+            ("--max-parallel-workloads", number(pace.max_parallel_workloads)),
+            ("--workload-timeout", span(&pace.workload_timeout)),
+            ("--job-timeout", span(&pace.job_timeout)),
+            ("--exclude", pace.exclude.join(",")),
+            ("--exclude-namespace", pace.exclusions().namespaces.join(",")),
+            ("--exclude-label", pace.exclude_label.join(",")),
+            ("--allow-held-back", pace.allow_held_back.join(",")),
+        ];
+        let given = values.into_iter().filter(|(_, value)| !value.is_empty());
+        given
+            .flat_map(|(flag, value)| [flag.to_owned(), value])
+            .chain(pace.secrets.then(|| "--secrets".to_owned()))
+            .collect()
     }
 }
 
@@ -193,15 +252,36 @@ impl PaceArgs {
             window: None,
             parallel_workers: self.max_parallel,
             parallel_workloads: self.max_parallel_workloads,
+            flags: Vec::new(),
         }
     }
 
-    pub fn exclusions(&self) -> Exclusions {
+    pub fn options(&self, args: &NewCaArgs) -> Result<RootCaOptions> {
+        let new_ca = match (&args.ca_file, &args.ca_secret) {
+            (Some(file), _) => NewCa::File(file.display().to_string(), read_document(file)?),
+            (_, Some(secret)) => NewCa::Secret(secret.to_string()),
+            _ => NewCa::Generate { expiry: args.expiry_date, subject: args.subject.clone() },
+        };
+        Ok(RootCaOptions {
+            force: false,
+            new_ca,
+            kubeconfig_out: None,
+            new_keys: args.new_keys,
+            search_secrets: self.secrets,
+            workload_timeout: self.workload_timeout.0,
+            job_timeout: self.job_timeout.0,
+            exclusions: self.exclusions(),
+        })
+    }
+
+    fn exclusions(&self) -> Exclusions {
         let own_namespace =
             std::fs::read_to_string("/var/run/secrets/kubernetes.io/serviceaccount/namespace").ok();
         Exclusions {
             namespaces: self.exclude_namespace.iter().map(ObjectName::to_string).collect(),
             labels: self.exclude_label.clone(),
+            subjects: self.exclude.clone(),
+            allowed_held_back: self.allow_held_back.clone(),
             own_pod: own_namespace
                 .map(|namespace| (namespace, gethostname::gethostname().to_string_lossy().into_owned())),
         }

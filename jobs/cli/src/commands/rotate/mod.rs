@@ -13,11 +13,11 @@ pub use args::RotateCommand;
 use keelwatch_audit::{Context as AuditContext, SharedSettings};
 use keelwatch_kube::{Cluster, ConnectOptions, Error as ApiError};
 use keelwatch_kubeadm::{
-    HostJobs,
-    root_ca::{self, Exclusions, RootCa, RootCaActions, RootCaOptions},
+    HostJobs, PreflightAudits,
+    root_ca::{RootCa, RootCaActions, RootCaOptions},
 };
 use keelwatch_report::terminal;
-use keelwatch_results::{Outcome, Run};
+use keelwatch_results::{Outcome, Run, rotation::ROTATION_RECORD};
 use keelwatch_rotation_driver::{Decision, Driver, Ending, History, Request, RotationStore};
 
 use crate::{
@@ -46,17 +46,17 @@ pub async fn run(command: &RotateCommand, settings: &Settings, storage: &Storage
     let spare_kubeconfig = command.run_args().and_then(|args| args.kubeconfig_out.as_deref());
     let context = shutdown.interrupt(RotateContext::open(settings, storage, spare_kubeconfig)).await?;
     let gate = match command {
-        RotateCommand::Plan { until, pace } => {
-            shutdown.interrupt(context.plan(&pace.request(*until), &pace.exclusions())).await
+        RotateCommand::Plan { until, hosts, pace, new_ca, .. } => {
+            shutdown.interrupt(context.plan(&pace.request(*until), pace.options(new_ca)?, *hosts)).await
         }
         RotateCommand::Run { id, until, force, run_args, new_ca } => {
             let request = run_args.request(Some(id), *until);
-            context.rotate(&request, run_args.options(new_ca, *force)?, run_args.yes, &mut shutdown).await
+            context.rotate(request, run_args.options(new_ca, *force)?, run_args.yes, &mut shutdown).await
         }
         RotateCommand::Rollback { id, until, run_args } => {
             let request = Request { rollback: true, ..run_args.request(id.as_ref(), *until) };
             context
-                .rotate(&request, run_args.options(&Default::default(), false)?, run_args.yes, &mut shutdown)
+                .rotate(request, run_args.options(&Default::default(), false)?, run_args.yes, &mut shutdown)
                 .await
         }
         RotateCommand::Abort { id, .. } => {
@@ -92,10 +92,16 @@ impl<'a> RotateContext<'a> {
         Ok(Self { settings, storage, driver })
     }
 
-    async fn plan(&self, request: &Request<RootCa>, exclusions: &Exclusions) -> Result<Gate> {
+    async fn plan(
+        &self,
+        request: &Request<RootCa>,
+        options: RootCaOptions,
+        with_hosts: bool,
+    ) -> Result<Gate> {
+        let actions = RootCaActions::new(self.cluster(), self.host_jobs(with_hosts)?, options);
         let record = self.driver.store.record().await?.filter(|record| !record.is_complete());
         self.print(
-            root_ca::forecast(self.cluster(), record.as_ref(), request, exclusions).await?,
+            actions.forecast(&self.driver.store, record.as_ref(), request, with_hosts).await?,
             FailOn::Fail,
         )
     }
@@ -110,16 +116,17 @@ impl<'a> RotateContext<'a> {
 
     async fn rotate(
         &self,
-        request: &Request<RootCa>,
+        mut request: Request<RootCa>,
         options: RootCaOptions,
         is_confirmed: bool,
         shutdown: &mut Shutdown,
     ) -> Result<Gate> {
-        let hosts = self.host_jobs()?;
+        request.flags.extend(self.global_flags_to_repeat());
+        let request = &request;
+        let actions = RootCaActions::new(self.cluster(), self.host_jobs(true)?, options);
         if !is_confirmed {
-            shutdown.interrupt(self.confirm(request, &options.exclusions)).await?;
+            shutdown.interrupt(self.confirm(request, &actions)).await?;
         }
-        let actions = RootCaActions::new(self.cluster(), hosts, options);
         let stop = async { shutdown.next().await.to_owned() };
         let commit = async |runs| self.commit(runs).await;
         let end = tokio::select! {
@@ -135,24 +142,41 @@ impl<'a> RotateContext<'a> {
     }
 
     /// The preflight's audits use the user's limits, but always cover every node, as of today.
-    fn host_jobs(&self) -> Result<HostJobs> {
+    fn host_jobs(&self, starts_pods: bool) -> Result<HostJobs> {
         let settings = self.settings;
         let shared = SharedSettings { node_selector: None, at: None, ..settings.shared() };
         Ok(HostJobs {
             cluster: self.cluster().clone(),
-            agents: settings.agent_options(self.cluster()).context("cannot rotate")?,
-            audits: vec![Box::new(settings.clock.for_preflight()), Box::new(settings.certs.for_preflight())],
-            audit_context: AuditContext { shared, progress: |_| {} },
+            agents: starts_pods
+                .then(|| settings.agent_options(self.cluster()))
+                .transpose()
+                .context("cannot reach the hosts")?,
+            preflight: PreflightAudits {
+                audits: vec![
+                    Box::new(settings.clock.for_preflight()),
+                    Box::new(settings.certs.for_preflight()),
+                ],
+                context: AuditContext { shared, progress: |_| {} },
+                waivers: settings.waivers(),
+                cluster_name: settings.cluster_name(self.cluster())?,
+            },
         })
     }
 
+    /// The results repo is left out, because its URL may hold a password.
+    fn global_flags_to_repeat(&self) -> impl Iterator<Item = String> {
+        let namespace = Some(self.driver.store.namespace()).filter(|namespace| *namespace != ROTATION_RECORD);
+        let values = [("--namespace", namespace), ("--image", self.settings.image.as_deref())];
+        values.into_iter().filter_map(|(flag, value)| Some([flag.to_owned(), value?.to_owned()])).flatten()
+    }
+
     /// It asks on stderr, because stdout carries only the result.
-    async fn confirm(&self, request: &Request<RootCa>, exclusions: &Exclusions) -> Result<()> {
+    async fn confirm(&self, request: &Request<RootCa>, actions: &RootCaActions<HostJobs>) -> Result<()> {
         let (decision, record) = self.driver.preview(request).await?;
         if matches!(decision, Decision::Nothing(_)) {
             return Ok(());
         }
-        let forecast = root_ca::forecast(self.cluster(), record.as_ref(), request, exclusions).await?;
+        let forecast = actions.forecast(&self.driver.store, record.as_ref(), request, false).await?;
         ensure!(
             io::stdin().is_terminal(),
             "there is no terminal to ask on: read `keelwatch rotate plan`, then give --yes"

@@ -10,6 +10,7 @@ mod install;
 mod mesh;
 mod network;
 mod rotation;
+mod rotation_plan;
 mod soak;
 mod stages;
 

@@ -1,17 +1,14 @@
-use std::process::{Child, Command};
+use std::process::Child;
 
-use keelwatch_testkit::{
-    kubelet::SimulatedNode,
-    process::{stdout_of, wait_for},
-};
+use keelwatch_testkit::{kubelet::SimulatedNode, process::wait_for};
 use serde_json::{Value, json};
 
-use super::{IMAGE, admin, install::Install, kubectl, source_root, wait_until_no_job_is_left};
+use super::{IMAGE, admin, install::Install, kubectl, on_node, wait_until_no_job_is_left};
 use crate::support::{Finish, NONE, Ran, User, assert_offset, findings, node, signal};
 
 const PODS_CUT_OFF: &str = "FORWARD -j DROP";
 
-/// A firewall rule on w1, until it is dropped.
+/// A firewall rule on w1 for both address families, until it is dropped.
 pub struct Rule(&'static str);
 
 impl Rule {
@@ -21,10 +18,13 @@ impl Rule {
     }
 
     fn iptables(verb: &str, rule: &str) {
-        stdout_of(
-            Command::new(source_root().join("ci/lab"))
-                .args(["node", "w1", "iptables", "-w", verb])
-                .args(rule.split(' ')),
+        // The first address of cp1's pod subnet is the node's own end of the VXLAN tunnel.
+        let on_pods_only =
+            rule.replace("-s 10.244.11.0/24", "-m iprange --src-range 10.244.11.1-10.244.11.255");
+        on_node("w1", &format!("iptables -w {verb} {on_pods_only}"));
+        on_node(
+            "w1",
+            &format!("ip6tables -w {verb} {}", rule.replace("10.244.11.0/24", "fd00:244:0:11::/64")),
         );
     }
 }
@@ -75,7 +75,8 @@ fn each_fault_gives_exactly_its_finding_from_the_cronjob_and_from_outside() {
         let expected = "tcp-n2n tcp-n2p tcp-p2n tcp-p2p udp-p2p ping-p2n tcp-n2api-int tcp-p2api-ext https-p2api-int https-n2api-ext nslookup-p nslookup-p-search tcp-p2svc";
         assert!(
             expected.split(' ').all(|id| job_ids(&result).contains(&id))
-                && !job_ids(&result).concat().contains("ipv6"),
+                && job_ids(&result).concat().contains("ipv6")
+                    == kubectl("get nodes -o yaml").contains("fd00:77:"),
             "{result}"
         );
     }

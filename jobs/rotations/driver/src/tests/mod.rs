@@ -1,6 +1,8 @@
 //! The driver with a kind that knows no certificate, on a cluster in memory and a paused clock.
 
+mod nodes;
 mod password;
+mod status;
 
 use std::{future::pending, time::Duration};
 
@@ -293,7 +295,7 @@ fn a_node_that_joins_or_is_rebuilt_is_the_only_one_to_start_over() {
     let mut record = record_at(PodsUseNew);
     assert_eq!(record.sync_hosts(&nodes(&[("a", "1"), ("b", "new"), ("c", "3")])), ["b", "c"]);
     let waiting: Vec<_> = record.hosts_waiting_for(HostsAcceptBoth).map(|(name, _)| name.as_str()).collect();
-    assert_eq!((record.done, waiting), (Start, vec!["b", "c"]));
+    assert_eq!((record.done, waiting), (PodsUseNew, vec!["b", "c"]));
 }
 
 #[test]

@@ -142,9 +142,14 @@ impl Actions<Password> for Script<'_> {
         Ok((0..self.workloads).map(|number| format!("app-{number}")).collect())
     }
 
-    async fn last_host(&self) -> Option<String> {
-        Some("cp1".to_owned())
+    async fn last_hosts(&self) -> Vec<String> {
+        vec!["cp1".to_owned()]
     }
+}
+
+thread_local! {
+    /// Each progress line that a driver on this thread has shown.
+    pub static SHOWN: RefCell<Vec<String>> = RefCell::default();
 }
 
 type Intercept = Box<dyn FnMut(&mut MemoryApi, &Call) -> Option<Reply> + Send>;
@@ -209,7 +214,7 @@ impl TestCluster {
             store: RotationStore::open(&cluster, None).await.unwrap(),
             history: History::new(Name::resembling("test"), None),
             runner: format!("runner-{}", fastrand::u64(..)),
-            show_progress: |_| {},
+            show_progress: |line| SHOWN.with_borrow_mut(|shown| shown.push(line())),
         }
     }
 
@@ -231,6 +236,7 @@ pub fn request(until: PasswordStage) -> Request<Password> {
         window: None,
         parallel_workers: NonZeroUsize::MIN,
         parallel_workloads: NonZeroUsize::MIN,
+        flags: vec!["--exclude".to_owned(), "secret/a/*".to_owned()],
     }
 }
 

@@ -4,21 +4,22 @@
 
 use jiff::Timestamp;
 use keelwatch_node_files::{
-    Entry, EntryPart, Inventory, Kubeconfig, Root, StaticPod,
-    paths::{self, CA_CERTIFICATE, CA_KEY, KUBELET_CLIENT, KUBELET_SERVER, SIGNER},
+    Entry, EntryPart, Inventory, Kubeconfig, Layout, Root, StaticPod,
+    paths::{self, KUBELET_CLIENT, KUBELET_SERVER, SIGNER_NAME},
 };
-
 use keelwatch_x509::{Bundle, Certificate, Material, PrivateKey, Request, issue::Authority};
 
 use super::{
-    Ask,
+    Ask, Filesystem,
     disk::{self, Content, Ownership, Write},
+    key_swap::KeySwap,
+    refusals::unreadable,
 };
-use crate::protocol::{Goal, RootCaStage, SigningRequest};
-
-pub const SIGNING_FLAGS: [(&str, &str); 2] =
-    [("cluster-signing-cert-file", CA_CERTIFICATE), ("cluster-signing-key-file", CA_KEY)];
-pub const CONTROLLER_MANAGER: &str = "kube-controller-manager";
+use crate::{
+    files::leaves_due,
+    flags::{CONTROLLER_MANAGER, SIGNING_CERTIFICATE, SIGNING_KEY},
+    protocol::{Goal, RootCaStage, SigningRequest},
+};
 
 pub(super) enum Signer<'a> {
     Here(Authority),
@@ -26,7 +27,9 @@ pub(super) enum Signer<'a> {
 }
 
 struct Files<'a> {
+    filesystem: &'a Filesystem,
     root: &'a Root,
+    layout: &'a Layout,
     inventory: Inventory,
     trusted: Bundle,
     /// `None` on a worker.
@@ -35,13 +38,13 @@ struct Files<'a> {
 
 pub(super) fn writes_towards(
     goal: &Goal,
-    root: &Root,
+    filesystem: &Filesystem,
     signer: &Signer,
     now: Timestamp,
 ) -> Result<Vec<Write>, String> {
-    let files = Files::read(root)?;
+    let files = Files::read(filesystem)?;
     if goal.stage != RootCaStage::HostsTrustBothCas && !files.trusted.contains(&goal.target) {
-        return Err(format!("{CA_CERTIFICATE} does not hold {} yet", goal.target.label()));
+        return Err(format!("{} does not hold {} yet", files.layout.ca_certificate(), goal.target.label()));
     }
     match goal.stage {
         RootCaStage::HostsTrustBothCas => trust_both(&files, goal),
@@ -56,14 +59,14 @@ fn trust_both(files: &Files, goal: &Goal) -> Result<Vec<Write>, String> {
     let trusted = files.trusted.with(&goal.both);
     // The controller manager will not sign from a file of two CAs, so it gets a file of its own first.
     if files.controller_manager.is_some() && trusted.len() > 1 {
-        if !files.root.has(SIGNER) {
+        if !files.root.has(&files.layout.signer()) {
             writes.push(Write::file(
-                SIGNER,
-                authority_on_disk(files.root)?.expose_pem(),
-                Ownership::of(files.root, CA_KEY)?,
+                &files.layout.signer(),
+                authority_on_disk(files.filesystem)?.expose_pem(),
+                Ownership::of(files.root, &files.layout.ca_key())?,
             ));
         }
-        writes.extend(files.sign_with([SIGNER, SIGNER])?);
+        writes.extend(files.sign_with([SIGNER_NAME, SIGNER_NAME])?);
     }
     writes.extend(files.trust(&trusted)?);
     Ok(writes)
@@ -71,8 +74,11 @@ fn trust_both(files: &Files, goal: &Goal) -> Result<Vec<Write>, String> {
 
 fn update_certs(files: &Files, goal: &Goal, signer: &Signer, now: Timestamp) -> Result<Vec<Write>, String> {
     let mut writes = Vec::new();
-    if files.root.has(SIGNER) && files.inventory.file(SIGNER).and_then(Entry::leaf) != Some(&goal.target) {
-        writes.push(files.replace(SIGNER, signer.authority()?.expose_pem())?);
+    let signer_file = files.layout.signer();
+    if files.root.has(&signer_file)
+        && files.inventory.file(&signer_file).and_then(Entry::leaf) != Some(&goal.target)
+    {
+        writes.push(files.replace(&signer_file, signer.authority()?.expose_pem())?);
     }
     for (entry, old) in files.due(goal) {
         let with_new_key = || {
@@ -102,28 +108,10 @@ fn update_certs(files: &Files, goal: &Goal, signer: &Signer, now: Timestamp) -> 
                 ));
                 writes.push(Write { path: entry.path.clone(), content: Content::Link(dated.into()) });
             }
-            // Two files cannot be replaced at once, so the key stays and only the certificate changes.
-            _ => {
-                let own = Material::read_whole(&read(files.root, &entry.path)?)?.keys.pop();
-                let beside = || {
-                    Material::read_whole(&read(
-                        files.root,
-                        &format!("{}key", &entry.path[..entry.path.len() - 3]),
-                    )?)?
-                    .keys
-                    .pop()
-                    .ok_or_else(String::new)
-                };
-                let key = own
-                    .clone()
-                    .map_or_else(beside, Ok)
-                    .map_err(|cause: String| format!("{} has no key: {cause}", entry.path))?;
-                let pem = signer.reissue(old, &key, goal, now)?.to_pem()
-                    + &own.map(|key| key.expose_pem()).unwrap_or_default();
-                writes.push(files.replace(&entry.path, pem)?);
-            }
+            _ => writes.extend(files.reissue_file(&entry.path, old, goal, signer, now)?),
         }
     }
+    writes.extend(files.finish_key_swaps(goal)?);
     Ok(writes)
 }
 
@@ -133,66 +121,49 @@ fn trust_new(files: &Files, goal: &Goal, signer: &Signer) -> Result<Vec<Write>, 
     }
     let mut writes = files
         .retrust_kubeconfigs(goal, |cas| cas.without(&goal.old).with(std::slice::from_ref(&goal.target)))?;
-    let has_its_key = files.inventory.file(CA_CERTIFICATE).and_then(|entry| entry.key.as_ref())
-        == Some(&goal.target.key_id);
+    let ca_key = files.layout.ca_key();
+    let has_its_key =
+        files.inventory.file(&files.layout.ca_certificate()).and_then(|entry| entry.key.as_ref())
+            == Some(&goal.target.key_id);
     let only_target = files.trust(&Bundle::from(&goal.target))?;
     if files.controller_manager.is_none() || has_its_key {
         writes.extend(only_target);
     } else {
         // For a moment there is no key, which nothing needs, so that there is never a wrong one.
-        let ownership = Ownership::of(files.root, CA_KEY).or_else(|_| Ownership::of(files.root, SIGNER))?;
-        writes.extend(files.root.has(CA_KEY).then(|| Write::removal(CA_KEY)));
+        let ownership = Ownership::of(files.root, &ca_key)
+            .or_else(|_| Ownership::of(files.root, &files.layout.signer()))?;
+        writes.extend(files.root.has(&ca_key).then(|| Write::removal(&ca_key)));
         writes.extend(only_target);
-        writes.push(Write::file(CA_KEY, signer.authority()?.key().expose_pem(), ownership));
+        writes.push(Write::file(&ca_key, signer.authority()?.key().expose_pem(), ownership));
     }
-    writes.extend(files.sign_with([CA_CERTIFICATE, CA_KEY])?);
+    writes.extend(files.sign_with(["ca.crt", "ca.key"])?);
     Ok(writes)
 }
 
 /// Removes the files that only a rotation needs.
-pub fn leftovers(root: &Root) -> Result<Vec<Write>, String> {
-    if StaticPod::read(root, CONTROLLER_MANAGER)?
-        .is_some_and(|pod| pod.flags().any(|(_, value)| value == SIGNER))
-    {
-        return Err(format!("the controller manager still signs with {SIGNER}"));
+pub(super) fn leftovers(Filesystem { root, layout, .. }: &Filesystem) -> Result<Vec<Write>, String> {
+    let uses_the_signer =
+        |pod: StaticPod| pod.flags.iter().any(|(_, value)| paths::file_name(value) == SIGNER_NAME);
+    if StaticPod::read(root, CONTROLLER_MANAGER)?.is_some_and(uses_the_signer) {
+        return Err(format!("the controller manager still signs with {}", layout.signer()));
     }
-    let folders =
-        [paths::KUBERNETES, paths::PKI, paths::KUBELET_PKI, &format!("{}/manifests", paths::KUBERNETES)];
-    let all = folders.iter().flat_map(|folder| root.list(folder).unwrap_or_default());
-    Ok(all.filter(|path| path == SIGNER || disk::is_draft(path)).map(|path| Write::removal(&path)).collect())
+    let mut removals = Vec::new();
+    for folder in
+        [paths::KUBERNETES, &layout.pki, paths::KUBELET_PKI, &format!("{}/manifests", paths::KUBERNETES)]
+    {
+        let listed = root.list(folder).map_err(|error| format!("cannot list {folder}: {error}"))?;
+        let ours = listed.iter().filter(|path| **path == layout.signer() || disk::is_draft(path));
+        removals.extend(ours.map(|path| Write::removal(path)));
+    }
+    Ok(removals)
 }
 
-pub fn authority_on_disk(root: &Root) -> Result<Authority, String> {
-    let key =
-        Material::read_whole(&read(root, CA_KEY)?).map_err(|cause| format!("{CA_KEY}: {cause}"))?.keys.pop();
-    let key = key.ok_or(format!("{CA_KEY} holds no key"))?;
-    let cas = Bundle::read(&read(root, CA_CERTIFICATE)?)?;
-    let own = cas
-        .iter()
-        .find(|ca| ca.key_id == key.id)
-        .ok_or(format!("{CA_KEY} does not match {CA_CERTIFICATE}"))?;
+pub(super) fn authority_on_disk(Filesystem { root, layout, .. }: &Filesystem) -> Result<Authority, String> {
+    let key = key_in(root, &layout.ca_key())?.ok_or(format!("{} holds no key", layout.ca_key()))?;
+    let cas = Bundle::read(&read(root, &layout.ca_certificate())?)?;
+    let own = cas.iter().find(|ca| ca.key_id == key.id);
+    let own = own.ok_or(format!("{} does not match {}", layout.ca_key(), layout.ca_certificate()))?;
     Authority::new(own.clone(), key)
-}
-
-/// The leaves of an old CA that this host is to have reissued. A worker gets only its own identity.
-pub fn leaves_due<'a>(
-    inventory: &'a Inventory,
-    old: &'a Bundle,
-    is_control_plane: bool,
-) -> impl Iterator<Item = (&'a Entry, &'a Certificate)> {
-    let held = inventory.entries.iter().filter(|entry| entry.stored_in.is_none() && entry.key.is_some());
-    held.filter_map(|entry| Some((entry, entry.leaf()?))).filter(move |(_, leaf)| {
-        !leaf.is_ca
-            && old.iter().any(|ca| leaf.is_issued_by(ca))
-            && (is_control_plane || is_node_identity(leaf, None))
-    })
-}
-
-/// With no `node`, any node's identity counts.
-pub fn is_node_identity(leaf: &Certificate, node: Option<&str>) -> bool {
-    let names: Vec<_> = leaf.subject.values("CN").map(|name| name.strip_prefix("system:node:")).collect();
-    leaf.subject.values("O").eq(["system:nodes"])
-        && matches!(names[..], [Some(name)] if node.is_none_or(|node| node == name))
 }
 
 impl Signer<'_> {
@@ -231,18 +202,61 @@ impl Signer<'_> {
 }
 
 impl<'a> Files<'a> {
-    fn read(root: &'a Root) -> Result<Self, String> {
-        let inventory = Inventory::on_disk(root);
-        if let Some(problem) = super::facts::unreadable(&inventory).next() {
+    fn read(filesystem: &'a Filesystem) -> Result<Self, String> {
+        let Filesystem { root, layout, .. } = filesystem;
+        let inventory = Inventory::on_disk(root, layout);
+        if let Some(problem) = unreadable(&inventory).next() {
             return Err(problem);
         }
-        let trusted = Bundle::read(&read(root, CA_CERTIFICATE)?)
-            .map_err(|cause| format!("{CA_CERTIFICATE}: {cause}"))?;
-        Ok(Self { root, inventory, trusted, controller_manager: StaticPod::read(root, CONTROLLER_MANAGER)? })
+        let ca = layout.ca_certificate();
+        let trusted = Bundle::read(&read(root, &ca)?).map_err(|cause| format!("{ca}: {cause}"))?;
+        let controller_manager = StaticPod::read(root, CONTROLLER_MANAGER)?;
+        Ok(Self { filesystem, root, layout, inventory, trusted, controller_manager })
     }
 
     fn due<'b>(&'b self, goal: &'b Goal) -> impl Iterator<Item = (&'b Entry, &'b Certificate)> {
         leaves_due(&self.inventory, &goal.old, self.controller_manager.is_some())
+    }
+
+    /// The key stays, unless the goal asks for a new one.
+    fn reissue_file(
+        &self,
+        path: &str,
+        old: &Certificate,
+        goal: &Goal,
+        signer: &Signer,
+        now: Timestamp,
+    ) -> Result<Vec<Write>, String> {
+        let swap = KeySwap::of(path);
+        let key_in_same_file = key_in(self.root, path)?;
+        let old_key = key_in_same_file.clone().map_or_else(|| self.key_beside(path), Ok)?;
+        let key = if goal.new_keys { PrivateKey::generate(old.key_type)? } else { old_key.clone() };
+        let certificate = signer.reissue(old, &key, goal, now)?;
+        if key_in_same_file.is_some() {
+            Ok(vec![self.replace(path, certificate.to_pem() + &key.expose_pem())?])
+        } else if goal.new_keys || swap.has_begun(self.root) {
+            swap.writes(self.root, (old, &old_key), (&certificate, &key))
+        } else {
+            Ok(vec![self.replace(path, certificate.to_pem())?])
+        }
+    }
+
+    /// A swap that was cut off may have left a certificate that needs no reissue.
+    fn finish_key_swaps(&self, goal: &Goal) -> Result<Vec<Write>, String> {
+        let mut writes = Vec::new();
+        for entry in
+            self.inventory.entries.iter().filter(|entry| self.due(goal).all(|(due, _)| due != *entry))
+        {
+            let swap = KeySwap::of(&entry.path);
+            if let Some(leaf) = entry.leaf().filter(|_| swap.has_begun(self.root)) {
+                writes.extend(swap.last_writes(self.root, (leaf, &self.key_beside(&entry.path)?))?);
+            }
+        }
+        Ok(writes)
+    }
+
+    fn key_beside(&self, certificate: &str) -> Result<PrivateKey, String> {
+        key_in(self.root, &paths::key_beside(certificate))?.ok_or(format!("{certificate} has no key"))
     }
 
     fn kubeconfig(&self, path: &str) -> Result<Kubeconfig, String> {
@@ -254,7 +268,7 @@ impl<'a> Files<'a> {
     }
 
     fn trust(&self, cas: &Bundle) -> Result<Option<Write>, String> {
-        (*cas != self.trusted).then(|| self.replace(CA_CERTIFICATE, cas.to_pem())).transpose()
+        (*cas != self.trusted).then(|| self.replace(&self.layout.ca_certificate(), cas.to_pem())).transpose()
     }
 
     /// A cluster that shares no CA with the rotation is another cluster. One that names `ca.crt` follows that file.
@@ -266,7 +280,8 @@ impl<'a> Files<'a> {
         let mut writes = Vec::new();
         for entries in self.inventory.entries.chunk_by(|a, b| a.path == b.path) {
             let mut changed = None;
-            for entry in entries.iter().filter(|entry| entry.stored_in.as_deref() != Some(CA_CERTIFICATE)) {
+            for entry in entries.iter().filter(|entry| entry.stored_in != Some(self.layout.ca_certificate()))
+            {
                 let (EntryPart::Cluster(name), cas) =
                     (&entry.part, Bundle::from_iter(entry.certificates.clone()))
                 else {
@@ -287,12 +302,14 @@ impl<'a> Files<'a> {
         Ok(writes)
     }
 
-    /// It edits the text, so that the rest of the manifest stays as its owner wrote it.
-    fn sign_with(&self, wanted: [&str; 2]) -> Result<Option<Write>, String> {
+    /// It edits the text, so that the rest of the manifest stays as its owner wrote it. The folder stays too.
+    fn sign_with(&self, file_names: [&str; 2]) -> Result<Option<Write>, String> {
         let Some(pod) = &self.controller_manager else { return Ok(None) };
         let mut text = pod.text.clone();
-        for ((flag, _), path) in SIGNING_FLAGS.iter().zip(wanted) {
-            let written = format!("--{flag}={}", pod.flag(flag).unwrap_or_default());
+        for (flag, name) in [SIGNING_CERTIFICATE, SIGNING_KEY].into_iter().zip(file_names) {
+            let current = pod.flags.get(flag).unwrap_or_default();
+            let path = format!("{}/{name}", current.rsplit_once('/').unwrap_or_default().0);
+            let written = format!("--{flag}={current}");
             if !text.contains(&written) {
                 return Err(format!("{} has no plain --{flag}=PATH", pod.path));
             }
@@ -300,6 +317,10 @@ impl<'a> Files<'a> {
         }
         (text != pod.text).then(|| self.replace(&pod.path, text)).transpose()
     }
+}
+
+fn key_in(root: &Root, path: &str) -> Result<Option<PrivateKey>, String> {
+    Ok(Material::read_whole(&read(root, path)?).map_err(|cause| format!("{path}: {cause}"))?.keys.pop())
 }
 
 fn read(root: &Root, path: &str) -> Result<Vec<u8>, String> {

@@ -10,6 +10,8 @@ use std::{
 use keelwatch_node_files::{Root, paths};
 use serde::{Deserialize, Serialize};
 
+use super::key_swap::is_part_of_a_swap;
+
 const DRAFT_ENDING: &str = ".keelwatch-draft";
 
 /// It may hold a key, so it has no `Debug`.
@@ -112,7 +114,11 @@ fn replace(path: &Path, content: &Content<Vec<u8>>) -> io::Result<()> {
             fs::rename(&draft, path)?;
         }
     }
-    File::open(folder)?.sync_all()
+    File::open(folder)?.sync_all()?;
+    if is_part_of_a_swap(folder) && fs::read_dir(folder)?.next().is_none() {
+        fs::remove_dir(folder)?;
+    }
+    Ok(())
 }
 
 fn remove_if_there(path: &Path) -> io::Result<()> {

@@ -1,28 +1,26 @@
 //! What a host tells the runner. All of it is observed, and none of it is secret.
 
-use keelwatch_node_files::{
-    Entry, EntryPart, Inventory, Kubeconfig, Root, StaticPod,
-    paths::{self, CA_CERTIFICATE, CA_KEY, SIGNER},
-};
+use keelwatch_ca_holders::Holder;
+use keelwatch_node_files::{Inventory, StaticPod};
 use keelwatch_x509::{
     Bundle,
+    issue::Authority,
     seal::{Address, Sealed},
 };
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ThisHost,
-    changes::{CONTROLLER_MANAGER, SIGNING_FLAGS, authority_on_disk},
-    disk::{Content, content_of},
+    Filesystem, ThisHost,
+    changes::authority_on_disk,
     health,
+    other_holders::other_holders,
+    processes::{StaleProcess, stale_processes},
+    refusals::refusals,
 };
-
-/// The flags that may name the CA's files, since the rotation restarts or repoints what reads them.
-const KNOWN_USES: [(&str, &[&str]); 3] = [
-    ("kube-apiserver", &["client-ca-file"]),
-    (CONTROLLER_MANAGER, &["client-ca-file", "root-ca-file", SIGNING_FLAGS[0].0, SIGNING_FLAGS[1].0]),
-    ("kube-scheduler", &[]),
-];
+use crate::{
+    files::{RotatedFile, rotated_files},
+    flags::{CONTROLLER_MANAGER, SIGNING_CERTIFICATE},
+};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct HostFacts {
@@ -30,123 +28,82 @@ pub struct HostFacts {
     /// The file that the controller manager's manifest has it sign with. `None` on a worker.
     pub signs_with: Option<String>,
     /// How it differs from what a rotation can handle.
-    pub layout: Vec<String>,
-    /// What does not work, or has not restarted since its files changed.
-    #[serde(rename = "ailments")]
-    pub health_problems: Vec<String>,
+    pub refusals: Vec<String>,
+    /// Why a rotation could not get the key of the CA. It matters only at the start.
+    pub key_problem: Option<String>,
     pub key: Option<Sealed>,
+    /// What does not work.
+    pub health_problems: Vec<String>,
+    pub stale_processes: Vec<StaleProcess>,
+    /// The CAs whose clients the API server was tested with.
+    pub probed: Bundle,
+    /// The control plane's virtual IP is on this host.
+    pub holds_the_vip: bool,
+    /// Files that depend on the CA, and that a rotation does not change.
+    pub other_holders: Vec<Holder>,
+    /// Files that may be such holders, each with why it could not be read.
+    pub unread_files: Vec<String>,
 }
 
 impl HostFacts {
-    pub(super) fn gather(host: &ThisHost, key_for: Option<&Address>) -> Result<Self, String> {
-        let mut facts = Self::of_files(&host.root)?;
-        facts.inventory = Inventory::take(&host.root, &host.address);
+    pub(super) fn gather(host: &ThisHost, key_for: Option<&Address>, cas: &Bundle) -> Result<Self, String> {
+        let files = &host.files;
+        let mut facts = Self::of_files(files, cas)?;
+        facts.inventory = Inventory::take(&files.root, &files.layout, &host.address);
+        facts.refusals.extend(host.supervisor.clone().err());
+        facts.stale_processes = stale_processes(files)?.into_iter().map(|(stale, _)| stale).collect();
         facts.health_problems = health::health_problems(host);
-        if let Some(recipient) = key_for.filter(|_| facts.signs_with.is_some()) {
-            // After an aborted rotation there may be no ca.key for the moment, so the signer file is used instead.
-            let signer = || {
-                keelwatch_x509::issue::Authority::read(
-                    &host.root.read(SIGNER).map_err(|error| error.to_string())?,
-                )
-            };
-            match authority_on_disk(&host.root).or_else(|cause| signer().map_err(|_| cause)) {
-                Ok(authority) => facts.key = Some(recipient.seal(authority.expose_pem().as_bytes())?),
-                Err(_) if !host.root.has(CA_KEY) => facts.layout.push(format!(
-                    "there is no {CA_KEY}, so the CA is external: have its owner issue the new certificates, as kubeadm's external CA mode describes"
-                )),
-                Err(cause) => facts.layout.push(cause),
+        facts.probed = health::probing_cas(host)?.iter().map(|ca| ca.certificate().clone()).collect();
+        facts.holds_the_vip = health::holds_the_vip(host);
+        match (facts.is_control_plane().then(|| signing_ca(files)), key_for) {
+            (Some(Ok(authority)), Some(recipient)) => {
+                facts.key = Some(recipient.seal(authority.expose_pem().as_bytes())?)
             }
+            (found, _) => facts.key_problem = found.and_then(Result::err),
         }
         Ok(facts)
     }
 
-    pub(super) fn of_files(root: &Root) -> Result<Self, String> {
-        let inventory = Inventory::on_disk(root);
+    pub(super) fn of_files(files: &Filesystem, cas: &Bundle) -> Result<Self, String> {
+        let Filesystem { root, layout, .. } = files;
+        let inventory = Inventory::on_disk(root, layout);
         let signs_with = StaticPod::read(root, CONTROLLER_MANAGER)?
-            .map(|pod| pod.flag(SIGNING_FLAGS[0].0).unwrap_or_default().to_owned());
+            .map(|pod| layout.own_name(root, pod.flags.get(SIGNING_CERTIFICATE).unwrap_or_default()));
+        let (other_holders, unread_files) =
+            other_holders(files, &inventory, &files.trusted().with(cas), signs_with.is_some());
         Ok(Self {
-            layout: layout(root, &inventory, signs_with.is_some())?,
+            refusals: refusals(files, &inventory, signs_with.is_some())?,
             inventory,
             signs_with,
+            other_holders,
+            unread_files,
             ..Self::default()
         })
     }
 
+    pub fn is_control_plane(&self) -> bool {
+        self.signs_with.is_some()
+    }
+
     pub fn trusted(&self) -> Bundle {
-        self.inventory
-            .file(CA_CERTIFICATE)
-            .map(|entry| entry.certificates.iter().cloned().collect())
-            .unwrap_or_default()
+        let entry = self.inventory.file(&self.inventory.layout.ca_certificate());
+        entry.map(|entry| entry.certificates.iter().cloned().collect()).unwrap_or_default()
+    }
+
+    pub(crate) fn rotated_files(&self) -> Vec<RotatedFile> {
+        rotated_files(&self.inventory, &self.trusted(), self.is_control_plane())
     }
 }
 
-/// It covers only the files that depend on the cluster's CA.
-pub fn unreadable(inventory: &Inventory) -> impl Iterator<Item = String> {
-    let is_needed = |entry: &&Entry| {
-        let name = paths::file_name(&entry.path);
-        let is_kubeadms = entry.path.starts_with(&format!("{}/apiserver", paths::PKI))
-            || Kubeconfig::KUBEADM_FILES.contains(&name);
-        is_kubeadms
-            || [CA_CERTIFICATE, SIGNER, paths::KUBELET_CLIENT, paths::KUBELET_SERVER]
-                .contains(&entry.path.as_str())
-    };
-    inventory
-        .entries
-        .iter()
-        .filter(is_needed)
-        .filter_map(|entry| Some(format!("{}: {}", entry.path, entry.problem.as_ref()?)))
-}
-
-fn layout(root: &Root, inventory: &Inventory, is_control_plane: bool) -> Result<Vec<String>, String> {
-    let mut problems: Vec<_> = unreadable(inventory).collect();
-    let needed = [
-        "kubelet.conf",
-        "pki/ca.crt",
-        "controller-manager.conf",
-        "scheduler.conf",
-        "pki/apiserver.crt",
-        "manifests/kube-apiserver.yaml",
-    ];
-    let needed = needed[..if is_control_plane { needed.len() } else { 2 }]
-        .iter()
-        .map(|name| format!("{}/{name}", paths::KUBERNETES));
-    problems.extend(needed.filter(|path| !root.has(path)).map(|path| format!("there is no {path}")));
-
-    let changed = inventory
-        .entries
-        .iter()
-        .filter(|entry| !matches!(entry.part, EntryPart::User(_)))
-        .map(|entry| entry.path.clone());
-    for path in changed
-        .chain([CA_KEY.to_owned(), StaticPod::path_of(CONTROLLER_MANAGER)])
-        .filter(|path| path.starts_with(paths::KUBERNETES))
-    {
-        problems.extend(
-            matches!(content_of(root, &path), Ok(Content::Link(_))).then(|| format!("{path} is a link")),
-        );
-    }
-    let cas_in = |path: &str| {
-        inventory.file(path).map(|entry| Bundle::from_iter(entry.certificates.clone())).unwrap_or_default()
-    };
-    let shared = ["etcd/ca.crt", "front-proxy-ca.crt"]
-        .into_iter()
-        .filter(|name| cas_in(&format!("{}/{name}", paths::PKI)).overlaps(&cas_in(CA_CERTIFICATE)));
-    problems.extend(
-        shared.map(|name| format!("{name} is the root CA too, and must first be given a CA of its own")),
-    );
-    for (component, known) in KNOWN_USES {
-        let Some(pod) = StaticPod::read(root, component)? else { continue };
-        let others = pod
-            .flags()
-            .filter(|(flag, value)| [CA_CERTIFICATE, CA_KEY].contains(value) && !known.contains(flag));
-        problems
-            .extend(others.map(|(flag, _)| {
-                format!("{component} has --{flag} on the root CA, and would not reload it")
-            }));
-        let moved = known.iter().filter(|flag| {
-            pod.flag(flag).is_none_or(|value| ![CA_CERTIFICATE, CA_KEY, SIGNER].contains(&value))
-        });
-        problems.extend(moved.map(|flag| format!("{component} does not have --{flag} as kubeadm sets it")));
-    }
-    Ok(problems)
+/// After an aborted rotation there may be no ca.key for the moment, so the signer file is used instead.
+fn signing_ca(files: &Filesystem) -> Result<Authority, String> {
+    let Filesystem { root, layout, .. } = files;
+    let signer = || Authority::read(&root.read(&layout.signer()).ok()?).ok();
+    authority_on_disk(files).or_else(|cause| signer().ok_or(cause)).map_err(|cause| match root.has(&layout.ca_key()) {
+        true => cause,
+        false => format!(
+            "there is no {}, so the CA is external: have its owner issue the new certificates, as kubeadm's external CA mode describes",
+            layout.ca_key()
+        ),
+    })
 }

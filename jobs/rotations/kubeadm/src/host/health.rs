@@ -1,6 +1,7 @@
 //! Whether a host works, by fresh handshakes with the very files that it would use at its next start.
 
 use std::{
+    net::{IpAddr, ToSocketAddrs, UdpSocket},
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -13,18 +14,29 @@ use keelwatch_x509::{
 };
 use url::Url;
 
-use super::{Machine, ThisHost, changes::CONTROLLER_MANAGER, processes::Processes};
+use super::{
+    Machine, ThisHost,
+    kubelet::KUBELET_KUBECONFIG,
+    processes::{Restarter, missing_components},
+};
+use crate::flags::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER};
 
-/// systemd waits 10 s to restart a kubelet, which then has to start the static pods.
+/// A new kubelet has to start the static pods, and may first have to wait for a virtual IP to move.
 const SETTLE_TIME: Duration = Duration::from_secs(90);
+const ADMIN_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
 
 impl Machine for ThisHost<'_> {
     fn settle(&self) -> Result<(), String> {
-        let mut processes = Processes::of(&self.root);
+        let supervisor = self.supervisor.clone()?;
+        let mut restarter = Restarter::new(&self.files, &supervisor, &self.excluded_pods);
         let give_up = Instant::now() + SETTLE_TIME;
         loop {
-            processes.restart_stale(false)?;
-            let health_problems = health_problems(self);
+            let restarted = restarter.restart_stale(false)?;
+            let mut health_problems = restarter.missing_containers();
+            health_problems.extend(restarted.iter().map(|name| format!("{name} keeps needing a restart")));
+            if health_problems.is_empty() {
+                health_problems = self::health_problems(self);
+            }
             if health_problems.is_empty() {
                 return Ok(());
             } else if Instant::now() > give_up {
@@ -38,12 +50,12 @@ impl Machine for ThisHost<'_> {
 /// Each group of checks runs only if the earlier ones pass, so that the first cause is the one reported.
 pub(super) fn health_problems(host: &ThisHost) -> Vec<String> {
     let checks: [fn(&ThisHost) -> Vec<String>; 4] =
-        [|host| Processes::of(&host.root).health_problems(), servers, kubeconfigs, api_server];
+        [|host| missing_components(&host.files), servers, kubeconfigs, api_server];
     checks.iter().map(|check| check(host)).find(|found| !found.is_empty()).unwrap_or_default()
 }
 
 fn servers(host: &ThisHost) -> Vec<String> {
-    let inventory = Inventory::take(&host.root, &host.address);
+    let inventory = Inventory::take(&host.files.root, &host.files.layout, &host.address);
     let health_problem =
         |Served { by, from, chain }: &Served| match (chain, inventory.file(from).and_then(Entry::leaf)) {
             (Err(cause), _) => Some(format!("the {by} does not answer: {cause}")),
@@ -52,14 +64,16 @@ fn servers(host: &ThisHost) -> Vec<String> {
             }
             _ => None,
         };
-    let silent = [(CONTROLLER_MANAGER, 10257), ("kube-scheduler", 10259)].into_iter().filter_map(
-        |(component, port)| {
-            let (address, port) = StaticPod::read(&host.root, component).ok()??.address(port);
+    let silent =
+        [(CONTROLLER_MANAGER, 10257), (SCHEDULER, 10259)].into_iter().filter_map(|(component, port)| {
+            let (address, port) = match StaticPod::read(&host.files.root, component) {
+                Ok(pod) => pod?.address(port),
+                Err(cause) => return Some(cause),
+            };
             tls::served_chain(&address, port)
                 .err()
                 .map(|cause| format!("{component} does not answer: {cause}"))
-        },
-    );
+        });
     inventory.served.iter().filter_map(health_problem).chain(silent).collect()
 }
 
@@ -70,50 +84,73 @@ fn kubeconfigs(host: &ThisHost) -> Vec<String> {
     };
     let paths = ["kubelet.conf", "controller-manager.conf", "scheduler.conf"]
         .map(|name| format!("{}/{name}", paths::KUBERNETES));
-    let there = paths.iter().filter(|path| host.root.has(path));
+    let there = paths.iter().filter(|path| host.files.root.has(path));
     there.filter_map(|path| check(path).err().map(|cause| format!("{path} does not work: {cause}"))).collect()
 }
 
 fn api_server(host: &ThisHost) -> Vec<String> {
-    let Ok(Some(pod)) = StaticPod::read(&host.root, "kube-apiserver") else { return Vec::new() };
+    let (pod, cas) = match (StaticPod::read(&host.files.root, API_SERVER), probing_cas(host)) {
+        (Ok(Some(pod)), Ok(cas)) => (pod, cas),
+        (Ok(None), _) => return Vec::new(),
+        (Err(cause), _) | (_, Err(cause)) => return vec![cause],
+    };
     let (address, port) = pod.address(6443);
-    let trusted = host
-        .root
-        .read(paths::CA_CERTIFICATE)
-        .ok()
-        .and_then(|pem| Bundle::read(&pem).ok())
-        .unwrap_or_default();
+    let trusted = host.files.trusted();
     let status = |path: &str, client: &[u8]| tls::status_of((&address, port), path, &trusted, Some(client));
     let mut health_problems = Vec::new();
     // A handshake does not tell which CAs a server takes clients from. A client from each of them does.
-    for file in host.keys.list("").unwrap_or_default() {
-        let Some(ca) = host.keys.read(&file).ok().and_then(|pem| Authority::read(&pem).ok()) else {
-            continue;
-        };
+    for ca in cas {
         let is_trusted = trusted.contains(ca.certificate());
         let answer = probe_client(&ca).and_then(|client| status("/api", client.as_bytes()));
-        if answer.as_ref().map(|code| *code != 401) != Ok(is_trusted)
-            && ca.certificate().is_valid_at(Timestamp::now())
-        {
+        if answer.as_ref().map(|code| *code != 401) != Ok(is_trusted) {
             let verb = if is_trusted { "does not accept" } else { "still accepts" };
             health_problems
                 .push(format!("the API server {verb} clients of {} ({answer:?})", ca.certificate().label()));
         }
     }
+    let client_in = |path: &str| KubeconfigAccess::read(host, path).ok()?.client;
+    let admin = client_in(ADMIN_KUBECONFIG);
+    let mut requests = vec![("/readyz".to_owned(), admin.clone().or_else(|| client_in(KUBELET_KUBECONFIG)))];
     // This is also the API server's first call with a new client certificate, which may fail once.
-    let admin = KubeconfigAccess::read(host, &format!("{}/admin.conf", paths::KUBERNETES))
-        .ok()
-        .and_then(|admin| admin.client);
-    if let Some((admin, node)) = admin.zip(node_name(host)) {
-        for path in ["/readyz".to_owned(), format!("/api/v1/nodes/{node}/proxy/healthz")] {
-            health_problems.extend(
-                expect(200, status(&path, &admin))
-                    .err()
-                    .map(|cause| format!("the API server's {path}: {cause}")),
-            );
-        }
+    if let Some(node) = node_name(host).filter(|_| admin.is_some()) {
+        requests.push((format!("/api/v1/nodes/{node}/proxy/healthz"), admin));
+    }
+    for (path, client) in requests {
+        let answer = client
+            .ok_or("no kubeconfig has a client certificate".to_owned())
+            .and_then(|client| status(&path, &client));
+        health_problems
+            .extend(expect(200, answer).err().map(|cause| format!("the API server's {path}: {cause}")));
     }
     health_problems
+}
+
+/// The CAs in the rotation's Secret that have not expired.
+pub(super) fn probing_cas(host: &ThisHost) -> Result<Vec<Authority>, String> {
+    let cannot = |cause: String| format!("cannot read the rotation's Secret: {cause}");
+    let files = host.keys.list("").map_err(|error| cannot(error.to_string()))?;
+    let read = |file: &String| Authority::read(&host.keys.read(file).map_err(|error| error.to_string())?);
+    let mut cas = files
+        .iter()
+        .filter(|file| file.ends_with(".pem"))
+        .map(read)
+        .collect::<Result<Vec<_>, _>>()
+        .map_err(cannot)?;
+    cas.retain(|ca| ca.certificate().is_valid_at(Timestamp::now()));
+    Ok(cas)
+}
+
+/// Connecting a UDP socket sends nothing. Its source is its destination only if that address is local.
+pub(super) fn holds_the_vip(host: &ThisHost) -> bool {
+    let is_here = || {
+        let (name, port) = KubeconfigAccess::read(host, ADMIN_KUBECONFIG).ok()?.server;
+        let server = (name.as_str(), port).to_socket_addrs().ok()?.next()?;
+        let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+        socket.connect(server).ok()?;
+        let is_its_own = server.ip().is_loopback() || host.address.parse::<IpAddr>() == Ok(server.ip());
+        Some(socket.local_addr().ok()?.ip() == server.ip() && !is_its_own)
+    };
+    is_here().unwrap_or(false)
 }
 
 /// The certificate is in no group, and expires in a minute.
@@ -130,7 +167,7 @@ fn probe_client(ca: &Authority) -> Result<String, String> {
 }
 
 fn node_name(host: &ThisHost) -> Option<String> {
-    let client = KubeconfigAccess::read(host, &format!("{}/kubelet.conf", paths::KUBERNETES)).ok()?.client?;
+    let client = KubeconfigAccess::read(host, KUBELET_KUBECONFIG).ok()?.client?;
     let entry = Entry::of("", Ok(client));
     entry.leaf()?.subject.values("CN").next()?.strip_prefix("system:node:").map(str::to_owned)
 }
@@ -147,7 +184,7 @@ struct KubeconfigAccess {
 
 impl KubeconfigAccess {
     fn read(host: &ThisHost, path: &str) -> Result<Self, String> {
-        let load = |path: &str| host.root.read(path).map_err(|error| format!("{path}: {error}"));
+        let load = |path: &str| host.files.root.read(path).map_err(|error| format!("{path}: {error}"));
         let kubeconfig = Kubeconfig::read(&load(path)?)?;
         let [cluster, user] = kubeconfig.context(None).ok_or("it has no current context")?;
         let url = kubeconfig

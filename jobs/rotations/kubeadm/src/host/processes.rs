@@ -1,147 +1,166 @@
-//! The kubelet, controller manager and scheduler, which read their kubeconfigs only when they start.
+//! What reads the host's files only when it starts: the kubelet, controller manager, scheduler and other static pods.
 
-use std::{
-    fs,
-    thread::sleep,
-    time::{Duration, Instant, SystemTime},
+use keelwatch_node_files::{Flags, Inventory, StaticPod, paths};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Filesystem,
+    kubelet::{KUBELET, KUBELET_KUBECONFIG, Supervisor, running_kubelet},
+    process_table::Process,
+    static_containers::{MountedFile, StaticContainer},
+};
+use crate::{
+    files::rotated_files,
+    flags::{CONTROLLER_MANAGER, SCHEDULER, SIGNING_CERTIFICATE},
 };
 
-use keelwatch_node_files::{Root, StaticPod, paths};
-use rustix::process::{Pid, Signal, kill_process};
-
-use super::changes::{CONTROLLER_MANAGER, SIGNING_FLAGS};
-
-const KUBELET: &str = "kubelet";
 /// With the kubeconfig of each.
 const COMPONENTS: [(&str, &str); 3] = [
-    (KUBELET, "kubelet.conf"),
-    (CONTROLLER_MANAGER, "controller-manager.conf"),
-    ("kube-scheduler", "scheduler.conf"),
+    (KUBELET, KUBELET_KUBECONFIG),
+    (CONTROLLER_MANAGER, "/etc/kubernetes/controller-manager.conf"),
+    (SCHEDULER, "/etc/kubernetes/scheduler.conf"),
 ];
-const EXIT_TIME: Duration = Duration::from_secs(30);
-/// The unit of times in /proc, on every architecture that Kubernetes runs on.
-const TICK: Duration = Duration::from_millis(10);
 
-pub struct Processes<'a> {
-    root: &'a Root,
-    has_restarted_kubelet: bool,
+/// A step and its undo together stay under systemd's default limit of five starts.
+const MAX_KUBELET_RESTARTS: usize = 2;
+
+/// A process that started before one of its files changed.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StaleProcess {
+    pub name: String,
+    pub file: String,
+    /// It is set for a static pod that is not one of kubeadm's.
+    pub pod_uid: Option<String>,
 }
 
-struct Process {
-    pid: Pid,
-    started: SystemTime,
-    arguments: Vec<String>,
+pub struct Restarter<'a> {
+    files: &'a Filesystem,
+    supervisor: &'a Supervisor,
+    excluded_pods: &'a [String],
+    kubelet_restarts: usize,
+    stopped_containers: Vec<StaleProcess>,
 }
 
-impl<'a> Processes<'a> {
-    pub fn of(root: &'a Root) -> Self {
-        Self { root, has_restarted_kubelet: false }
+impl std::fmt::Display for StaleProcess {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} has not restarted since {} changed", self.name, self.file)
+    }
+}
+
+impl StaleProcess {
+    pub fn is_among(&self, pod_uids: &[String]) -> bool {
+        self.pod_uid.as_ref().is_some_and(|uid| pod_uids.contains(uid))
+    }
+}
+
+impl<'a> Restarter<'a> {
+    pub fn new(files: &'a Filesystem, supervisor: &'a Supervisor, excluded_pods: &'a [String]) -> Self {
+        Self { files, supervisor, excluded_pods, kubelet_restarts: 0, stopped_containers: Vec::new() }
     }
 
-    pub fn health_problems(&self) -> Vec<String> {
-        let health_problem = |(name, kubeconfig)| match find(name, kubeconfig) {
-            None => Some(format!("{name} is not running")),
-            Some(process) => self
-                .staleness(name, kubeconfig, &process)
-                .map(|file| format!("{name} has not restarted since {file} changed")),
-        };
-        self.components().filter_map(health_problem).collect()
-    }
-
-    /// SIGTERM, after which systemd starts the kubelet again, and the kubelet the others. Returns their names.
-    pub fn restart_stale(&mut self, with_kubelet: bool) -> Result<Vec<&'static str>, String> {
-        let running: Vec<_> =
-            self.components().filter_map(|(name, file)| Some((name, file, find(name, file)?))).collect();
-        let is_stale =
-            |(name, file, process): &&(&str, &str, Process)| self.staleness(name, file, process).is_some();
+    /// Restarts the kubelet and stops the others, which the kubelet then starts. Returns their names.
+    pub fn restart_stale(&mut self, with_kubelet: bool) -> Result<Vec<String>, String> {
+        let mut stale = stale_processes(self.files)?;
+        stale.retain(|(process, _)| !process.is_among(self.excluded_pods));
+        let kubelet = running_kubelet();
+        let is_kubelet = |process: &StaleProcess| process.name == KUBELET && process.pod_uid.is_none();
         // A new kubelet has forgotten its back-off, and starts a stopped container at once.
-        let with_kubelet =
-            with_kubelet || !self.has_restarted_kubelet && running.iter().any(|it| is_stale(&it));
-        let due: Vec<_> =
-            running.iter().filter(|it| is_stale(it) || it.0 == KUBELET && with_kubelet).collect();
-        self.has_restarted_kubelet |= with_kubelet;
-        due.iter().try_for_each(|(name, _, process)| {
-            process.end().map_err(|cause| format!("cannot restart {name}: {cause}"))
-        })?;
-        Ok(due.iter().map(|(name, ..)| *name).collect())
-    }
-
-    fn components(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        COMPONENTS
-            .into_iter()
-            .filter(|(name, _)| *name == KUBELET || self.root.has(&StaticPod::path_of(name)))
-    }
-
-    /// A file that it reads once, and that has changed since.
-    fn staleness(&self, name: &str, kubeconfig: &str, process: &Process) -> Option<String> {
-        let mut files = vec![format!("{}/{kubeconfig}", paths::KUBERNETES)];
-        if name == KUBELET {
-            // It needs no restart for a pair that it has renewed itself.
-            let is_ours = |link: &&str| {
-                self.root.resolve(link).is_ok_and(|pair| pair.to_string_lossy().contains("-keelwatch-"))
-            };
-            files.extend(
-                [paths::KUBELET_CLIENT, paths::KUBELET_SERVER].into_iter().filter(is_ours).map(str::to_owned),
-            );
-            files.extend([paths::CA_CERTIFICATE, paths::KUBELET_SELF_SIGNED].map(str::to_owned));
-        } else if name == CONTROLLER_MANAGER {
-            let pod = StaticPod::read(self.root, name).ok()??;
-            let flag = SIGNING_FLAGS[0].0;
-            if !process.arguments.contains(&format!("--{flag}={}", pod.flag(flag)?)) {
-                return Some(pod.path);
+        let with_kubelet = with_kubelet
+            || stale.iter().any(|(process, _)| is_kubelet(process))
+            || self.kubelet_restarts == 0 && (kubelet.is_none() || !stale.is_empty());
+        let mut restarted = Vec::new();
+        if with_kubelet {
+            self.kubelet_restarts += 1;
+            if self.kubelet_restarts > MAX_KUBELET_RESTARTS {
+                return Err("the kubelet is still older than its files after a restart, so something keeps changing them".to_owned());
             }
-            files.push(paths::CA_CERTIFICATE.to_owned());
+            self.supervisor
+                .restart(kubelet.as_ref())
+                .map_err(|cause| format!("cannot restart the kubelet: {cause}"))?;
+            restarted.push(KUBELET.to_owned());
         }
-        let changed =
-            |path: &str| self.root.locate(path).and_then(|at| at.symlink_metadata()?.modified()).ok();
-        files.into_iter().find(|path| changed(path).is_some_and(|changed| changed > process.started))
+        for (stale, process) in stale.into_iter().filter(|(process, _)| !is_kubelet(process)) {
+            process.stop_container().map_err(|cause| format!("cannot restart {}: {cause}", stale.name))?;
+            restarted.push(stale.name.clone());
+            self.stopped_containers.extend(stale.pod_uid.is_some().then_some(stale));
+        }
+        Ok(restarted)
     }
-}
 
-/// Finds the host's own process. One of that name in a pod's network belongs to some other cluster.
-fn find(name: &str, kubeconfig: &str) -> Option<Process> {
-    let own_network = fs::read_link("/proc/self/ns/net").ok()?;
-    let kubeconfig = format!("{}/{kubeconfig}", paths::KUBERNETES);
-    let candidate = |pid: i32| {
-        let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
-        let arguments: Vec<_> =
-            command.split(|byte| *byte == 0).map(|word| String::from_utf8_lossy(word).into_owned()).collect();
-        let is_it = paths::file_name(&arguments[0]) == name
-            && arguments.iter().any(|word| word.ends_with(&kubeconfig))
-            && fs::read_link(format!("/proc/{pid}/ns/net")).ok()? == own_network;
-        is_it.then(|| Some(Process { pid: Pid::from_raw(pid)?, started: start_of(pid)?, arguments }))?
-    };
-    let pids =
-        fs::read_dir("/proc").ok()?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter_map(candidate).min_by_key(|process| process.started)
-}
-
-fn start_of(pid: i32) -> Option<SystemTime> {
-    let status = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let ticks: u64 = status.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
-    let uptime: f64 = fs::read_to_string("/proc/uptime").ok()?.split_whitespace().next()?.parse().ok()?;
-    Some(SystemTime::now() - Duration::from_secs_f64((uptime - ticks as f64 * TICK.as_secs_f64()).max(0.0)))
-}
-
-impl Process {
-    fn end(&self) -> Result<(), String> {
-        // A process that has ended but is not yet reaped has no command line.
-        let is_running = || {
-            fs::read(format!("/proc/{}/cmdline", self.pid.as_raw_nonzero()))
-                .is_ok_and(|line| !line.is_empty())
+    /// The containers of other static pods that were stopped, and have not come back.
+    pub fn missing_containers(&self) -> Vec<String> {
+        let running = StaticContainer::all();
+        let is_back = |stopped: &&StaleProcess| {
+            running.iter().any(|it| Some(&it.pod_uid) == stopped.pod_uid.as_ref() && it.name == stopped.name)
         };
-        if let Err(error) = kill_process(self.pid, Signal::TERM)
-            && is_running()
-        {
-            return Err(error.to_string());
-        }
-        let give_up = Instant::now() + EXIT_TIME;
-        while is_running() {
-            if Instant::now() > give_up {
-                return Err(format!("it still runs {} s after SIGTERM", EXIT_TIME.as_secs()));
-            }
-            sleep(TICK * 2);
-        }
-        Ok(())
+        let missing = self.stopped_containers.iter().filter(|stopped| !is_back(stopped));
+        missing
+            .map(|stopped| format!("the container {} of a static pod is not running", stopped.name))
+            .collect()
     }
+}
+
+pub fn missing_components(files: &Filesystem) -> Vec<String> {
+    let missing = components(files).filter(|(name, kubeconfig)| Process::find(name, kubeconfig).is_none());
+    missing.map(|(name, kubeconfig)| format!("{name} is not running with {kubeconfig}")).collect()
+}
+
+pub fn stale_processes(files: &Filesystem) -> Result<Vec<(StaleProcess, Process)>, String> {
+    let mut stale = Vec::new();
+    for (name, kubeconfig) in components(files) {
+        let Some(process) = Process::find(name, kubeconfig) else { continue };
+        if let Some(file) = changed_file_of(files, name, kubeconfig, &process)? {
+            stale.push((StaleProcess { name: name.to_owned(), file, pod_uid: None }, process));
+        }
+    }
+    let containers = StaticContainer::all();
+    if containers.is_empty() {
+        return Ok(stale);
+    }
+    let inventory = Inventory::on_disk(&files.root, &files.layout);
+    let rotated =
+        rotated_files(&inventory, &files.trusted(), files.root.has(&StaticPod::path_of(CONTROLLER_MANAGER)));
+    let located = rotated.iter().map(|file| Ok((file, MountedFile::of(&files.root, &file.path)?)));
+    let located = located.collect::<Result<Vec<_>, String>>()?;
+    for container in containers {
+        let changed = located
+            .iter()
+            .find(|(file, place)| file.changed > Some(container.process.started) && container.mounts(place));
+        if let Some((file, _)) = changed {
+            let StaticContainer { pod_uid, name, process, .. } = container;
+            stale.push((StaleProcess { name, file: file.path.clone(), pod_uid: Some(pod_uid) }, process));
+        }
+    }
+    Ok(stale)
+}
+
+fn components(files: &Filesystem) -> impl Iterator<Item = (&'static str, &'static str)> {
+    COMPONENTS.into_iter().filter(|(name, _)| *name == KUBELET || files.root.has(&StaticPod::path_of(name)))
+}
+
+/// A file that the component reads once, and that has changed since.
+fn changed_file_of(
+    files: &Filesystem,
+    name: &str,
+    kubeconfig: &str,
+    process: &Process,
+) -> Result<Option<String>, String> {
+    let Filesystem { root, layout, .. } = files;
+    let mut read_once = vec![kubeconfig.to_owned()];
+    if name == KUBELET {
+        // It needs no restart for a pair that it has renewed itself.
+        let is_ours =
+            |link: &&str| root.resolve(link).is_ok_and(|pair| pair.to_string_lossy().contains("-keelwatch-"));
+        read_once.extend(
+            [paths::KUBELET_CLIENT, paths::KUBELET_SERVER].into_iter().filter(is_ours).map(str::to_owned),
+        );
+        read_once.extend([layout.ca_certificate(), paths::KUBELET_SELF_SIGNED.to_owned()]);
+        read_once.extend(files.kubelet.tls_cert_file.clone());
+    } else if let Some(pod) = StaticPod::read(root, name)?.filter(|_| name == CONTROLLER_MANAGER) {
+        if Flags::of(&process.arguments).get(SIGNING_CERTIFICATE) != pod.flags.get(SIGNING_CERTIFICATE) {
+            return Ok(Some(pod.path));
+        }
+        read_once.push(layout.ca_certificate());
+    }
+    Ok(read_once.into_iter().find(|path| root.changed(path) > Some(process.started)))
 }

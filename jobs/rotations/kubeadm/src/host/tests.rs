@@ -2,14 +2,14 @@
 
 use std::{
     cell::Cell,
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs,
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     process::Command,
 };
 
-use keelwatch_node_files::{Entry, EntryPart, Inventory, paths};
+use keelwatch_node_files::{Entry, EntryPart, Inventory, StaticPod, paths};
 use keelwatch_testkit::{kubeadm, process::stdout_of};
 use keelwatch_x509::{Bundle, PrivateKey, Request};
 use tempfile::TempDir;
@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::{
     protocol::RootCaStage,
-    root_ca::{NewCa, gates},
+    root_ca::{InUse, NewCa, gates},
 };
 
 const STAGES: [RootCaStage; 3] =
@@ -56,6 +56,15 @@ struct Lab {
     folder: TempDir,
     old: Authority,
     new: Authority,
+    new_keys: bool,
+}
+
+fn files_of(host: &Path) -> Filesystem {
+    Filesystem::new(Root::new(host), Root::new(host), &[])
+}
+
+fn facts_of(host: &Path) -> HostFacts {
+    HostFacts::of_files(&files_of(host), &Bundle::default()).unwrap()
 }
 
 impl Lab {
@@ -64,11 +73,11 @@ impl Lab {
         let control_plane = folder.path().join("cp");
         kubeadm::control_plane(&control_plane, "n1", "10.0.0.1", key_type);
         kubeadm::worker(&folder.path().join("worker"), &control_plane);
-        let old = changes::authority_on_disk(&Root::new(control_plane)).unwrap();
+        let old = changes::authority_on_disk(&files_of(&control_plane)).unwrap();
         let new = NewCa::Generate { expiry: None, subject: None }
-            .generate(old.certificate(), Timestamp::now())
+            .generate(old.certificate(), &InUse::default(), Timestamp::now())
             .unwrap();
-        Self { folder, old, new }
+        Self { folder, old, new, new_keys: false }
     }
 
     fn host(&self, name: &str) -> PathBuf {
@@ -91,6 +100,8 @@ impl Lab {
             old: both.without(std::slice::from_ref(&target)),
             both,
             target,
+            new_keys: self.new_keys,
+            excluded_pods: Vec::new(),
         }
     }
 
@@ -108,12 +119,12 @@ impl Lab {
         let ask = |signing_request: Option<&SigningRequest>| {
             signing_request.map(|it| gates::grant(it, "n1", &goal.old, target, Timestamp::now())).transpose()
         };
-        let signer = if root.has(paths::API_SERVER_CERTIFICATE) {
+        let signer = if root.has(&StaticPod::path_of("kube-apiserver")) {
             Signer::Here(target.clone())
         } else {
             Signer::Runner(&ask)
         };
-        let writes = changes::writes_towards(&goal, &root, &signer, Timestamp::now())?;
+        let writes = changes::writes_towards(&goal, &files_of(host), &signer, Timestamp::now())?;
         apply_step(
             &goal,
             &writes,
@@ -125,7 +136,7 @@ impl Lab {
     #[track_caller]
     fn reach(&self, host: &Path, stage: RootCaStage, target: &Authority) {
         self.step(host, stage, target, usize::MAX, 0).unwrap();
-        let facts = HostFacts::of_files(&Root::new(host)).unwrap();
+        let facts = facts_of(host);
         assert_eq!(gates::shortfall(&facts, &self.goal(stage, target), Some(stage)), None);
         assert_works(host);
     }
@@ -134,19 +145,18 @@ impl Lab {
 /// Every program could start from these files, and each would accept the others.
 #[track_caller]
 fn assert_works(host: &Path) {
-    let facts = HostFacts::of_files(&Root::new(host)).unwrap();
-    assert_eq!(facts.layout, [""; 0]);
+    let facts = facts_of(host);
+    assert_eq!(facts.refusals, [""; 0]);
+    let ca_file = facts.inventory.layout.ca_certificate();
     let is_separate = |entry: &&Entry| entry.path.contains("etcd") || entry.path.contains("front-proxy");
     let entries: Vec<_> = facts.inventory.entries.iter().filter(|entry| !is_separate(entry)).collect();
-    let stores = entries
-        .iter()
-        .filter(|entry| entry.path == paths::CA_CERTIFICATE || matches!(entry.part, EntryPart::Cluster(_)));
+    let stores =
+        entries.iter().filter(|entry| entry.path == ca_file || matches!(entry.part, EntryPart::Cluster(_)));
     let stores: Vec<Bundle> = stores.map(|entry| entry.certificates.iter().cloned().collect()).collect();
     for entry in entries.iter().filter(|entry| entry.key.is_some()) {
         assert_eq!(entry.key.as_ref(), Some(&entry.certificates[0].key_id), "{}", entry.path);
         assert!(
-            entry.path == paths::CA_CERTIFICATE
-                || stores.iter().all(|cas| cas.verifies(&entry.certificates[0], &[])),
+            entry.path == ca_file || stores.iter().all(|cas| cas.verifies(&entry.certificates[0], &[])),
             "{}",
             entry.path
         );
@@ -178,10 +188,38 @@ fn snapshot(host: &Path) -> BTreeMap<String, (u32, u32, Vec<u8>)> {
 #[test]
 #[ignore = "needs kubeadm"]
 fn a_cut_after_any_write_leaves_a_host_that_works_and_can_go_on_or_back() {
-    let lab = Lab::new("ECDSA-P256");
+    cut_after_every_write(&Lab::new("ECDSA-P256"), &STAGES, 80);
+}
+
+#[test]
+#[ignore = "needs kubeadm"]
+fn with_new_keys_a_certificate_and_its_key_match_after_every_write_and_no_key_survives() {
+    let lab = Lab { new_keys: true, ..Lab::new("ECDSA-P256") };
+    let host = lab.host("cp");
+    let keys = || {
+        let facts = facts_of(&host);
+        Vec::from_iter(
+            crate::files::leaves_due(&facts.inventory, &facts.trusted(), true)
+                .map(|(entry, _)| entry.key.clone()),
+        )
+    };
+    let before = keys();
+    let modes = snapshot(&host);
+    ["cp", "worker"].iter().for_each(|name| lab.reach(&lab.host(name), STAGES[0], &lab.new));
+    cut_after_every_write(&lab, &STAGES[1..2], 60);
+    let after = keys();
+    assert!(before.len() == 7 && after.len() == 7 && after.iter().all(|key| !before.contains(key)));
+    let now = snapshot(&host);
+    assert!(
+        modes.iter().all(|(path, (mode, ..))| now[path].0 == *mode)
+            && !now.keys().any(|path| path.contains("swap"))
+    );
+}
+
+fn cut_after_every_write(lab: &Lab, stages: &[RootCaStage], least_cuts: usize) {
     let mut cuts = 0;
     for host in ["cp", "worker"].map(|name| lab.host(name)) {
-        for stage in STAGES {
+        for &stage in stages {
             let before = snapshot(&host);
             for writes in 0.. {
                 let cut_off = || {
@@ -205,7 +243,7 @@ fn a_cut_after_any_write_leaves_a_host_that_works_and_can_go_on_or_back() {
             assert!(snapshot(&host) == once && once != before);
         }
     }
-    assert!(cuts > 80, "{cuts}");
+    assert!(cuts > least_cuts, "{cuts}");
 }
 
 #[test]
@@ -223,11 +261,13 @@ fn after_a_whole_rotation_only_the_signer_has_changed_and_kubeadm_can_renew() {
             (entry.leaf().unwrap().subject.as_bytes().to_vec(), entry.leaf().unwrap().sans.clone())
         }))
     };
-    let were = identities(Inventory::on_disk(&root));
+    let were = identities(facts_of(&host).inventory);
     STAGES.iter().for_each(|stage| lab.reach(&host, *stage, &lab.new));
-    clean_up(&RealDisk(&root)).unwrap();
+    clean_up(&files_of(&host)).unwrap();
 
-    assert_eq!(identities(Inventory::on_disk(&root)), were);
+    assert_eq!(identities(facts_of(&host).inventory), were);
+    let by_grep = "grep client-certificate-data etc/kubernetes/admin.conf | awk '{print $2}' | base64 -d | openssl x509 -noout -issuer";
+    assert!(stdout_of(Command::new("sh").current_dir(&host).args(["-c", by_grep])).contains("kubernetes"));
     let after = snapshot(&host);
     let changed: Vec<_> = before
         .iter()
@@ -290,7 +330,6 @@ fn a_step_that_leaves_its_host_unhealthy_takes_itself_back() {
 fn a_stage_out_of_turn_or_without_its_key_writes_nothing() {
     let lab = Lab::new("ECDSA-P256");
     let host = lab.host("cp");
-    let root = Root::new(lab.host("cp"));
     assert!(
         lab.step(&host, RootCaStage::HostsUpdateCerts, &lab.new, 0, 0).unwrap_err().contains("does not hold")
     );
@@ -301,8 +340,11 @@ fn a_stage_out_of_turn_or_without_its_key_writes_nothing() {
             .contains("still from the old CA")
     );
     let goal = lab.goal(RootCaStage::HostsUpdateCerts, &lab.new);
-    assert!(changes::writes_towards(&goal, &root, &Signer::Runner(&|_| Ok(None)), Timestamp::now()).is_err());
-    assert!(clean_up(&RealDisk(&root)).unwrap_err().contains("still signs with"));
+    assert!(
+        changes::writes_towards(&goal, &files_of(&host), &Signer::Runner(&|_| Ok(None)), Timestamp::now())
+            .is_err()
+    );
+    assert!(clean_up(&files_of(&host)).unwrap_err().contains("still signs with"));
 }
 
 #[test]
@@ -321,9 +363,7 @@ fn the_gates_name_a_file_that_has_slipped_back() {
     ] {
         fs::write(&admin, content).unwrap();
         let goal = lab.goal(RootCaStage::HostsUpdateCerts, &lab.new);
-        let found =
-            gates::shortfall(&HostFacts::of_files(&Root::new(&host)).unwrap(), &goal, Some(goal.stage))
-                .unwrap();
+        let found = gates::shortfall(&facts_of(&host), &goal, Some(goal.stage)).unwrap();
         assert!(found.0 == stage && found.1.contains(reason), "{found:?}");
     }
 }
@@ -332,7 +372,7 @@ fn the_gates_name_a_file_that_has_slipped_back() {
 #[ignore = "needs kubeadm"]
 fn a_worker_is_granted_only_its_own_identity() {
     let lab = Lab::new("ECDSA-P256");
-    let inventory = Inventory::on_disk(&Root::new(lab.host("cp")));
+    let inventory = facts_of(&lab.host("cp")).inventory;
     let ask = |path: &str, node: &str, old: &Authority| {
         let current = inventory.file(path).unwrap().leaf().unwrap().clone();
         let request =
@@ -349,7 +389,7 @@ fn a_worker_is_granted_only_its_own_identity() {
     assert!(
         ask(paths::KUBELET_CLIENT, "n2", &lab.old).unwrap_err().contains("not the identity of the node n2")
     );
-    assert!(ask(paths::API_SERVER_CERTIFICATE, "n1", &lab.old).is_err());
+    assert!(ask(&inventory.layout.file("apiserver.crt"), "n1", &lab.old).is_err());
     assert!(ask(paths::KUBELET_CLIENT, "n1", &lab.new).unwrap_err().contains("not from the cluster's CA"));
 }
 
@@ -358,12 +398,99 @@ fn a_worker_is_granted_only_its_own_identity() {
 fn a_root_ca_that_etcd_or_the_api_server_could_not_do_without_is_refused() {
     let lab = Lab::new("ECDSA-P256");
     let kubernetes = lab.host("cp/etc/kubernetes");
-    let layout = || HostFacts::of_files(&Root::new(lab.host("cp"))).unwrap().layout;
+    let layout = || facts_of(&lab.host("cp")).refusals;
     fs::copy(kubernetes.join("pki/ca.crt"), kubernetes.join("pki/etcd/ca.crt")).unwrap();
     assert!(layout()[0].starts_with("etcd/ca.crt is the root CA too"));
     let manifest = kubernetes.join("manifests/kube-apiserver.yaml");
-    let flag = format!("--kubelet-certificate-authority={}", paths::CA_CERTIFICATE);
+    let flag = format!("--kubelet-certificate-authority={}/ca.crt", paths::PKI);
     fs::write(&manifest, fs::read_to_string(&manifest).unwrap().replace("--allow-privileged=true", &flag))
         .unwrap();
     assert!(layout()[1].contains("--kubelet-certificate-authority on the root CA"));
+}
+
+#[test]
+#[ignore = "needs kubeadm"]
+fn a_copy_of_the_root_ca_in_a_flag_or_an_external_etcd_that_trusts_it_is_refused() {
+    let lab = Lab::new("ECDSA-P256");
+    for (from, to, refusal) in [
+        ("ca.crt", "etcd/ca.crt", "kube-apiserver has --etcd-cafile on the root CA"),
+        ("apiserver-kubelet-client.crt", "apiserver-etcd-client.crt", "from the root CA for --etcd-certfile"),
+        ("", "etcd/ca.crt", "cannot read /etc/kubernetes/pki/etcd/ca.crt"),
+    ] {
+        let host = lab.copy_of(&lab.host("cp"));
+        let pki = host.join("etc/kubernetes/pki");
+        fs::remove_file(pki.join(to)).unwrap();
+        if !from.is_empty() {
+            fs::copy(pki.join(from), pki.join(to)).unwrap();
+        }
+        let refusals = facts_of(&host).refusals;
+        assert!(refusals.iter().any(|it| it.contains(refusal)), "{refusals:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs kubeadm"]
+fn kubesprays_folder_is_rotated_with_or_without_a_link_to_it() {
+    let lab = Lab::new("ECDSA-P256");
+    for link in ["ln -s ssl pki", "true"] {
+        let host = lab.copy_of(&lab.host("cp"));
+        let script =
+            format!("mv pki ssl && sed -i s,/etc/kubernetes/pki,/etc/kubernetes/ssl, manifests/* && {link}");
+        stdout_of(Command::new("sh").current_dir(host.join("etc/kubernetes")).args(["-c", &script]));
+        let manifest = || {
+            fs::read_to_string(host.join("etc/kubernetes/manifests/kube-controller-manager.yaml")).unwrap()
+        };
+        let before = manifest();
+        for stage in STAGES {
+            lab.reach(&host, stage, &lab.new);
+            assert!(!manifest().contains("/etc/kubernetes/pki") && facts_of(&host).other_holders.is_empty());
+        }
+        clean_up(&files_of(&host)).unwrap();
+        assert_eq!(manifest(), before);
+        assert_eq!(
+            fs::read_to_string(host.join("etc/kubernetes/ssl/ca.crt")).unwrap(),
+            lab.new.certificate().to_pem()
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs kubeadm"]
+fn files_that_no_step_would_update_are_reported_and_backups_are_not() {
+    let lab = Lab::new("ECDSA-P256");
+    let host = lab.host("worker");
+    let holders = |host: &Path| {
+        BTreeSet::from_iter(facts_of(host).other_holders.into_iter().map(|holder| holder.subject))
+    };
+    assert!(holders(&host).is_empty() && holders(&lab.host("cp")).is_empty());
+    let reported = [
+        "/etc/cni/net.d/calico-kubeconfig",
+        "/etc/kubernetes/addons/a.yaml",
+        "/etc/kubernetes/admin.conf",
+        "/home/ops/.kube/config",
+    ];
+    for path in
+        reported.into_iter().chain(["/etc/kubernetes/admin.conf.bak", "/etc/kubernetes/tmp/admin.conf"])
+    {
+        let file = host.join(&path[1..]);
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        fs::copy(lab.host("cp/etc/kubernetes/admin.conf"), file).unwrap();
+    }
+    assert_eq!(Vec::from_iter(holders(&host)), reported);
+}
+
+#[test]
+#[ignore = "needs kubeadm"]
+fn what_a_step_could_not_reload_or_reach_is_refused_or_reported() {
+    let lab = Lab::new("ECDSA-P256");
+    let after = |script: &str| {
+        let host = lab.copy_of(&lab.host("cp"));
+        stdout_of(Command::new("sh").current_dir(host.join("etc/kubernetes")).args(["-ec", script]));
+        facts_of(&host)
+    };
+    assert!(after("touch -d tomorrow admin.conf").refusals[0].contains("in the future"));
+    let webhook = "cp admin.conf pki/hook.conf; \
+        sed -i s,--allow-privileged=true,--audit-webhook-config-file=/etc/kubernetes/pki/hook.conf, manifests/kube-apiserver.yaml";
+    assert!(after(webhook).refusals[0].contains("--audit-webhook-config-file on the root CA"));
+    assert!(after("ln -s loop.yaml loop.yaml").unread_files[0].starts_with("/etc/kubernetes/loop.yaml: "));
 }

@@ -9,7 +9,10 @@ use super::{
     runbook::{Change, Check, RootCa},
     state::{RootCaActions, stored_key},
 };
-use crate::Hosts;
+use crate::{Hosts, protocol::RootCaStage};
+
+/// The Leases of the controller manager, and of kube-vip.
+const LEADER_LEASES: [&str; 2] = ["kube-controller-manager", "plndr-cp-lock"];
 
 impl<H: Hosts> Actions<RootCa> for RootCaActions<H> {
     async fn validate(&self, rotation: &Rotation<'_, RootCa>, decision: &Decision) -> Result<(), Error> {
@@ -17,7 +20,8 @@ impl<H: Hosts> Actions<RootCa> for RootCaActions<H> {
     }
 
     async fn resume(&self, rotation: &Rotation<'_, RootCa>) -> Result<(), Error> {
-        self.wait_for_earlier_jobs().await?;
+        self.wait_for_earlier_jobs(rotation).await?;
+        rotation.amend(|record| self.options.add_to(&mut record.credentials))?;
         self.change(rotation, Change::TrustBothCasInOwnKubeconfig, CLUSTER).await
     }
 
@@ -26,9 +30,12 @@ impl<H: Hosts> Actions<RootCa> for RootCaActions<H> {
             Check::ClusterIsHealthy => self.require_healthy_cluster(rotation).await,
             Check::HostsCanBeRotated => self.require_hosts_that_can_be_rotated(rotation).await,
             Check::HostsCanBeRead => self.read_hosts(rotation).await.map(drop),
+            Check::OpenSslTellsTheCasApart => self.require_distinct_cas(rotation).await,
+            Check::StaticPodsCanRestart => self.require_restartable_static_pods(rotation).await,
+            Check::NoHolderBreaksAt(stage) => self.require_no_holder_to_break(rotation, stage).await,
             Check::HostsAreAt(stage) => self.require_hosts_at(rotation, stage).await,
             Check::NamespacesHaveBundleOf(stage) => self.wait_for_bundle(rotation, stage).await,
-            Check::WorkloadsRestartedFor(stage) => self.confirm_restarts(rotation, stage).await,
+            Check::WorkloadsRestartedFor(stage) => self.blockers_after(rotation, stage).await.map(drop),
             Check::NoPodIsOlderThan(stage) => self.require_no_stale_pod(rotation, stage).await,
             Check::NewCaAloneIsPublished => published::require_new_ca_alone(rotation).await,
         }
@@ -51,7 +58,9 @@ impl<H: Hosts> Actions<RootCa> for RootCaActions<H> {
             }
             Change::BringHostTo(stage) => self.bring_host_to(rotation, stage, target).await,
             Change::PublishBothCas => published::publish_for_joining_nodes(&self.cluster, &cas()?.both).await,
-            Change::RestartWorkload => self.restart(target).await,
+            Change::RestartWorkload(stage) => self.restart(rotation, stage, target).await,
+            Change::RestartPodsWithHostCredentials => self.restart_pods_with_host_credentials(rotation).await,
+            Change::RecordBlockersAfter(stage) => self.record_blockers_after(rotation, stage).await,
             Change::ReissueOwnCertificate => {
                 let cas = cas()?;
                 let new_ca = stored_key(rotation, &cas.to).await?;
@@ -61,7 +70,7 @@ impl<H: Hosts> Actions<RootCa> for RootCaActions<H> {
             Change::PublishNewCaAlone => {
                 published::publish_for_joining_nodes(&self.cluster, &(&cas()?.to).into()).await
             }
-            Change::DropOldClientCas => published::drop_old_client_cas(&self.cluster, &cas()?.old()).await,
+            Change::DropOldClientCas => published::drop_old_client_cas(rotation, &cas()?.old()).await,
             Change::RemoveHostBackups => self.remove_backups(rotation).await,
             Change::DistrustOldCaInOwnKubeconfig => {
                 let old = cas()?.old();
@@ -71,14 +80,24 @@ impl<H: Hosts> Actions<RootCa> for RootCaActions<H> {
     }
 
     async fn workloads(&self, rotation: &Rotation<'_, RootCa>) -> Result<Vec<String>, Error> {
-        Ok(self.stale_pods(rotation).await?.workloads)
+        let stage =
+            rotation.read(|record| record.next_stage().map_or(RootCaStage::Complete, |stage| stage.name))?;
+        Ok(self.stale_pods(rotation, stage).await?.workloads)
     }
 
-    /// The leading controller manager goes last, so that there is one election and not three.
+    /// Leaders go last, so that there is one election and not three. The holder of the virtual IP goes last of all.
     /// It only affects the order, so a failed read is no error.
-    async fn last_host(&self) -> Option<String> {
-        let lease = ObjectRef::namespaced::<Lease>("kube-system", "kube-controller-manager");
-        let holder = self.cluster.get::<Lease>(&lease).await.ok()??.spec?.holder_identity?;
-        Some(holder.rsplit_once('_')?.0.to_owned())
+    async fn last_hosts(&self) -> Vec<String> {
+        let mut hosts = Vec::new();
+        for name in LEADER_LEASES {
+            let lease = self.cluster.get::<Lease>(&ObjectRef::namespaced::<Lease>("kube-system", name)).await;
+            let holder = lease.ok().flatten().and_then(|lease| lease.spec?.holder_identity);
+            hosts.extend(holder.and_then(|holder| Some(holder.split('_').next()?.to_owned())));
+        }
+        if let Some((_, survey)) = &*self.last_survey.borrow() {
+            hosts
+                .extend(survey.iter().filter(|(_, facts)| facts.holds_the_vip).map(|(name, _)| name.clone()));
+        }
+        hosts
     }
 }

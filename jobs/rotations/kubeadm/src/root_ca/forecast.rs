@@ -1,117 +1,336 @@
-//! `rotate plan`: what a rotation would do, from the API alone.
+//! `rotate plan`: what a rotation would do, and what would stop it. It changes no host.
+
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use keelwatch_kube::{Cluster, Node};
-use keelwatch_node_files::paths;
+use keelwatch_kube::Node;
+use keelwatch_node_files::StaticPod;
 use keelwatch_results::{
     Finding, Outcome, Severity,
-    rotation::{Forecast, HostForecast, HostRole, RotationData, RotationState, WorkloadForecast},
+    rotation::{
+        Forecast, HostForecast, NotChecked, PlannedBlocker, RotationData, RotationState, WorkloadForecast,
+    },
+    text::{count, duration, some_of},
 };
-use keelwatch_rotation_driver::{CLUSTER, Error, Record, Request, Stage, Targets, role_of, status};
-use keelwatch_workloads::{Due, Exclusions};
+use keelwatch_rotation_driver::{
+    CLUSTER, Error, Kind, Record, Request, RotationStore, Stage, Targets, host_stage_seconds, role_of, status,
+};
+use keelwatch_workloads::{Pod, WorkloadSnapshot};
+use keelwatch_x509::Bundle;
 
-use super::{pods::ca_bundle_note, runbook::RootCa};
-use crate::preflight::{self, BACKUP_ADVICE};
+use super::{
+    holders::unknown_readers, hosts::trusted_survey, new_ca::NewCa, pods::WOULD_STAY_DOWN, runbook::RootCa,
+    state::RootCaActions,
+};
+use crate::{
+    files::{FileContent, RotatedFile, usual_files},
+    flags::{CONTROLLER_MANAGER, SCHEDULER},
+    hosts::{Hosts, Survey},
+    preflight::{self, BACKUP_ADVICE},
+    protocol::RootCaStage::{self, *},
+};
 
-/// With systemd's 10 s before it restarts a kubelet, and a leader election.
-const CONTROL_PLANE_STEP_SECONDS: u64 = 30;
-const WORKER_STEP_SECONDS: u64 = 17;
 const POD_SECONDS: u64 = 8;
-const GATE_SECONDS: u64 = 8;
+const GATE_SECONDS: u64 = 5;
 
-const WORKER_FILES: [&str; 2] = ["kubelet.conf", "pki/ca.crt"];
-const CONTROL_PLANE_FILES: [&str; 9] = [
-    "admin.conf",
-    "super-admin.conf",
-    "controller-manager.conf",
-    "scheduler.conf",
-    "manifests/kube-controller-manager.yaml",
-    "pki/ca.key",
-    "pki/apiserver.crt",
-    "pki/apiserver-kubelet-client.crt",
-    "pki/keelwatch-signer.pem",
-];
-
-/// Covers the stages after those that `record` has done, up to the one that `request` asks for.
-pub async fn forecast(
-    cluster: &Cluster,
-    record: Option<&Record<RootCa>>,
-    request: &Request<RootCa>,
-    exclusions: &Exclusions,
-) -> Result<Outcome, Error> {
-    let (nodes, snapshot) = preflight::read_cluster(cluster).await?;
-    let now = Timestamp::now() + cluster.clock_correction().await;
-    if let Some(obstacle) = preflight::obstacle(&nodes, &snapshot, now).filter(|_| record.is_none()) {
-        return Err(Error::Refused(obstacle));
-    }
-    let stages: Vec<_> = Stage::between(record.map(|record| record.done), request.until).collect();
-    let restarts_pods = stages.iter().any(|stage| stage.targets == Targets::Workloads);
-    let due = snapshot.due(exclusions, |_| restarts_pods);
-    let mut data = record.map_or_else(RotationData::default, status::data);
-    if let Some(current) = snapshot.root_cas().first().filter(|_| record.is_none()) {
-        data.from_id = Some(current.id());
-        data.from_name = Some(current.name_and_expiry());
-        data.from_sha256 = Some(current.sha256.clone());
-    }
-    data.advice = vec![BACKUP_ADVICE.to_owned()];
-    data.advice.extend(ca_bundle_note(cluster, &snapshot.root_cas()).await);
-
-    let mut findings =
-        Vec::from_iter(status::blocked(&Vec::from_iter(due.blockers.iter().map(ToString::to_string))));
-    let health_problems = preflight::health_problems(&nodes, &snapshot, exclusions, now);
-    if record.is_none() && !health_problems.is_empty() {
-        let message = format!("The preflight would fail: {}", health_problems.join("; "));
-        let remedy = "Fix them, exclude them, or use `--force`.";
-        findings.push(Finding::new("rotation.preflight", Severity::Fail, CLUSTER, message, remedy));
-    }
-    let data = RotationData {
-        state: RotationState::Planned,
-        bundle: None,
-        bundle_is_due: false,
-        plan: Some(expected(&stages, &nodes, &due, request)),
-        ..data
-    };
-    Ok(status::envelope(&data, findings, now))
+/// What a plan is made from.
+struct Observed<'a> {
+    record: Option<&'a Record<RootCa>>,
+    request: &'a Request<RootCa>,
+    nodes: Vec<Node>,
+    snapshot: WorkloadSnapshot,
+    /// It is empty unless the hosts were read.
+    survey: Survey,
+    host_files: BTreeMap<String, Vec<RotatedFile>>,
+    now: Timestamp,
 }
 
-fn expected(stages: &[&Stage<RootCa>], nodes: &[Node], due: &Due, request: &Request<RootCa>) -> Forecast {
-    let number_of = |targets: Targets| stages.iter().filter(|stage| stage.targets == targets).count() as u64;
-    let control_plane = nodes.iter().filter(|node| node.is_control_plane()).count();
-    let worker_rounds = (nodes.len() - control_plane).div_ceil(request.parallel_workers.get());
-    let host_stage =
-        control_plane as u64 * CONTROL_PLANE_STEP_SECONDS + worker_rounds as u64 * WORKER_STEP_SECONDS;
-    let pods: usize = due.restarts.iter().map(|restart| restart.pods.len()).sum();
-    let pod_stage =
-        pods as u64 * POD_SECONDS / request.parallel_workloads.get().min(due.restarts.len().max(1)) as u64;
-    let workloads = due.restarts.iter().map(|restart| WorkloadForecast {
-        subject: restart.workload.subject(),
-        replicas: restart.workload.replicas,
-        method: restart.method.as_str().to_owned(),
-        one_replica: restart.workload.replicas == 1 && restart.workload.kind != "daemonset",
-    });
-    Forecast {
-        hosts: nodes.iter().filter(|_| number_of(Targets::Hosts) > 0).map(host).collect(),
-        workloads: workloads.collect(),
-        estimate_seconds: number_of(Targets::Hosts) * host_stage
-            + number_of(Targets::Workloads) * pod_stage
-            + stages.len() as u64 * GATE_SECONDS,
-        stages: stages.iter().map(|stage| stage.name.to_string()).collect(),
-    }
-}
-
-fn host(node: &Node) -> HostForecast {
-    let role = role_of(node);
-    let (more_files, more_restarts) = match role {
-        HostRole::ControlPlane => {
-            (&CONTROL_PLANE_FILES[..], &["kube-controller-manager", "kube-scheduler"][..])
+impl<H: Hosts> RootCaActions<H> {
+    /// Covers the stages after those that `record` has done, up to the one that `request` asks for.
+    pub async fn forecast(
+        &self,
+        store: &RotationStore,
+        record: Option<&Record<RootCa>>,
+        request: &Request<RootCa>,
+        with_hosts: bool,
+    ) -> Result<Outcome, Error> {
+        let observed = self.observe(store, record, request, with_hosts).await?;
+        let mut plan = Forecast {
+            stages: observed.stages().map(|stage| stage.name.to_string()).collect(),
+            ..Forecast::default()
+        };
+        let mut data = observed.data();
+        match self.validate_options(store, record, observed.now).await {
+            // The Secret may be created only once the plan is approved, and a reviewer may be unable to read it.
+            Err(error) if matches!(self.options.new_ca, NewCa::Secret(_)) => {
+                not_checked(&mut plan, "The new CA", &error.to_string())
+            }
+            validated => drop(validated?),
         }
-        HostRole::Worker => Default::default(),
-    };
-    let files = WORKER_FILES.iter().chain(more_files).map(|file| format!("{}/{file}", paths::KUBERNETES));
-    HostForecast {
-        name: node.name().to_owned(),
-        role,
-        files: files.chain([paths::KUBELET_CLIENT.to_owned()]).collect(),
-        restarts: ["kubelet"].iter().chain(more_restarts).map(|name| (*name).to_owned()).collect(),
+        let preflight_problems = self.check_preflight(&observed, &mut plan).await;
+        self.add_hosts(&observed, &mut plan);
+        self.add_workloads(&observed, &mut plan, &mut data.advice);
+        data.advice.extend(unknown_readers(&observed.survey));
+        self.add_holders(&observed, &mut plan).await;
+        plan.blockers.sort_by_key(|blocker| {
+            RootCa::STAGES.iter().position(|stage| stage.name.to_string() == blocker.blocks)
+        });
+
+        let findings = findings(&observed, &plan, &preflight_problems);
+        Ok(status::envelope(&RotationData { plan: Some(plan), ..data }, findings, observed.now))
     }
+
+    async fn observe<'a>(
+        &self,
+        store: &RotationStore,
+        record: Option<&'a Record<RootCa>>,
+        request: &'a Request<RootCa>,
+        with_hosts: bool,
+    ) -> Result<Observed<'a>, Error> {
+        let refuse = |obstacle: Option<String>| {
+            obstacle.filter(|_| record.is_none()).map_or(Ok(()), |it| Err(Error::Refused(it)))
+        };
+        let (nodes, snapshot) = preflight::read_cluster(&self.cluster).await?;
+        let now = Timestamp::now() + self.cluster.clock_correction().await;
+        refuse(preflight::obstacle(&nodes, &snapshot, now))?;
+        let mut survey = Survey::new();
+        if with_hosts {
+            store.ensure_namespace(true).await?;
+            let cas = record.map(|record| record.credentials.all.clone()).unwrap_or_default();
+            survey = trusted_survey(&nodes, self.ask_hosts(&nodes, &cas, None, false).await?)?;
+            refuse(preflight::host_obstacle(&nodes, &survey))?;
+        }
+        let files_of = |node: &Node| match survey.get(node.name()) {
+            Some(facts) => facts.rotated_files(),
+            None => usual_files(&preflight::layout_in_api(&snapshot, node.name()), node.is_control_plane()),
+        };
+        let host_files = nodes.iter().map(|node| (node.name().to_owned(), files_of(node))).collect();
+        Ok(Observed { record, request, nodes, snapshot, survey, host_files, now })
+    }
+
+    /// Returns the health checks that fail. A rotation that has started is past them.
+    async fn check_preflight(&self, observed: &Observed<'_>, plan: &mut Forecast) -> Vec<String> {
+        let Observed { nodes, snapshot, survey, now, .. } = observed;
+        if survey.is_empty() {
+            not_checked(
+                plan,
+                "The hosts' files, kubelets and health",
+                "they need a Job on each host: add --hosts",
+            );
+        }
+        if observed.record.is_some() {
+            return Vec::new();
+        }
+        let mut problems = preflight::health_problems(nodes, snapshot, &self.options.exclusions, *now);
+        problems.extend(preflight::host_health_problems(survey));
+        for (name, result) in self.hosts.audit(!survey.is_empty()).await {
+            let (findings, trouble) =
+                result.map_or_else(|cause| (Vec::new(), Some(cause)), |it| (it.findings, it.trouble));
+            let (unknown, known): (Vec<_>, Vec<_>) =
+                findings.iter().partition(|finding| finding.severity == Severity::Unknown);
+            let unseen = [preflight::blocking_findings(unknown), Vec::from_iter(trouble)].concat();
+            if !unseen.is_empty() {
+                not_checked(
+                    plan,
+                    &format!("All of the {name} audit"),
+                    &format!("{}, which would stop a run", some_of(&unseen)),
+                );
+            }
+            let causes = preflight::blocking_findings(known);
+            problems.extend(
+                (!causes.is_empty()).then(|| format!("the {name} audit does not pass: {}", some_of(&causes))),
+            );
+        }
+        problems
+    }
+
+    fn add_hosts(&self, observed: &Observed, plan: &mut Forecast) {
+        let Observed { nodes, snapshot, host_files, request, .. } = observed;
+        let host_stages = observed.stages().filter(|stage| stage.targets == Targets::Hosts).count() as u64;
+        let control_plane = nodes.iter().filter(|node| node.is_control_plane()).count();
+        plan.estimate_seconds += host_stages
+            * host_stage_seconds(control_plane, nodes.len() - control_plane, request.parallel_workers)
+            + plan.stages.len() as u64 * GATE_SECONDS;
+        if host_stages == 0 {
+            return;
+        }
+        let static_pods: Vec<_> = self.static_pods_to_restart(snapshot, host_files).collect();
+        for pod in static_pods.iter().filter(|pod| pod.runs_to_completion) {
+            block(
+                plan,
+                pod.subject(),
+                format!("it mounts a file that will change, and {WOULD_STAY_DOWN}"),
+                HostsTrustBothCas,
+            );
+        }
+        let new_keys =
+            self.options.new_keys || observed.record.is_some_and(|record| record.credentials.new_keys);
+        plan.hosts = nodes.iter().map(|node| observed.host(node, &static_pods, new_keys)).collect();
+    }
+
+    fn add_workloads(&self, observed: &Observed, plan: &mut Forecast, advice: &mut Vec<String>) {
+        let due =
+            observed.snapshot.due(&self.options.exclusions, |pod| !observed.restarts_of(pod).is_empty());
+        let mut pod_restarts = 0;
+        for restart in &due.restarts {
+            let restarts = restart.pods.iter().map(|pod| observed.restarts_of(pod).len()).max().unwrap_or(0);
+            pod_restarts += restarts * restart.pods.len();
+            plan.workloads.push(WorkloadForecast {
+                subject: restart.workload.subject(),
+                replicas: restart.workload.replicas,
+                method: restart.method.as_str().to_owned(),
+                one_replica: restart.workload.replicas == 1 && restart.workload.kind != "daemonset",
+                restarts,
+            });
+        }
+        let at_once = observed.request.parallel_workloads.get().min(due.restarts.len().max(1));
+        plan.estimate_seconds += (pod_restarts / at_once) as u64 * POD_SECONDS;
+
+        let (ending, stuck): (Vec<_>, Vec<_>) =
+            due.blockers.into_iter().partition(|blocker| blocker.ends_by_itself);
+        for blocker in stuck {
+            let is_its_pod = |pod: &&Pod| {
+                pod.subject() == blocker.subject || pod.owner_subject().as_ref() == Some(&blocker.subject)
+            };
+            let first_restart = observed
+                .snapshot
+                .pods
+                .iter()
+                .filter(is_its_pod)
+                .flat_map(|pod| observed.restarts_of(pod))
+                .min();
+            let next =
+                Stage::<RootCa>::between(first_restart, Complete).next().map_or(Complete, |stage| stage.name);
+            block(plan, blocker.subject, blocker.reason, next);
+        }
+        if !ending.is_empty() {
+            let limit = duration(self.options.job_timeout.as_millis() as i64);
+            advice.push(format!("The rotation waits up to {limit} for Jobs to end after each round of restarts. Jobs have {} now.", count(ending.len(), "running pod")));
+        }
+    }
+
+    /// Holders are listed whatever `--until` is, because their owners need time.
+    async fn add_holders(&self, observed: &Observed<'_>, plan: &mut Forecast) {
+        let with_secrets = self.options.search_secrets
+            || observed.record.is_some_and(|record| record.credentials.search_secrets);
+        let old_and_new =
+            observed.record.map_or((observed.snapshot.root_cas(), Bundle::default()), |record| {
+                record.credentials.old_and_new()
+            });
+        let holders = self.find_holders(&observed.survey, &old_and_new, with_secrets, observed.now).await;
+        for holder in holders.found {
+            if let Some(stage) = holder.breaks_at.filter(|stage| Some(*stage) > observed.done()) {
+                block(plan, holder.subject, holder.reason, stage);
+            }
+        }
+        if !with_secrets {
+            not_checked(plan, "Secrets", "they were not searched for the old CA: add --secrets");
+        }
+        for unsearched in holders.unsearched {
+            not_checked(
+                plan,
+                &format!("{}/*", unsearched.kind),
+                &format!("they could not be searched: {}", unsearched.cause),
+            );
+        }
+        holders.unread_files.iter().for_each(|problem| not_checked(plan, "A file on a host", problem));
+        not_checked(
+            plan,
+            "Clients outside the cluster",
+            "their certificates are on record only for an hour after a CSR",
+        );
+    }
+}
+
+impl Observed<'_> {
+    fn done(&self) -> Option<RootCaStage> {
+        self.record.map(|record| record.done)
+    }
+
+    fn stages(&self) -> impl Iterator<Item = &'static Stage<RootCa>> {
+        Stage::between(self.done(), self.request.until)
+    }
+
+    /// The stages that will restart this pod's workload, including one that was done but has missed the pod.
+    fn restarts_of(&self, pod: &Pod) -> Vec<RootCaStage> {
+        let is_a_credential =
+            |file: &RotatedFile| file.content != FileContent::Trust && file.is_mounted_by(pod);
+        let mounts_credentials = self.host_files.get(&pod.node).into_iter().flatten().any(is_a_credential);
+        let planned = self.stages().filter(|stage| {
+            stage.targets == Targets::Workloads || stage.name == HostsUpdateCerts && mounts_credentials
+        });
+        let seen = self.record.and_then(|record| record.credentials.bundle_seen).map(|(_, time)| time);
+        let missed = self.done().filter(|done| {
+            [PodsTrustBothCas, PodsTrustNewCa].contains(done) && self.snapshot.predates_root_ca(pod, seen)
+        });
+        missed.into_iter().chain(planned.map(|stage| stage.name)).collect()
+    }
+
+    fn host(&self, node: &Node, static_pods: &[&Pod], new_keys: bool) -> HostForecast {
+        let name = node.name();
+        let changed =
+            self.host_files[name].iter().filter(|file| new_keys || file.content != FileContent::Key);
+        let mut files: Vec<_> = changed.map(|file| file.path.clone()).collect();
+        let mut restarts = vec!["kubelet".to_owned()];
+        if node.is_control_plane() {
+            files.extend([
+                preflight::layout_in_api(&self.snapshot, name).signer(),
+                StaticPod::path_of(CONTROLLER_MANAGER),
+            ]);
+            restarts.extend([CONTROLLER_MANAGER, SCHEDULER].map(str::to_owned));
+        }
+        let own = static_pods.iter().filter(|pod| pod.node == name);
+        restarts.extend(own.map(|pod| {
+            format!("static pod {}/{}", pod.namespace, pod.name.trim_end_matches(&format!("-{name}")))
+        }));
+        HostForecast { name: name.to_owned(), role: role_of(node), files, restarts }
+    }
+
+    fn data(&self) -> RotationData {
+        let mut data = self.record.map_or_else(RotationData::default, status::data);
+        if let Some(current) = self.snapshot.root_cas().first().filter(|_| self.record.is_none()) {
+            data.from_id = Some(current.id());
+            data.from_name = Some(current.name_and_expiry());
+            data.from_sha256 = Some(current.sha256.clone());
+        }
+        RotationData {
+            state: RotationState::Planned,
+            bundle: None,
+            bundle_is_due: false,
+            advice: vec![BACKUP_ADVICE.to_owned()],
+            ..data
+        }
+    }
+}
+
+fn findings(observed: &Observed, plan: &Forecast, preflight_problems: &[String]) -> Vec<Finding> {
+    let blockers = Vec::from_iter(
+        plan.blockers.iter().map(|blocker| format!("{} ({})", blocker.subject, blocker.reason)),
+    );
+    let mut findings = Vec::from_iter(status::blocked(&blockers));
+    if !preflight_problems.is_empty() {
+        let message = format!("The preflight would fail: {}", preflight_problems.join("; "));
+        findings.push(Finding::new(
+            "rotation.preflight",
+            Severity::Fail,
+            CLUSTER,
+            message,
+            "Fix them, exclude them, waive them, or use `--force`.",
+        ));
+    }
+    if let Some(message) =
+        preflight::misplaced_pods(&observed.nodes, &observed.snapshot).filter(|_| !plan.hosts.is_empty())
+    {
+        let remedy = "Put the labels back, or move the pods to nodes that they match, before the rotation.";
+        findings.push(Finding::new("rotation.misplaced-pods", Severity::Warn, CLUSTER, message, remedy));
+    }
+    findings
+}
+
+fn block(plan: &mut Forecast, subject: String, reason: String, stage: RootCaStage) {
+    plan.blockers.push(PlannedBlocker { subject, reason, blocks: stage.to_string() });
+}
+
+fn not_checked(plan: &mut Forecast, what: &str, why: &str) {
+    plan.not_checked.push(NotChecked { what: what.to_owned(), why: why.to_owned() });
 }

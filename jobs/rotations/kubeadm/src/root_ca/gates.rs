@@ -1,14 +1,11 @@
 //! Whether a host really is at a stage. Each test also holds for a host that has gone further.
 
-use keelwatch_node_files::{
-    Entry, EntryPart,
-    paths::{CA_CERTIFICATE, SIGNER},
-};
-
+use keelwatch_node_files::{Entry, EntryPart};
 use keelwatch_x509::{Bundle, Certificate, issue::Authority};
 
 use crate::{
-    host::{HostFacts, is_node_identity, leaves_due},
+    files::{is_node_identity, leaves_due},
+    host::HostFacts,
     protocol::{Goal, RootCaStage, SigningRequest},
 };
 
@@ -38,13 +35,15 @@ pub fn shortfall(
         .filter(|(stage, _)| *stage <= goal.stage)
         .find_map(|(stage, test)| Some((*stage, test(facts, goal)?)));
     // A host that was interrupted in a later step may be unhealthy because of that, and repeating the step fixes it.
-    of_files.or_else(|| {
-        facts
-            .health_problems
-            .first()
-            .filter(|_| tried <= Some(goal.stage))
-            .map(|health_problem| (goal.stage, health_problem.clone()))
-    })
+    let stale = facts.stale_processes.iter().find(|process| !process.is_among(&goal.excluded_pods));
+    let of_processes = stale.map(ToString::to_string).or(facts.health_problems.first().cloned());
+    of_files.or(of_processes.filter(|_| tried <= Some(goal.stage)).map(|problem| (goal.stage, problem)))
+}
+
+/// A host that reports no problem has shown nothing about a CA that its API server was not tested with.
+pub fn untested(facts: &HostFacts, goal: &Goal) -> Option<String> {
+    (facts.is_control_plane() && !facts.probed.contains(&goal.target))
+        .then(|| format!("its API server was not tested with a client of {}", goal.target.label()))
 }
 
 fn lacks_trust(facts: &HostFacts, goal: &Goal) -> Option<String> {
@@ -57,7 +56,7 @@ fn lacks_trust(facts: &HostFacts, goal: &Goal) -> Option<String> {
     let bad_signer = signer
         .filter(|(_, entry)| !entry.is_some_and(is_usable))
         .map(|(path, _)| format!("{path} is not one CA with its key"));
-    facts.layout.first().cloned().or_else(|| trust_stores(facts, goal).find_map(lack)).or(bad_signer)
+    facts.refusals.first().cloned().or_else(|| trust_stores(facts, goal).find_map(lack)).or(bad_signer)
 }
 
 fn has_old_leaves(facts: &HostFacts, goal: &Goal) -> Option<String> {
@@ -70,22 +69,25 @@ fn has_old_leaves(facts: &HostFacts, goal: &Goal) -> Option<String> {
 }
 
 fn keeps_old_trust(facts: &HostFacts, goal: &Goal) -> Option<String> {
+    let layout = &facts.inventory.layout;
     let mut stores = trust_stores(facts, goal);
-    let old =
-        stores.find(|(entry, cas)| cas.overlaps(&goal.old) || entry.path == CA_CERTIFICATE && cas.len() > 1);
-    let moved = (facts.signs_with.as_deref() == Some(SIGNER))
-        .then(|| format!("the controller manager still signs with {SIGNER}"));
+    let old = stores.find(|(entry, cas)| {
+        cas.overlaps(&goal.old) || entry.path == layout.ca_certificate() && cas.len() > 1
+    });
+    let moved = (facts.signs_with == Some(layout.signer()))
+        .then(|| format!("the controller manager still signs with {}", layout.signer()));
     old.map(|(entry, _)| format!("{} still trusts an old CA", entry.path)).or(moved)
 }
 
 fn trust_stores<'a>(facts: &'a HostFacts, goal: &'a Goal) -> impl Iterator<Item = (&'a Entry, Bundle)> {
+    let is_the_ca_file = |entry: &Entry| entry.path == facts.inventory.layout.ca_certificate();
     let stores = facts
         .inventory
         .entries
         .iter()
-        .filter(|entry| entry.path == CA_CERTIFICATE || matches!(entry.part, EntryPart::Cluster(_)));
-    stores.map(|entry| (entry, Bundle::from_iter(entry.certificates.clone()))).filter(|(entry, cas)| {
-        entry.path == CA_CERTIFICATE || cas.overlaps(&goal.old) || cas.contains(&goal.target)
+        .filter(move |entry| is_the_ca_file(entry) || matches!(entry.part, EntryPart::Cluster(_)));
+    stores.map(|entry| (entry, Bundle::from_iter(entry.certificates.clone()))).filter(move |(entry, cas)| {
+        is_the_ca_file(entry) || cas.overlaps(&goal.old) || cas.contains(&goal.target)
     })
 }
 

@@ -4,19 +4,19 @@ use std::{rc::Rc, time::Duration};
 
 use keelwatch_kube::Node;
 use keelwatch_results::{rotation::HostRole, text::some_of};
-use keelwatch_rotation_driver::{Error, Record, Rotation, Wait, cannot, wait_for};
+use keelwatch_rotation_driver::{Error, HostRecord, Record, Rotation, Wait, cannot};
 use keelwatch_x509::{Bundle, seal::Address};
 use tokio::time::{Instant, sleep};
 
 use super::{
     gates,
     runbook::RootCa,
-    state::{RootCaActions, Survey, stored_key},
+    state::{RootCaActions, stored_key},
 };
 use crate::{
     host::HostFacts,
-    hosts::{Answers, Delivery, Hosts, STEP_TIME},
-    protocol::{Order, RootCaStage, SigningRequest},
+    hosts::{Answers, Delivery, Hosts, STEP_TIME, Survey},
+    protocol::{Goal, Order, RootCaStage, SigningRequest},
 };
 
 const SURVEY_LIFE: Duration = Duration::from_secs(5);
@@ -74,7 +74,7 @@ impl<H: Hosts> RootCaActions<H> {
         let host = rotation.read(|record| record.hosts.get(name).cloned())?;
         let (node, host) = node.zip(host).ok_or_else(|| Error::Failed("its node was deleted".to_owned()))?;
         let is_worker = host.role == HostRole::Worker;
-        let goal = rotation.read(|record| record.credentials.goal(&record.id, stage))?;
+        let goal = self.goal(rotation, stage).await?;
         let new_ca = stored_key(rotation, &goal.target).await?;
         let sign = |request: &SigningRequest| gates::grant(request, name, &goal.old, &new_ca, rotation.now());
         let delivery = Delivery {
@@ -82,10 +82,12 @@ impl<H: Hosts> RootCaActions<H> {
             with_keys: !is_worker,
             sign: if is_worker && stage == RootCaStage::HostsUpdateCerts { Some(&sign) } else { None },
         };
+        rotation.report_waiting("its Job is changing its files and restarting what reads them");
         let answer = self.hosts.send(&[&node], delivery).await?.remove(name);
         let facts = answer.unwrap_or(Err("it gave no answer".to_owned())).map_err(Error::Failed)?;
         // The Job has already waited for the host to be healthy, so only its files are judged here.
-        let files = HostFacts { health_problems: Vec::new(), ..facts };
+        let files = HostFacts { health_problems: Vec::new(), stale_processes: Vec::new(), ..facts };
+        self.host_files.borrow_mut().insert(name.to_owned(), files.rotated_files());
         if let Some((_, reason)) = gates::shortfall(&files, &goal, host.tried) {
             return Err(Error::Failed(format!("after its step, {reason}")));
         }
@@ -98,67 +100,78 @@ impl<H: Hosts> RootCaActions<H> {
 
     /// The backups and the controller manager's signer hold keys.
     pub(super) async fn remove_backups(&self, rotation: &Rotation<'_, RootCa>) -> Result<(), Error> {
-        let nodes = rotation.require_same_nodes().await?;
+        let nodes = rotation.current_nodes(self).await?;
         let delivery = Delivery { order: Order::CleanUp, with_keys: false, sign: None };
-        all_answered(self.hosts.send(&Vec::from_iter(&nodes), delivery).await?).map(drop)
+        let answers = self.hosts.send(&Vec::from_iter(&nodes), delivery).await?;
+        all_answered(without_leaving_nodes(rotation, answers).await?).map(drop)
     }
 
     /// A runner that was killed may have left a host in the middle of its step.
-    pub(super) async fn wait_for_earlier_jobs(&self) -> Result<(), Error> {
-        wait_for(STEP_TIME * 2, async || {
-            Ok(match self.hosts.running_step().await? {
-                Some(job) => Wait::Waiting(format!("the Job {job} is still running on its host")),
-                None => Wait::Ready(()),
+    pub(super) async fn wait_for_earlier_jobs(&self, rotation: &Rotation<'_, RootCa>) -> Result<(), Error> {
+        rotation
+            .wait_for(STEP_TIME * 2, async || {
+                Ok(match self.hosts.running_step().await? {
+                    Some(job) => Wait::Waiting(format!("the Job {job} is still running on its host")),
+                    None => Wait::Ready(()),
+                })
             })
-        })
-        .await
+            .await
     }
 
     /// One stage's last read of the hosts also serves as the next stage's first.
     pub(super) async fn read_hosts(&self, rotation: &Rotation<'_, RootCa>) -> Result<Rc<Survey>, Error> {
-        let nodes = rotation.require_same_nodes().await?;
+        let nodes = rotation.current_nodes(self).await?;
         let recent = self.last_survey.borrow().clone().filter(|(taken, _)| taken.elapsed() < SURVEY_LIFE);
-        if let Some((_, survey)) = recent {
+        if let Some((_, survey)) = recent.filter(|(_, survey)| survey.keys().eq(nodes.iter().map(Node::name)))
+        {
             return Ok(survey);
         }
-        let survey = self.survey(&nodes, None, true).await?;
+        rotation.report_waiting("every host is being read");
+        let answers = self.ask_hosts(&nodes, &rotation.credentials()?.all, None, true).await?;
+        let survey = trusted_survey(&nodes, without_leaving_nodes(rotation, answers).await?)?;
         rotation.update(|record| set_effective_ids(record, &survey)).await?;
         Ok(self.remember(survey))
     }
 
     pub(super) fn remember(&self, survey: Survey) -> Rc<Survey> {
+        self.host_files
+            .replace(survey.iter().map(|(name, facts)| (name.clone(), facts.rotated_files())).collect());
         let survey = Rc::new(survey);
         self.last_survey.replace(Some((Instant::now(), Rc::clone(&survey))));
         survey
     }
 
     /// `key_for` and `with_keys` apply to the control plane only.
-    pub(super) async fn survey(
+    pub(super) async fn ask_hosts(
         &self,
         nodes: &[Node],
+        cas: &Bundle,
         key_for: Option<Address>,
         with_keys: bool,
-    ) -> Result<Survey, Error> {
+    ) -> Result<Answers, Error> {
         let (control_plane, workers): (Vec<_>, Vec<_>) =
             nodes.iter().partition(|node| node.is_control_plane());
-        let delivery =
-            |key_for, with_keys| Delivery { order: Order::Survey { key_for }, with_keys, sign: None };
+        let delivery = |key_for, with_keys| Delivery {
+            order: Order::Survey { key_for, cas: cas.clone() },
+            with_keys,
+            sign: None,
+        };
         let (mut answers, of_workers) = tokio::try_join!(
             self.hosts.send(&control_plane, delivery(key_for, with_keys)),
             self.hosts.send(&workers, delivery(None, false)),
         )?;
         answers.extend(of_workers);
-        let survey = all_answered(answers)?;
-        // A worker's own claim to be part of the control plane is never believed.
-        let claims_control_plane =
-            |node: &&&Node| survey.get(node.name()).is_some_and(|facts| facts.signs_with.is_some());
-        match workers.iter().find(claims_control_plane) {
-            Some(node) => Err(Error::Refused(format!(
-                "{} has a control plane's manifests, but not its label",
-                node.name()
-            ))),
-            None => Ok(survey),
+        Ok(answers)
+    }
+
+    async fn goal(&self, rotation: &Rotation<'_, RootCa>, stage: RootCaStage) -> Result<Goal, Error> {
+        let mut goal = rotation.read(|record| record.credentials.goal(&record.id, stage))?;
+        // A host that joins after the old CA has been dropped must not be given it again.
+        if rotation.read(|record| record.done >= RootCaStage::HostsTrustNewCa)? {
+            goal.both = Bundle::from(&goal.target);
         }
+        goal.excluded_pods = self.excluded_static_pods().await?;
+        Ok(goal)
     }
 
     async fn shortfalls(
@@ -167,15 +180,46 @@ impl<H: Hosts> RootCaActions<H> {
         stage: RootCaStage,
     ) -> Result<Vec<Shortfall>, Error> {
         let survey = self.read_hosts(rotation).await?;
+        let goal = self.goal(rotation, stage).await?;
         rotation.read(|record| {
-            let goal = record.credentials.goal(&record.id, stage);
-            let judge = |(name, facts): (&String, &HostFacts)| {
-                let (stage, reason) = gates::shortfall(facts, &goal, record.hosts.get(name)?.tried)?;
+            let judge = |(name, host): (&String, &HostRecord<RootCa>)| {
+                let (stage, reason) = match survey.get(name) {
+                    Some(facts) => gates::shortfall(facts, &goal, host.tried)
+                        .or_else(|| Some((stage, gates::untested(facts, &goal)?)))?,
+                    None => (stage, "it gave no answer".to_owned()),
+                };
                 Some(Shortfall { host: name.clone(), stage, reason })
             };
-            survey.iter().filter_map(judge).collect()
+            record.hosts.iter().filter_map(judge).collect()
         })
     }
+}
+
+/// A worker's own claim to be part of the control plane is never believed.
+pub(super) fn trusted_survey(nodes: &[Node], answers: Answers) -> Result<Survey, Error> {
+    let survey = all_answered(answers)?;
+    let claims_control_plane = |node: &&Node| {
+        !node.is_control_plane() && survey.get(node.name()).is_some_and(HostFacts::is_control_plane)
+    };
+    match nodes.iter().find(claims_control_plane) {
+        Some(node) => {
+            Err(Error::Refused(format!("{} has a control plane's manifests, but not its label", node.name())))
+        }
+        None => Ok(survey),
+    }
+}
+
+pub(super) async fn without_leaving_nodes(
+    rotation: &Rotation<'_, RootCa>,
+    answers: Answers,
+) -> Result<Answers, Error> {
+    let mut kept = Answers::new();
+    for (name, answer) in answers {
+        if answer.is_ok() || !rotation.drop_host_if_leaving(&name).await? {
+            kept.insert(name, answer);
+        }
+    }
+    Ok(kept)
 }
 
 pub(super) fn set_effective_ids(record: &mut Record<RootCa>, survey: &Survey) {
@@ -190,7 +234,7 @@ fn effective_id(facts: &HostFacts) -> Option<String> {
 
 /// A worker's CAs are left out: whatever a worker added would come to be trusted by every API server.
 pub(super) fn cas_of_the_control_plane(survey: &Survey) -> Bundle {
-    let control_plane = survey.values().filter(|facts| facts.signs_with.is_some());
+    let control_plane = survey.values().filter(|facts| facts.is_control_plane());
     control_plane.flat_map(|facts| facts.trusted().to_vec()).collect()
 }
 

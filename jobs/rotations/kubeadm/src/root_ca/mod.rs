@@ -4,6 +4,7 @@ mod actions;
 mod credentials;
 mod forecast;
 pub(crate) mod gates;
+mod holders;
 mod hosts;
 mod new_ca;
 mod pods;
@@ -14,8 +15,9 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-pub use forecast::forecast;
 pub use keelwatch_workloads::Exclusions;
+#[cfg(test)]
+pub(crate) use new_ca::InUse;
 pub use new_ca::NewCa;
 pub use runbook::RootCa;
 pub use state::{RootCaActions, RootCaOptions};

@@ -4,6 +4,8 @@ use jiff::{SignedDuration, Timestamp, civil::Date, tz::TimeZone};
 use keelwatch_rotation_driver::{Error, RotationStore};
 use keelwatch_x509::{Bundle, Certificate, KeyType, PrivateKey, Subject, issue::Authority};
 
+use crate::hosts::Survey;
+
 pub const LEAST_LIFE: SignedDuration = SignedDuration::from_hours(24);
 
 #[derive(Clone)]
@@ -39,7 +41,13 @@ impl NewCa {
             .map_err(|cause| Error::Refused(format!("{source} cannot be the new CA: {cause}")))
     }
 
-    pub(crate) fn generate(&self, old: &Certificate, now: Timestamp) -> Result<Authority, String> {
+    /// It has the old CA's subject, unless OpenSSL would then mistake it for a CA that is `in_use`.
+    pub(crate) fn generate(
+        &self,
+        old: &Certificate,
+        in_use: &InUse,
+        now: Timestamp,
+    ) -> Result<Authority, String> {
         let Self::Generate { expiry, subject } = self else {
             return Err("the new CA is not to be generated".to_owned());
         };
@@ -47,12 +55,57 @@ impl NewCa {
             .saturating_add(old.not_after.duration_since(old.not_before).max(LEAST_LIFE))
             .unwrap_or(Timestamp::MAX);
         let until = expiry.map_or(Ok(same_life), |day| end_of(day, now))?;
-        Authority::create(
-            subject.as_ref().unwrap_or(&old.subject),
-            PrivateKey::generate(old.key_type)?,
-            now,
-            until,
-        )
+        let key = PrivateKey::generate(old.key_type)?;
+        let mut new = Authority::create(subject.as_ref().unwrap_or(&old.subject), key.clone(), now, until)?;
+        if subject.is_none() && in_use.require_distinct(new.certificate()).is_err() {
+            let dated =
+                old.subject.with_common_name(&now.strftime("kubernetes-%Y%m%dT%H%M%SZ").to_string())?;
+            new = Authority::create(&dated, key, now, until)?;
+        }
+        in_use.require_distinct(new.certificate()).map(|()| new)
+    }
+}
+
+/// What a new CA will be trusted beside.
+#[derive(Default)]
+pub struct InUse {
+    pub cas: Bundle,
+    /// The certificates that the API servers and kubelets serve, if the hosts have been read.
+    pub served: Vec<Certificate>,
+}
+
+impl InUse {
+    pub fn of(cas: Bundle, survey: &Survey) -> Self {
+        let chains = survey
+            .values()
+            .flat_map(|facts| &facts.inventory.served)
+            .filter_map(|served| served.chain.as_ref().ok());
+        Self { cas, served: chains.filter_map(|chain| chain.first().cloned()).collect() }
+    }
+
+    /// Python, curl and Node would reject the API server for as long as a bundle held two CAs that OpenSSL confuses.
+    pub fn require_distinct(&self, new: &Certificate) -> Result<(), String> {
+        let cause_with = |ca: &Certificate| {
+            let lacks_identifier =
+                |leaf: &Certificate| leaf.is_issued_by(ca) && !leaf.names_its_issuers_key();
+            if new.is_mistaken_for(ca) {
+                Some("one of the two has no Subject Key Identifier of its own")
+            } else if ca != new
+                && ca.subject.is_same_to_openssl(&new.subject)
+                && self.served.iter().any(lacks_identifier)
+            {
+                Some("a server's certificate has no Authority Key Identifier")
+            } else {
+                None
+            }
+        };
+        match self.cas.iter().find_map(|ca| Some((ca, cause_with(ca)?))) {
+            Some((ca, cause)) => Err(format!(
+                "the new CA has the subject of {}, and {cause}, so OpenSSL clients would try the wrong one: it needs another subject",
+                ca.label()
+            )),
+            None => Ok(()),
+        }
     }
 }
 
@@ -127,13 +180,47 @@ mod tests {
     }
 
     #[test]
+    fn openssl_accepts_both_cas_leaves_in_either_order_whatever_identifiers_the_old_ones_lack() {
+        const NONE: &str = "subjectKeyIdentifier=none\nauthorityKeyIdentifier=none";
+        let no_ca_identifier =
+            format!("{EC} -addext subjectKeyIdentifier=none -addext authorityKeyIdentifier=none");
+        for (ca_options, leaf_extensions, keeps_subject) in
+            [(EC, "authorityKeyIdentifier=keyid", true), (EC, NONE, false), (&no_ca_identifier, NONE, false)]
+        {
+            let ssl = OpenSsl::new();
+            ssl.ca("old", "/O=example/CN=kubernetes", 500, ca_options);
+            ssl.leaf("before", "old", "/CN=kube-apiserver", 20, leaf_extensions);
+            let [old, before] = ["old.crt", "before.crt"].map(|file| Bundle::read(&ssl.read(file)).unwrap());
+            let in_use = InUse { cas: old.clone(), served: before.to_vec() };
+            let generate = |subject: Option<&str>| {
+                NewCa::Generate { expiry: None, subject: subject.map(|it| it.parse().unwrap()) }.generate(
+                    &old[0],
+                    &in_use,
+                    Timestamp::now(),
+                )
+            };
+            let new = generate(None).unwrap();
+            assert_eq!(new.certificate().subject == old[0].subject, keeps_subject);
+            assert!(new.certificate().subject.values("O").eq(["example"]));
+            assert_eq!(generate(Some("O=Example CN=KUBERNETES")).is_ok(), keeps_subject);
+
+            ssl.write("after.crt", new.reissue(&before[0], Timestamp::now()).unwrap().to_pem());
+            for bundle in [old.with(&[new.certificate().clone()]), Bundle::from(new.certificate()).with(&old)]
+            {
+                ssl.write("bundle.pem", bundle.to_pem());
+                ssl.run("verify -CAfile bundle.pem before.crt after.crt");
+            }
+        }
+    }
+
+    #[test]
     fn a_generated_ca_is_like_the_old_one_unless_told_otherwise() {
         let ssl = OpenSsl::new();
         ssl.ca("old", "/DC=a/DC=b/CN=old", 500, "-newkey ec -pkeyopt ec_paramgen_curve:P-384");
         let old = Bundle::read(&ssl.read("old.crt")).unwrap();
         let now = Timestamp::now();
         let like = NewCa::Generate { expiry: None, subject: None }
-            .generate(&old[0], now)
+            .generate(&old[0], &InUse { cas: old.clone(), served: Vec::new() }, now)
             .unwrap()
             .certificate()
             .clone();
@@ -145,8 +232,11 @@ mod tests {
         assert!(differs_from(&like, &old).is_ok() && differs_from(&old[0], &old).is_err());
 
         let told = |day: &str| {
-            NewCa::Generate { expiry: day.parse().ok(), subject: "O=x CN=new".parse().ok() }
-                .generate(&old[0], now)
+            NewCa::Generate { expiry: day.parse().ok(), subject: "O=x CN=new".parse().ok() }.generate(
+                &old[0],
+                &InUse::default(),
+                now,
+            )
         };
         let new = told("2070-01-31").unwrap().certificate().clone();
         assert_eq!(

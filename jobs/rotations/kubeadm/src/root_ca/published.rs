@@ -5,7 +5,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use keelwatch_kube::{Cluster, ObjectRef};
 use keelwatch_node_files::Kubeconfig;
-use keelwatch_rotation_driver::{Error, Rotation, Wait, cannot, wait_for};
+use keelwatch_rotation_driver::{Error, Rotation, Wait, cannot};
 use keelwatch_x509::Bundle;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -36,16 +36,18 @@ pub async fn publish_for_joining_nodes(cluster: &Cluster, cas: &Bundle) -> Resul
 }
 
 /// API servers only ever add to this ConfigMap, and write it afresh once it is deleted.
-pub async fn drop_old_client_cas(cluster: &Cluster, old: &Bundle) -> Result<(), Error> {
-    wait_for(RETURN_TIME, async || match read_client_cas(cluster).await? {
-        Some(cas) if cas.overlaps(old) => {
-            cluster.delete(&client_cas()).await.map_err(cannot(format!("delete {CLIENT_CAS}")))?;
-            Ok(Wait::Waiting(format!("an API server still puts the old CA in {CLIENT_CAS}")))
-        }
-        Some(_) => Ok(Wait::Ready(())),
-        None => Ok(Wait::Waiting(format!("{CLIENT_CAS} has not come back"))),
-    })
-    .await
+pub async fn drop_old_client_cas(rotation: &Rotation<'_, RootCa>, old: &Bundle) -> Result<(), Error> {
+    let cluster = rotation.cluster();
+    rotation
+        .wait_for(RETURN_TIME, async || match read_client_cas(cluster).await? {
+            Some(cas) if cas.overlaps(old) => {
+                cluster.delete(&client_cas()).await.map_err(cannot(format!("delete {CLIENT_CAS}")))?;
+                Ok(Wait::Waiting(format!("an API server still puts the old CA in {CLIENT_CAS}")))
+            }
+            Some(_) => Ok(Wait::Ready(())),
+            None => Ok(Wait::Waiting(format!("{CLIENT_CAS} has not come back"))),
+        })
+        .await
 }
 
 pub async fn require_new_ca_alone(rotation: &Rotation<'_, RootCa>) -> Result<(), Error> {
@@ -57,33 +59,38 @@ pub async fn require_new_ca_alone(rotation: &Rotation<'_, RootCa>) -> Result<(),
             |name: &String| (CLUSTER_INFO, info.authority(name, &embedded_only).unwrap_or_default());
         published.extend(info.cluster_names().iter().map(authority));
     }
-    published.extend(read_client_cas(rotation.cluster()).await?.map(|held| (CLIENT_CAS, held)));
+    published.push((CLIENT_CAS, read_client_cas(rotation.cluster()).await?.unwrap_or_default()));
     let Some((name, _)) =
         published.iter().find(|(_, held)| held.overlaps(&cas.old()) || !held.contains(&cas.to))
     else {
         return Ok(());
     };
     rotation.update(|record| record.send_back(None, RootCaStage::HostsTrustNewCa)).await?;
-    Err(Error::Failed(format!("the ConfigMap {name} does not hold the new CA alone; the next run fixes it")))
+    Err(Error::SentBack(format!("the ConfigMap {name} is missing, or does not hold the new CA alone")))
 }
 
+/// A cluster that uses no bootstrap tokens may have none.
 async fn read_cluster_info(cluster: &Cluster) -> Result<Option<Kubeconfig>, Error> {
-    let object = cluster
-        .get::<Value>(&cluster_info())
-        .await
-        .map_err(cannot(format!("read {CLUSTER_INFO}")))?
-        .unwrap_or_default();
-    let kubeconfig = object["data"]["kubeconfig"].as_str().map(|text| Kubeconfig::read(text.as_bytes()));
-    kubeconfig.transpose().map_err(|cause| Error::Failed(format!("{CLUSTER_INFO}: {cause}")))
+    read_entry(cluster, &cluster_info(), CLUSTER_INFO, "kubeconfig", Kubeconfig::read).await
 }
 
 async fn read_client_cas(cluster: &Cluster) -> Result<Option<Bundle>, Error> {
-    let object = cluster
-        .get::<Value>(&client_cas())
-        .await
-        .map_err(cannot(format!("read {CLIENT_CAS}")))?
-        .unwrap_or_default();
-    Ok(object["data"]["client-ca-file"].as_str().and_then(|pem| Bundle::read(pem.as_bytes()).ok()))
+    read_entry(cluster, &client_cas(), CLIENT_CAS, "client-ca-file", Bundle::read).await
+}
+
+/// Returns `None` only if the ConfigMap does not exist.
+async fn read_entry<T>(
+    cluster: &Cluster,
+    config_map: &ObjectRef,
+    name: &str,
+    key: &str,
+    parse: fn(&[u8]) -> Result<T, String>,
+) -> Result<Option<T>, Error> {
+    let object = cluster.get::<Value>(config_map).await.map_err(cannot(format!("read {name}")))?;
+    let parsed = object.map(|object| parse(object["data"][key].as_str().unwrap_or_default().as_bytes()));
+    parsed
+        .transpose()
+        .map_err(|cause| Error::Failed(format!("cannot read {key} in the ConfigMap {name}: {cause}")))
 }
 
 fn cluster_info() -> ObjectRef {

@@ -28,7 +28,7 @@ const STAGES: &[Stage<RootCa>] = &[
     },
     Stage {
         name: HostsTrustBothCas,
-        gate: &[Check::HostsCanBeRead],
+        gate: &[Check::HostsCanBeRead, Check::OpenSslTellsTheCasApart, Check::StaticPodsCanRestart],
         prepare: &[Change::RecordCasInUse, Change::TrustBothCasInOwnKubeconfig],
         targets: Targets::Hosts,
         change: Change::BringHostTo(HostsTrustBothCas),
@@ -40,22 +40,31 @@ const STAGES: &[Stage<RootCa>] = &[
         gate: &[Check::NamespacesHaveBundleOf(PodsTrustBothCas)],
         prepare: &[],
         targets: Targets::Workloads,
-        change: Change::RestartWorkload,
+        change: Change::RestartWorkload(PodsTrustBothCas),
         verify: &[Check::WorkloadsRestartedFor(PodsTrustBothCas)],
-        finish: &[],
+        finish: &[Change::RecordBlockersAfter(PodsTrustBothCas)],
     },
     Stage {
         name: HostsUpdateCerts,
-        gate: &[Check::NoPodIsOlderThan(PodsTrustBothCas), Check::HostsAreAt(HostsTrustBothCas)],
+        gate: &[
+            Check::NoPodIsOlderThan(PodsTrustBothCas),
+            Check::HostsAreAt(HostsTrustBothCas),
+            Check::OpenSslTellsTheCasApart,
+            Check::NoHolderBreaksAt(HostsUpdateCerts),
+        ],
         prepare: &[Change::ReissueOwnCertificate],
         targets: Targets::Hosts,
         change: Change::BringHostTo(HostsUpdateCerts),
         verify: &[Check::HostsAreAt(HostsUpdateCerts)],
-        finish: &[],
+        finish: &[Change::RestartPodsWithHostCredentials, Change::RecordBlockersAfter(HostsUpdateCerts)],
     },
     Stage {
         name: HostsTrustNewCa,
-        gate: &[Check::HostsAreAt(HostsUpdateCerts)],
+        gate: &[
+            Check::NoPodIsOlderThan(HostsUpdateCerts),
+            Check::HostsAreAt(HostsUpdateCerts),
+            Check::NoHolderBreaksAt(HostsTrustNewCa),
+        ],
         prepare: &[Change::ReissueOwnCertificate],
         targets: Targets::Hosts,
         change: Change::BringHostTo(HostsTrustNewCa),
@@ -67,9 +76,9 @@ const STAGES: &[Stage<RootCa>] = &[
         gate: &[Check::NamespacesHaveBundleOf(PodsTrustNewCa)],
         prepare: &[],
         targets: Targets::Workloads,
-        change: Change::RestartWorkload,
+        change: Change::RestartWorkload(PodsTrustNewCa),
         verify: &[Check::WorkloadsRestartedFor(PodsTrustNewCa)],
-        finish: &[],
+        finish: &[Change::RecordBlockersAfter(PodsTrustNewCa)],
     },
     Stage {
         name: Complete,
@@ -94,9 +103,13 @@ pub enum Check {
     ClusterIsHealthy,
     HostsCanBeRotated,
     HostsCanBeRead,
+    OpenSslTellsTheCasApart,
+    StaticPodsCanRestart,
     HostsAreAt(RootCaStage),
+    /// A holder is an object or a file with the old CA, or a certificate from it, that keelwatch does not change.
+    NoHolderBreaksAt(RootCaStage),
     NamespacesHaveBundleOf(RootCaStage),
-    /// Pods that cannot be restarted are recorded, and do not fail this check.
+    /// Pods that cannot be restarted do not fail this check.
     WorkloadsRestartedFor(RootCaStage),
     NoPodIsOlderThan(RootCaStage),
     NewCaAloneIsPublished,
@@ -110,7 +123,10 @@ pub enum Change {
     TrustBothCasInOwnKubeconfig,
     BringHostTo(RootCaStage),
     PublishBothCas,
-    RestartWorkload,
+    RestartWorkload(RootCaStage),
+    RestartPodsWithHostCredentials,
+    /// So that a paused rotation shows what would stop its next stage.
+    RecordBlockersAfter(RootCaStage),
     ReissueOwnCertificate,
     PublishNewCaAlone,
     DropOldClientCas,
@@ -148,6 +164,8 @@ impl Kind for RootCa {
         let is_early =
             cas.all.len() <= 2 && record.hosts.values().all(|host| host.tried < Some(HostsUpdateCerts));
         cas.untouched_before = record.steps.iter().map(|step| step.started).min().filter(|_| is_early);
+        cas.bundle_seen = None;
+        cas.restarting.clear();
         std::mem::swap(&mut cas.from, &mut cas.to);
         Ok(NewCa)
     }

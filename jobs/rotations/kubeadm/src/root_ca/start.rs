@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use keelwatch_kube::Node;
-use keelwatch_results::{Finding, Outcome, rotation::RotationState, text::some_of};
-use keelwatch_rotation_driver::{Decision, Error, Rotation, cannot};
+use jiff::Timestamp;
+use keelwatch_results::{Outcome, rotation::RotationState, text::some_of};
+use keelwatch_rotation_driver::{Decision, Error, Record, Rotation, RotationStore, cannot};
 use keelwatch_workloads::published;
 use keelwatch_x509::{Bundle, issue::Authority, seal::Recipient};
 use tokio::time::{Instant, sleep};
 
 use super::{
     credentials::RootCas,
-    hosts::{cas_of_the_control_plane, set_effective_ids},
-    new_ca::differs_from,
+    hosts::{cas_of_the_control_plane, set_effective_ids, trusted_survey, without_leaving_nodes},
+    new_ca::{InUse, NewCa, differs_from},
     runbook::RootCa,
-    state::{Preflight, RootCaActions, Survey, store_key},
+    state::{Preflight, RootCaActions, store_key},
 };
 use crate::{
     Hosts,
@@ -24,8 +24,6 @@ use crate::{
 
 /// Pods are briefly not ready after a kubelet restarts.
 const SETTLE_TIME: Duration = Duration::from_secs(20);
-/// An expiry that is near, or an aborted rotation, is the very reason for this one.
-const EXPECTED_FINDINGS: [&str; 2] = ["certs.expiring", "certs.rotation-incomplete"];
 
 impl<H: Hosts> RootCaActions<H> {
     pub(super) async fn validate_request(
@@ -33,39 +31,69 @@ impl<H: Hosts> RootCaActions<H> {
         rotation: &Rotation<'_, RootCa>,
         decision: &Decision,
     ) -> Result<(), Error> {
-        let uploaded = self.options.new_ca.uploaded(rotation.store, rotation.now()).await;
-        let record = rotation.read(Clone::clone).ok().filter(|record| record.done >= RootCaStage::NewCa);
-        let old = match record {
-            Some(record) => {
-                // The uploaded CA's source is no longer needed, so it is no error if it has been deleted.
-                let chosen = &record.credentials.to;
-                if uploaded.is_ok_and(|uploaded| uploaded.is_some_and(|given| given.certificate() != chosen))
-                {
-                    return Err(Error::Refused(format!(
-                        "{} already has its new CA, {}",
-                        record.id,
-                        chosen.label()
-                    )));
-                }
-                record.credentials.old()
-            }
-            None => {
-                let uploaded = uploaded?;
-                let current = self.published_cas().await?;
-                if let Some(uploaded) = uploaded {
-                    differs_from(uploaded.certificate(), &current).map_err(Error::Refused)?;
-                }
-                current
-            }
-        };
+        let record = rotation.read(Clone::clone).ok();
+        let old = self.validate_options(rotation.store, record.as_ref(), rotation.now()).await?;
         let to_be_dropped = if matches!(decision, Decision::Nothing(_)) { Bundle::default() } else { old };
         self.access.borrow().require_access_without(&to_be_dropped)?;
-        if *decision == Decision::Begin {
-            let (nodes, snapshot) = preflight::read_cluster(&self.cluster).await?;
-            preflight::obstacle(&nodes, &snapshot, rotation.now())
-                .map_or(Ok(()), |obstacle| Err(Error::Refused(obstacle)))?;
+        if matches!(decision, Decision::Nothing(_)) {
+            return Ok(());
         }
-        Ok(())
+        let (nodes, snapshot) = preflight::read_cluster(&self.cluster).await?;
+        rotation.expect_workloads(snapshot.due(&self.options.exclusions, |_| true).restarts.len());
+        match preflight::obstacle(&nodes, &snapshot, rotation.now()).filter(|_| *decision == Decision::Begin)
+        {
+            Some(obstacle) => Err(Error::Refused(obstacle)),
+            None => Ok(()),
+        }
+    }
+
+    /// Checks the flags against the record and the cluster's CAs. Returns the CAs that are to be dropped.
+    pub(super) async fn validate_options(
+        &self,
+        store: &RotationStore,
+        record: Option<&Record<RootCa>>,
+        now: Timestamp,
+    ) -> Result<Bundle, Error> {
+        let uploaded = self.options.new_ca.uploaded(store, now).await;
+        let Some(record) = record.filter(|record| record.done >= RootCaStage::NewCa) else {
+            let uploaded = uploaded?;
+            let in_use = InUse { cas: self.published_cas().await?, served: Vec::new() };
+            if let Some(uploaded) = uploaded {
+                require_acceptable(&uploaded, &in_use)?;
+            } else if let (NewCa::Generate { subject: Some(_), .. }, Some(old)) =
+                (&self.options.new_ca, in_use.cas.first())
+            {
+                self.options.new_ca.generate(old, &in_use, now).map_err(Error::Refused)?;
+            }
+            return Ok(in_use.cas);
+        };
+        // The uploaded CA's source is no longer needed, so it is no error if it has been deleted.
+        let chosen = &record.credentials.to;
+        if uploaded.is_ok_and(|uploaded| uploaded.is_some_and(|given| given.certificate() != chosen)) {
+            return Err(Error::Refused(format!("{} already has its new CA, {}", record.id, chosen.label())));
+        }
+        let has_reissued =
+            record.hosts.values().any(|host| host.tried >= Some(RootCaStage::HostsUpdateCerts));
+        if self.options.new_keys && !record.credentials.new_keys && has_reissued {
+            return Err(Error::Refused(format!(
+                "it is too late for --new-keys, because {} has already reissued certificates: complete it, then rotate again",
+                record.id
+            )));
+        }
+        Ok(record.credentials.old())
+    }
+
+    /// 0.1.0 may have chosen such a CA. A rollback is the way out of that, so it is never stopped.
+    pub(super) async fn require_distinct_cas(&self, rotation: &Rotation<'_, RootCa>) -> Result<(), Error> {
+        if rotation.request.rollback {
+            return Ok(());
+        }
+        let cas = rotation.credentials()?;
+        let survey = self.read_hosts(rotation).await?;
+        let in_use = InUse::of(cas.all.with(&cas_of_the_control_plane(&survey)), &survey);
+        in_use.require_distinct(&cas.to).map_err(|cause| {
+            Error::Failed(format!("{cause}. Run `keelwatch rotate rollback`, then start a new rotation"))
+        })
     }
 
     /// This comes before the first Job, which would wait for a node that is down.
@@ -76,6 +104,7 @@ impl<H: Hosts> RootCaActions<H> {
             let problems =
                 preflight::health_problems(&nodes, &snapshot, &self.options.exclusions, rotation.now());
             if problems.is_empty() || Instant::now() > deadline {
+                preflight::misplaced_pods(&nodes, &snapshot).inspect(|warning| tracing::warn!("{warning}"));
                 return self.fail_unless_forced(&problems);
             }
             sleep(Duration::from_millis(500)).await;
@@ -87,14 +116,20 @@ impl<H: Hosts> RootCaActions<H> {
         &self,
         rotation: &Rotation<'_, RootCa>,
     ) -> Result<(), Error> {
-        self.wait_for_earlier_jobs().await?;
-        let nodes = rotation.cluster().nodes(None).await.map_err(cannot("list nodes"))?;
+        self.wait_for_earlier_jobs(rotation).await?;
+        let mut nodes = rotation.cluster().nodes(None).await.map_err(cannot("list nodes"))?;
         let recipient = Recipient::new().map_err(Error::Failed)?;
         let address = recipient.address().map_err(Error::Failed)?;
-        let audits = async { Ok(self.hosts.audit().await) };
-        let (mut survey, audits) = tokio::try_join!(self.survey(&nodes, Some(address), false), audits)?;
-        require_kubeadm_layout(&nodes, &survey)?;
-        self.fail_unless_forced(&Vec::from_iter(audits.into_iter().filter_map(audit_problem)))?;
+        let audits = async { Ok(self.hosts.audit(true).await) };
+        let only_trusted = Bundle::default();
+        let (answers, audits) =
+            tokio::try_join!(self.ask_hosts(&nodes, &only_trusted, Some(address), false), audits)?;
+        let mut survey = trusted_survey(&nodes, without_leaving_nodes(rotation, answers).await?)?;
+        nodes.retain(|node| survey.contains_key(node.name()));
+        preflight::host_obstacle(&nodes, &survey).map_or(Ok(()), |obstacle| Err(Error::Refused(obstacle)))?;
+        let problems =
+            audits.into_iter().filter_map(audit_problem).chain(preflight::host_health_problems(&survey));
+        self.fail_unless_forced(&Vec::from_iter(problems))?;
 
         let sealed_keys = survey.values_mut().filter_map(|facts| facts.key.take());
         let keys = sealed_keys
@@ -121,6 +156,7 @@ impl<H: Hosts> RootCaActions<H> {
         tracing::warn!("{BACKUP_ADVICE}");
         self.change_access(async |access| access.trust(&cas).await).await?;
         rotation.create_record(RootCas::new(old.certificate(), cas), &nodes);
+        rotation.amend(|record| self.options.add_to(&mut record.credentials))?;
         rotation.amend(|record| set_effective_ids(record, &survey))?;
         self.remember(survey);
         Ok(())
@@ -130,14 +166,16 @@ impl<H: Hosts> RootCaActions<H> {
     pub(super) async fn choose_new_ca(&self, rotation: &Rotation<'_, RootCa>) -> Result<(), Error> {
         let cas = rotation.credentials()?;
         let new_ca = &self.options.new_ca;
+        let in_use = InUse::of(cas.all.clone(), &*self.read_hosts(rotation).await?);
         let (authority, state) = match new_ca.uploaded(rotation.store, rotation.now()).await? {
             Some(uploaded) => {
                 // A Secret may have changed since the request was validated.
                 differs_from(uploaded.certificate(), &self.published_cas().await?).map_err(Error::Refused)?;
+                in_use.require_distinct(uploaded.certificate()).map_err(Error::Refused)?;
                 (uploaded, RotationState::NewCaUploaded)
             }
             None => (
-                new_ca.generate(&cas.from, rotation.now()).map_err(Error::Refused)?,
+                new_ca.generate(&cas.from, &in_use, rotation.now()).map_err(Error::Refused)?,
                 RotationState::NewCaGenerated,
             ),
         };
@@ -166,32 +204,17 @@ impl<H: Hosts> RootCaActions<H> {
     }
 }
 
+fn require_acceptable(uploaded: &Authority, in_use: &InUse) -> Result<(), Error> {
+    let new = uploaded.certificate();
+    differs_from(new, &in_use.cas).and_then(|()| in_use.require_distinct(new)).map_err(Error::Refused)
+}
+
 fn audit_problem((name, result): (&str, Result<Outcome, String>)) -> Option<String> {
-    let blocks = |finding: &&Finding| finding.counts() && !EXPECTED_FINDINGS.contains(&finding.code.as_str());
     let causes = match result {
         Ok(outcome) => {
-            let findings = outcome.findings.iter().filter(blocks);
-            findings
-                .map(|finding| format!("{} {}", finding.code, finding.subject))
-                .chain(outcome.trouble)
-                .collect()
+            [preflight::blocking_findings(&outcome.findings), Vec::from_iter(outcome.trouble)].concat()
         }
         Err(cause) => vec![cause],
     };
     (!causes.is_empty()).then(|| format!("the {name} audit does not pass: {}", some_of(&causes)))
-}
-
-fn require_kubeadm_layout(nodes: &[Node], survey: &Survey) -> Result<(), Error> {
-    let problem_of = |node: &Node| {
-        let facts = survey.get(node.name())?;
-        let is_mislabelled = node.is_control_plane() != facts.signs_with.is_some();
-        let wrong_label =
-            is_mislabelled.then(|| "its control-plane label does not match its manifests".to_owned());
-        Some(format!("{}: {}", node.name(), facts.layout.first().cloned().or(wrong_label)?))
-    };
-    let problems: Vec<_> = nodes.iter().filter_map(problem_of).collect();
-    if problems.is_empty() {
-        return Ok(());
-    }
-    Err(Error::Refused(format!("these hosts cannot be rotated: {}", some_of(&problems))))
 }

@@ -6,19 +6,21 @@ use keelwatch_kube::{Cluster, Node};
 use keelwatch_rotation_driver::{Error, Rotation};
 use keelwatch_workloads::Exclusions;
 use keelwatch_x509::{Certificate, issue::Authority};
-use tokio::time::Instant;
+use tokio::{sync::OnceCell, time::Instant};
 
-use super::{new_ca::NewCa, runbook::RootCa};
-use crate::{access::Access, host::HostFacts, protocol::key_name};
-
-/// Each host's facts, by the name of its node.
-pub type Survey = BTreeMap<String, HostFacts>;
+use super::{credentials::RootCas, new_ca::NewCa, runbook::RootCa};
+use crate::{access::Access, files::RotatedFile, hosts::Survey, protocol::key_name};
 
 pub struct RootCaOptions {
     pub force: bool,
     pub new_ca: NewCa,
     pub kubeconfig_out: Option<PathBuf>,
+    pub new_keys: bool,
+    pub search_secrets: bool,
+    /// How long one workload may make no progress.
     pub workload_timeout: Duration,
+    /// How long to wait for Jobs whose pods have an old bundle.
+    pub job_timeout: Duration,
     pub exclusions: Exclusions,
 }
 
@@ -30,6 +32,10 @@ pub struct RootCaActions<H> {
     pub(super) preflight: RefCell<Option<Preflight>>,
     /// It is reused for a few seconds, unless a host is changed.
     pub(super) last_survey: RefCell<Option<(Instant, Rc<Survey>)>>,
+    /// The UIDs of the static pods that are excluded. They are listed once.
+    pub(super) excluded_static_pods: OnceCell<Vec<String>>,
+    /// Each host's rotated files, as of its last answer.
+    pub(super) host_files: RefCell<BTreeMap<String, Vec<RotatedFile>>>,
 }
 
 /// What the first stage's gate saw, for its change to use.
@@ -37,6 +43,14 @@ pub struct Preflight {
     pub nodes: Vec<Node>,
     pub survey: Survey,
     pub keys: Vec<Authority>,
+}
+
+impl RootCaOptions {
+    /// Records the flags that hold for the rest of a rotation once they have been given.
+    pub(super) fn add_to(&self, cas: &mut RootCas) {
+        cas.new_keys |= self.new_keys;
+        cas.search_secrets |= self.search_secrets;
+    }
 }
 
 impl<H> RootCaActions<H> {
@@ -48,6 +62,8 @@ impl<H> RootCaActions<H> {
             options,
             preflight: RefCell::default(),
             last_survey: RefCell::default(),
+            excluded_static_pods: OnceCell::new(),
+            host_files: RefCell::default(),
         }
     }
 

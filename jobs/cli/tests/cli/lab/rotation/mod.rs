@@ -1,91 +1,29 @@
 //! The root CA rotation. These change the lab's CA, so they run after all others, and each module by itself.
 
-mod five_nodes;
+mod clients;
+mod residents;
 mod rollbacks;
 mod through_helmfile;
 mod upgrade;
+mod whole;
+mod with_trouble;
 
-use std::{
-    env, fs,
-    process::Command,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    thread::{self, JoinHandle},
-    time::Duration,
+use std::{env, fs, process::Command, thread, time::Duration};
+
+use keelwatch_testkit::process::{stdout_of, wait_for};
+use serde_json::{Value, json};
+
+use self::{
+    clients::Clients,
+    residents::{HELD_BACK, KUBECONFIG_SECRET, Residents},
 };
-
-use keelwatch_testkit::process::wait_for;
-use serde_json::Value;
-
 use super::{GATEWAY, IMAGE, SHELL_IMAGE, admin, kubectl, load_shell_image, on_node};
 use crate::support::{Finish, NONE, Ran, User};
 
 const CA: &str = "/etc/kubernetes/pki/ca.crt";
 const RUNNER: &str = "-n keelwatch -l app.kubernetes.io/component=rotation";
-
-/// Gives when it began, and how it went.
-type Request = JoinHandle<(jiff::Timestamp, Ran)>;
-
-/// curl, with a token and a new TLS connection ten times a second.
-struct Client {
-    user: Arc<User>,
-    stop: Arc<AtomicBool>,
-    requests: Option<JoinHandle<Vec<Request>>>,
-}
-
-impl Client {
-    fn start() -> Self {
-        let user = Arc::new(User::new());
-        let stop = Arc::new(AtomicBool::new(false));
-        user.write("ca.pem", on_node("cp1", &format!("cat {CA}")));
-        user.write(
-            "header",
-            format!("Authorization: Bearer {}", kubectl("create token default --duration 2h")),
-        );
-        let own_user = user.clone();
-        let is_stopped = stop.clone();
-        let requests = thread::spawn(move || {
-            let request = |_| {
-                thread::sleep(Duration::from_millis(100));
-                let mut curl = own_user.command("curl");
-                curl.args("-fsS -m 10 -o /dev/null --cacert ca.pem -H @header".split(' '))
-                    .arg(format!("https://{GATEWAY}:6443/api"));
-                thread::spawn(move || (jiff::Timestamp::now(), curl.ran()))
-            };
-            (0..).take_while(|_| !is_stopped.load(Ordering::Relaxed)).map(request).collect()
-        });
-        Self { user, stop, requests: Some(requests) }
-    }
-
-    fn trust(&self, bundle: &Value) {
-        self.user.write("next.pem", bundle.as_str().unwrap());
-        fs::rename(self.user.path("next.pem"), self.user.path("ca.pem")).unwrap();
-    }
-
-    fn assert_none_failed(mut self) {
-        self.stop.store(true, Ordering::Relaxed);
-        let all: Vec<_> = self
-            .requests
-            .take()
-            .unwrap()
-            .join()
-            .unwrap()
-            .into_iter()
-            .map(|one| one.join().unwrap())
-            .collect();
-        let failed: Vec<_> = all.iter().filter(|(_, ran)| ran.code != Some(0)).collect();
-        println!("{} of {} requests failed", failed.len(), all.len());
-        assert!(failed.is_empty() && all.len() > 500, "{:?}", failed.first());
-    }
-}
-
-impl Drop for Client {
-    fn drop(&mut self) {
-        self.stop.store(true, Ordering::Relaxed);
-    }
-}
+/// The flags that get a rotation past the residents which only their owners can update.
+const PAST_RESIDENTS: &str = "--secrets --exclude=statefulset/residents/vault,secret/residents/kubeconfig";
 
 /// The lab's own kubeconfig is both the input and the output.
 fn rotate(user: &User, arguments: &str) -> Command {
@@ -143,6 +81,15 @@ fn assert_the_cluster_works_without(old_admin: &str) {
     assert!(refused.stderr.contains("must be logged in"), "{refused:?}");
 
     on_node("cp1", "kubeadm certs renew all && kubectl --kubeconfig /etc/kubernetes/admin.conf get nodes");
+    let audit = || user.run(&format!("audit certs --hosts --image {IMAGE} -o json --no-store")).findings();
+    let stale = ["kube-controller-manager", "kube-scheduler", "kube-system/vip"]
+        .map(|name| format!("warn certs.stale-process node/cp1/process/{name}"));
+    // The API server takes a moment to serve the new certificate.
+    wait_for("the audit to name the processes that were not restarted", 60, || {
+        (audit() == stale).then_some(())
+    });
+    on_node("cp1", "pkill -f '^(kube-controller-manager|kube-scheduler|kubectl .* proxy)'; pkill -x kubelet");
+    wait_for("the audit to pass", 120, || audit().is_empty().then_some(()));
     rejoin("w2");
     load_shell_image();
     kubectl(&format!("create job afterwards --image {SHELL_IMAGE} -- busybox echo it-works"));

@@ -1,5 +1,3 @@
-use serde_json::json;
-
 use super::*;
 use crate::{certs::assert_no_key_leaked, lab::install::Install};
 
@@ -8,12 +6,14 @@ use crate::{certs::assert_no_key_leaked, lab::install::Install};
 fn a_rotation_outlives_a_killed_host_job_and_a_killed_runner_with_no_failed_request() {
     let mut install = Install::sync();
     let user = admin();
-    let client = Client::start();
+    let residents = Residents::move_in(40);
+    let clients = Clients::start();
     let [old_admin, old_key] =
         ["admin.conf", "pki/ca.key"].map(|file| on_node("cp1", &format!("cat /etc/kubernetes/{file}")));
     assert_eq!(kubectl("get namespace keelwatch-rotation --ignore-not-found"), "");
 
-    install.rotate(json!({"id": "r1"}));
+    let flags = PAST_RESIDENTS.split(' ').chain(["--max-parallel-workloads", "3"]);
+    install.rotate(json!({"id": "r1", "args": Vec::from_iter(flags)}));
     wait_until_a_step_runs_on("w1");
     on_node("w1", "pkill -KILL -f '^keelwatch on-node rotate'");
     let (succeeded, first_log) = wait_for_the_job();
@@ -26,7 +26,7 @@ fn a_rotation_outlives_a_killed_host_job_and_a_killed_runner_with_no_failed_requ
         succeeded && paused["state"] == "updated-pods-trust-both-cas" && log.contains("stops working"),
         "{log}"
     );
-    client.trust(&paused["bundle"]);
+    clients.trust(&paused["bundle"]);
     let jobs = || kubectl(&format!("get jobs {RUNNER} -o jsonpath={{..uid}}"));
     let before = jobs();
     install.set(json!({"image": {"tag": "another"}}));
@@ -47,7 +47,8 @@ fn a_rotation_outlives_a_killed_host_job_and_a_killed_runner_with_no_failed_requ
     on_node("cp1", "pkill -KILL -f '^keelwatch rotate run'");
     let (succeeded, log) = wait_for_the_job();
     assert!(succeeded && status(&user)["state"] == "update-completed", "{log}");
-    client.assert_none_failed();
+    clients.assert_none_failed();
+    residents.assert_all_work(2);
 
     assert_nothing_is_left_of(&paused["from_sha256"], &user);
     fs::rename(install.user.path(&install.clone_results()), install.user.path("keelwatch-results")).unwrap();

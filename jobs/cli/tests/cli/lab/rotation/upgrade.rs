@@ -15,10 +15,10 @@ fn released_run(user: &User, arguments: &str) -> Command {
 }
 
 /// Returns the result's data.
-fn pause_with_the_release(user: &User, client: &Client, id: &str) -> Value {
+fn pause_with_the_release(user: &User, clients: &Clients, id: &str) -> Value {
     let paused = released_run(user, &format!("--id {id}")).ran().exits(0).result()["data"].clone();
     assert_eq!(paused["state"], "updated-pods-trust-both-cas");
-    client.trust(&paused["bundle"]);
+    clients.trust(&paused["bundle"]);
     paused
 }
 
@@ -34,7 +34,7 @@ fn kill_the_release_during_a_step(user: &User, id: &str) {
 #[ignore = "needs the lab"]
 fn what_the_release_paused_or_was_killed_in_is_completed_or_rolled_back() {
     let user = admin();
-    let client = Client::start();
+    let clients = Clients::start();
     let complete = |id: &str, paused: &Value| {
         let end = rotate(&user, &format!("run --id {id} --until complete {PACE}")).ran().exits(0).result();
         assert_eq!(end["data"]["state"], "update-completed");
@@ -42,18 +42,18 @@ fn what_the_release_paused_or_was_killed_in_is_completed_or_rolled_back() {
         assert_nothing_is_left_of(&paused["from_sha256"], &user);
     };
 
-    let paused = pause_with_the_release(&user, &client, "paused");
+    let paused = pause_with_the_release(&user, &clients, "paused");
     complete("paused", &paused);
 
-    let paused = pause_with_the_release(&user, &client, "killed");
+    let paused = pause_with_the_release(&user, &clients, "killed");
     kill_the_release_during_a_step(&user, "killed");
     complete("killed", &paused);
 
     let ca_before = on_node("w1", &format!("cat {CA}"));
-    let paused = pause_with_the_release(&user, &client, "rolled-back");
+    let paused = pause_with_the_release(&user, &clients, "rolled-back");
     kill_the_release_during_a_step(&user, "rolled-back");
     rotate(&user, &format!("rollback {PACE}")).ran().exits(0);
     assert_eq!(on_node("w1", &format!("cat {CA}")), ca_before);
     assert_nothing_is_left_of(&paused["to_sha256"], &user);
-    client.assert_none_failed();
+    clients.assert_none_failed();
 }

@@ -10,7 +10,7 @@ use std::{
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use keelwatch_kube::{Cluster, ConnectOptions, Connector, Node};
-use keelwatch_results::Name;
+use keelwatch_results::{Finding, Name, rotation::Forecast};
 use keelwatch_rotation_driver::{Driver, Error, History, Request, RotationEnd, RotationStore};
 use keelwatch_testkit::memory;
 use keelwatch_x509::{Bundle, Certificate};
@@ -68,6 +68,35 @@ impl Harness {
     }
 
     pub async fn run(&self, request: &Request<RootCa>) -> Result<RotationEnd, Error> {
+        self.run_with(request, |_| {}).await
+    }
+
+    pub async fn run_with(
+        &self,
+        request: &Request<RootCa>,
+        flags: impl FnOnce(&mut RootCaOptions),
+    ) -> Result<RotationEnd, Error> {
+        let (driver, actions) = self.connect(flags).await?;
+        driver.run(request, &actions, pending()).await
+    }
+
+    pub async fn plan(
+        &self,
+        with_hosts: bool,
+        flags: impl FnOnce(&mut RootCaOptions),
+    ) -> Result<(Forecast, Vec<Finding>), Error> {
+        let (driver, actions) = self.connect(flags).await?;
+        let record = driver.store.record().await?;
+        let outcome = actions
+            .forecast(&driver.store, record.as_ref(), &forward(RootCaStage::Complete), with_hosts)
+            .await?;
+        Ok((serde_json::from_value(outcome.data["plan"].clone()).unwrap(), outcome.findings))
+    }
+
+    async fn connect(
+        &self,
+        flags: impl FnOnce(&mut RootCaOptions),
+    ) -> Result<(Driver, RootCaActions<Self>), Error> {
         let kubeconfig = self.recording().kubeconfig_path();
         let connect = ConnectOptions { kubeconfig: Some(kubeconfig.clone()), ..ConnectOptions::default() };
         let cluster = Cluster::connect_through(Arc::new(self.clone()), &connect).await.unwrap();
@@ -77,14 +106,19 @@ impl Harness {
             runner: format!("runner-{}", jiff::Timestamp::now()),
             show_progress: |_| {},
         };
-        let options = RootCaOptions {
+        let mut options = RootCaOptions {
             force: false,
             new_ca: NewCa::Generate { expiry: None, subject: None },
             kubeconfig_out: Some(kubeconfig),
+            new_keys: false,
+            search_secrets: false,
             workload_timeout: Duration::from_secs(60),
+            job_timeout: Duration::from_secs(300),
             exclusions: Exclusions::default(),
         };
-        driver.run(request, &RootCaActions::new(&cluster, self.clone(), options), pending()).await
+        flags(&mut options);
+        let actions = RootCaActions::new(driver.store.cluster(), self.clone(), options);
+        Ok((driver, actions))
     }
 
     pub fn world(&self) -> World {
@@ -140,6 +174,11 @@ impl Hosts for Harness {
             let mut host = recording.world.hosts[name].clone();
             answers.insert(name.to_owned(), host.execute(&delivery, |ca| recording.world.stored_key(ca)));
             if !matches!(delivery.order, Order::Survey { .. }) {
+                // A kubeconfig holds both, so either change makes it newer.
+                let before = &recording.world.hosts[name];
+                if (&host.leaf, &host.trusted) != (&before.leaf, &before.trusted) {
+                    host.leaf_changed = recording.world.api.now();
+                }
                 recording.world.hosts.insert(name.to_owned(), host);
                 recording.world.run_controllers();
                 recording.cut_after(name);
@@ -152,7 +191,7 @@ impl Hosts for Harness {
         Ok(None)
     }
 
-    async fn audit(&self) -> AuditResults {
+    async fn audit(&self, _: bool) -> AuditResults {
         Vec::new()
     }
 }
@@ -166,6 +205,7 @@ pub fn forward(until: RootCaStage) -> Request<RootCa> {
         window: None,
         parallel_workers: NonZeroUsize::MIN,
         parallel_workloads: NonZeroUsize::MIN,
+        flags: Vec::new(),
     }
 }
 

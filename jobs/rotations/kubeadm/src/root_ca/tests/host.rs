@@ -1,7 +1,8 @@
 //! A host reduced to what it trusts and what it holds. The tests of `host` cover its real files.
 
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_node_files::{Entry, Inventory, paths};
+use keelwatch_ca_holders::Holder;
+use keelwatch_node_files::{Entry, Inventory, Layout, paths};
 use keelwatch_x509::{
     Bundle, Certificate, KeyType, PrivateKey, Request,
     issue::{Authority, Usage},
@@ -23,6 +24,11 @@ pub struct FakeHost {
     pub signer: Option<Authority>,
     has_signer_file: bool,
     pub has_backups: bool,
+    pub skips_probes: bool,
+    pub holds_the_vip: bool,
+    pub other_holders: Vec<Holder>,
+    /// When its certificate was last written.
+    pub leaf_changed: Timestamp,
 }
 
 pub fn new_key() -> PrivateKey {
@@ -44,6 +50,10 @@ impl FakeHost {
             signer: is_control_plane.then(|| ca.clone()),
             has_signer_file: false,
             has_backups: false,
+            skips_probes: false,
+            holds_the_vip: false,
+            other_holders: Vec::new(),
+            leaf_changed: Timestamp::UNIX_EPOCH,
         }
     }
 
@@ -56,11 +66,11 @@ impl FakeHost {
         assert!(!delivery.with_keys || self.signer.is_some(), "a worker was given the keys");
         let mut sealed_key = None;
         match &delivery.order {
-            Order::Survey { key_for: Some(recipient) } => {
+            Order::Survey { key_for: Some(recipient), .. } => {
                 let signer = self.signer.as_ref().expect("a worker was asked for the key");
                 sealed_key = Some(recipient.seal(signer.expose_pem().as_bytes())?);
             }
-            Order::Survey { key_for: None } => {}
+            Order::Survey { key_for: None, .. } | Order::Systemd(_) => {}
             Order::Reach(goal) => {
                 self.reach(goal, delivery, stored_key(&goal.target).filter(|_| delivery.with_keys))?
             }
@@ -69,7 +79,11 @@ impl FakeHost {
             }
             Order::CleanUp => self.has_backups = false,
         }
-        Ok(HostFacts { key: sealed_key, ..self.facts() })
+        let probed = self
+            .trusted
+            .iter()
+            .filter(|ca| delivery.with_keys && !self.skips_probes && stored_key(ca).is_some());
+        Ok(HostFacts { key: sealed_key, probed: probed.cloned().collect(), ..self.facts() })
     }
 
     fn reach(&mut self, goal: &Goal, delivery: &Delivery, new_ca: Option<Authority>) -> Result<(), String> {
@@ -104,24 +118,32 @@ impl FakeHost {
     }
 
     fn facts(&self) -> HostFacts {
+        let layout = Layout::default();
         let entry = |path: &str, certificates: Vec<Certificate>, key: Option<&PrivateKey>| Entry {
             path: path.to_owned(),
             certificates,
             key: key.map(|key| key.id.clone()),
+            changed: Some(if path == paths::KUBELET_CLIENT {
+                self.leaf_changed
+            } else {
+                Timestamp::UNIX_EPOCH
+            }),
             ..Entry::default()
         };
         let signer_file = self.signer.as_ref().filter(|_| self.has_signer_file);
         let mut entries = vec![
-            entry(paths::CA_CERTIFICATE, self.trusted.to_vec(), self.signer.as_ref().map(Authority::key)),
+            entry(&layout.ca_certificate(), self.trusted.to_vec(), self.signer.as_ref().map(Authority::key)),
             entry(paths::KUBELET_CLIENT, vec![self.leaf.clone()], Some(&self.key)),
         ];
         entries.extend(
-            signer_file.map(|ca| entry(paths::SIGNER, vec![ca.certificate().clone()], Some(ca.key()))),
+            signer_file.map(|ca| entry(&layout.signer(), vec![ca.certificate().clone()], Some(ca.key()))),
         );
-        let signs_with = if self.has_signer_file { paths::SIGNER } else { paths::CA_CERTIFICATE };
+        let signs_with = if self.has_signer_file { layout.signer() } else { layout.ca_certificate() };
         HostFacts {
-            inventory: Inventory { entries, served: Vec::new() },
-            signs_with: self.signer.as_ref().map(|_| signs_with.to_owned()),
+            inventory: Inventory { entries, ..Inventory::default() },
+            holds_the_vip: self.holds_the_vip,
+            other_holders: self.other_holders.clone(),
+            signs_with: self.signer.as_ref().map(|_| signs_with),
             ..HostFacts::default()
         }
     }

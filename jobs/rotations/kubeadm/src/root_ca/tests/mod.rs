@@ -2,6 +2,7 @@
 
 mod harness;
 mod host;
+mod real_clusters;
 mod world;
 
 use std::time::Duration;
@@ -12,7 +13,6 @@ use keelwatch_rotation_driver::{Ending, Error, Kind, Record, Request};
 
 use self::{
     harness::{Cut, Harness, forward, rollback},
-    host::FakeHost,
     world::World,
 };
 use super::{RootCa, RootCaStage::*, new_ca::LEAST_LIFE};
@@ -93,28 +93,18 @@ async fn an_eviction_that_a_webhook_denies_fails_the_stage_with_a_result() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_host_that_slipped_back_or_joined_closes_the_gate_until_it_has_caught_up() {
-    type Trouble = fn(&mut World);
-    let slips_back: Trouble = |world| world.hosts.get_mut("w1").unwrap().trusted = (&world.old_ca).into();
-    let joins: Trouble = |world| {
-        let old_ca = world.stored_key(&world.old_ca).unwrap();
-        world.api.add_node("w2", false);
-        world.hosts.insert("w2".to_owned(), FakeHost::new("w2", &old_ca, false));
-    };
-    for (trouble, complaint) in
-        [(slips_back, "w1 must do hosts-trust-both-cas again"), (joins, "have joined")]
-    {
-        let harness = Harness::new(world_after(World::new(), &forward(PodsTrustBothCas)).await);
-        harness.change(trouble);
-        let end = harness.run(&forward(Complete)).await.unwrap();
-        assert!(
-            end.ending == Ending::Failed && end.outcome.findings[0].message.contains(complaint),
-            "{:?}",
-            end.outcome.findings
-        );
-        harness.world().assert_works("after the gate closed");
-        world_after(harness.world(), &forward(Complete)).await.assert_finished("after the host caught up");
-    }
+async fn a_host_that_slipped_back_closes_the_gate_until_it_has_caught_up() {
+    let harness = Harness::new(world_after(World::new(), &forward(PodsTrustBothCas)).await);
+    harness.change(|world| world.hosts.get_mut("w1").unwrap().trusted = (&world.old_ca).into());
+    let end = harness.run(&forward(Complete)).await.unwrap();
+    assert!(
+        end.ending == Ending::Failed
+            && end.outcome.findings[0].message.contains("w1 must do hosts-trust-both-cas again"),
+        "{:?}",
+        end.outcome.findings
+    );
+    harness.world().assert_works("after the gate closed");
+    world_after(harness.world(), &forward(Complete)).await.assert_finished("after the host caught up");
 }
 
 async fn record_at(stage: super::RootCaStage) -> Record<RootCa> {

@@ -27,6 +27,14 @@ pub struct World {
     /// The content of the user's kubeconfig, which is also `--kubeconfig-out`.
     pub kubeconfig: String,
     pub denies_evictions: bool,
+    /// A resource that cannot be listed whole.
+    pub forbids: Option<&'static str>,
+    /// A hostPath that the pod of `web` has, from its next start.
+    pub web_mounts: Option<&'static str>,
+    /// New pods of `db` do not become ready.
+    pub breaks_db: bool,
+    /// Each pod that has been started, in order.
+    pub restarts: Vec<&'static str>,
 }
 
 impl World {
@@ -50,9 +58,20 @@ impl World {
         api.put("configmaps", "kube-public", "cluster-info", json!({"data": {"kubeconfig": cluster_info}}));
         let metadata = json!({"labels": {"component": "kube-apiserver"}, "annotations": {"kubernetes.io/config.mirror": ""}});
         api.put("pods", "kube-system", "kube-apiserver", pod(metadata));
+        api.put(
+            "pods",
+            "kube-system",
+            "kube-apiserver",
+            api_server_with(&["--client-ca-file=/etc/kubernetes/pki/ca.crt"]),
+        );
         for (kind, name) in WORKLOADS {
             let spec = json!({"selector": {}, "template": {}, "updateStrategy": {"type": "OnDelete"}});
-            api.put(&format!("{}s", kind.to_lowercase()), "shop", name, json!({"spec": spec}));
+            api.put(
+                &format!("{}s", kind.to_lowercase()),
+                "shop",
+                name,
+                json!({"spec": spec, "status": {"currentRevision": "v1", "updateRevision": "v1"}}),
+            );
         }
         let key = new_key();
         let user = json!({
@@ -67,17 +86,25 @@ impl World {
             old_ca: ca.certificate().clone(),
             kubeconfig,
             denies_evictions: false,
+            forbids: None,
+            web_mounts: None,
+            breaks_db: false,
+            restarts: Vec::new(),
         };
         world.run_controllers();
         for (_, name) in WORKLOADS {
             world.replace_pod(name);
             world.api.put("pods", "shop", name, json!({"metadata": {"creationTimestamp": long_ago}}));
         }
+        world.restarts.clear();
         world
     }
 
     pub fn handle(&mut self, call: &Call) -> Reply {
         let name = call.name.as_deref().unwrap_or_default();
+        if self.forbids == Some(&call.resource) && call.name.is_none() && call.only_name.is_none() {
+            return self.api.refuse(403, r#"User "ci" cannot list resource"#);
+        }
         if call.subresource.as_deref() == Some("eviction") {
             if self.denies_evictions {
                 return self.api.refuse(400, r#"admission webhook "guard.example.com" denied the request"#);
@@ -157,7 +184,10 @@ impl World {
         }
         assert!(self.hosts.values().all(|host| !host.has_backups), "backups are left {moment}");
         for resource in ["secrets", "leases"] {
-            assert_eq!(self.api.list(resource).count(), 0, "{resource} are left {moment}");
+            assert!(
+                self.api.get(resource, ROTATION_RECORD, ROTATION_RECORD).is_none(),
+                "{resource} are left {moment}"
+            );
         }
         assert_eq!(self.record()["state"], "update-completed", "{moment}");
         ca
@@ -195,7 +225,24 @@ impl World {
         let owner =
             json!({"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": "", "controller": true});
         self.api.remove("pods", "shop", name);
-        self.api.put("pods", "shop", name, pod(json!({"ownerReferences": [owner]})));
+        self.api.put(
+            "pods",
+            "shop",
+            name,
+            pod(json!({"ownerReferences": [owner], "labels": {"controller-revision-hash": "v1"}})),
+        );
+        let volumes = Vec::from_iter(
+            self.web_mounts
+                .filter(|_| name == "web")
+                .map(|path| json!({"name": "v", "hostPath": {"path": path}})),
+        );
+        let container = json!({"name": "main", "state": {"running": {"startedAt": self.api.now()}}});
+        let placed = json!({"spec": {"nodeName": "w1", "volumes": volumes}, "status": {"containerStatuses": [container]}});
+        self.api.put("pods", "shop", name, placed);
+        if self.breaks_db && name == "db" {
+            self.api.put("pods", "shop", name, json!({"status": {"conditions": null}}));
+        }
+        self.restarts.push(name);
         self.pods.insert(name, self.hosts["cp1"].trusted.clone());
     }
 
@@ -216,6 +263,11 @@ impl World {
             Kubeconfig::read(self.kubeconfig.as_bytes()).unwrap().entries("", &|_| Err(String::new()));
         (entries[0].certificates.iter().cloned().collect(), entries[1].certificates[0].clone())
     }
+}
+
+pub fn api_server_with(flags: &[&str]) -> Value {
+    let volume = json!({"name": "pki", "hostPath": {"path": "/etc/kubernetes/pki"}});
+    json!({"spec": {"nodeName": "cp1", "volumes": [volume], "containers": [{"name": "main", "image": "image:v1", "command": flags}]}})
 }
 
 fn pod(metadata: Value) -> Value {

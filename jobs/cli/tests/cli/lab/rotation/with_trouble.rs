@@ -1,41 +1,8 @@
-use std::os::unix::fs::PermissionsExt;
+//! A rotation that meets with trouble. It needs three control-plane nodes.
 
 use keelwatch_testkit::openssl::{EC, OpenSsl};
-use serde_json::json;
 
 use super::*;
-
-#[test]
-#[ignore = "needs the lab"]
-fn a_whole_rotation_fails_no_request() {
-    let user = admin();
-    let client = Client::start();
-    let old_admin = on_node("cp1", "cat /etc/kubernetes/admin.conf");
-    user.run(&format!("rotate run --id whole --yes --image {IMAGE}")).exits(2).says("--kubeconfig-out");
-    user.run(&format!("rotate run --id whole --image {IMAGE}")).exits(2).says("no terminal");
-    assert!(user.run("rotate plan -o markdown").exits(0).stdout.contains("deployment/kube-system/coredns"));
-    assert!(start_at_a_terminal(&user, "y").exits(2).stdout.contains("nothing was changed"));
-    assert_eq!(kubectl("get namespace keelwatch-rotation --ignore-not-found"), "");
-    assert!(start_at_a_terminal(&user, "yes").exits(0).stdout.contains("Type yes"));
-
-    let paused = rotate(&user, "run --id whole").ran().exits(0).result()["data"].clone();
-    client.trust(&paused["bundle"]);
-    rotate(&user, "run --id whole --until complete").ran().exits(0);
-    client.assert_none_failed();
-
-    assert_eq!(fs::metadata(env::var("KUBECONFIG").unwrap()).unwrap().permissions().mode() & 0o777, 0o600);
-    assert_nothing_is_left_of(&paused["from_sha256"], &user);
-    assert_the_cluster_works_without(&old_admin);
-    rotate(&user, "rollback").ran().exits(2).says("cannot be rolled back");
-}
-
-fn start_at_a_terminal(user: &User, answer: &str) -> Ran {
-    let keelwatch = env!("CARGO_BIN_EXE_keelwatch");
-    let start = format!(
-        "{keelwatch} rotate run --id whole --until start --image {IMAGE} --kubeconfig-out $KUBECONFIG"
-    );
-    user.command("sh").args(["-c", &format!("echo {answer} | script -qec '{start}' /dev/null")]).ran()
-}
 
 fn apply_workloads(user: &User) {
     let pod = |name: &str| {
@@ -59,11 +26,12 @@ fn apply_workloads(user: &User) {
 
 #[test]
 #[ignore = "needs the lab"]
-fn then_one_that_is_aborted_restored_and_restarted_while_a_node_joins() {
+fn one_that_is_aborted_restored_and_restarted_while_a_node_joins() {
     let user = admin();
     let ssl = OpenSsl::new();
     load_shell_image();
     apply_workloads(&user);
+    let residents = Residents::move_in(15);
     rotate(&user, "run --id first --until new-ca").ran().exits(0);
     let closed = (jiff::Timestamp::now() + jiff::SignedDuration::from_hours(6)).strftime("%H:00-%H:01");
     rotate(&user, &format!("run --id first --window {closed}")).ran().exits(0).says("outside the window");
@@ -77,6 +45,7 @@ fn then_one_that_is_aborted_restored_and_restarted_while_a_node_joins() {
     wait_for("a second host to be done", 120, || {
         (status(&user).to_string().matches("updated-host").count() > 1).then_some(())
     });
+    assert_eq!(status(&user)["progress"]["activity"], "running");
     rotate(&user, "run --id other").ran().exits(2).says("another rotation, first");
     let aborted = user.run("rotate abort -o json").exits(0).result()["data"].clone();
     runner.ran().exits(0).says("abort");
@@ -90,7 +59,7 @@ fn then_one_that_is_aborted_restored_and_restarted_while_a_node_joins() {
         rotate(
             &user,
             &format!(
-                "run --id second --ca-file {} --max-parallel 2 --max-parallel-workloads 4 {flags}",
+                "run --id second --ca-file {} --max-parallel 2 --max-parallel-workloads 4 {PAST_RESIDENTS} {flags}",
                 ssl.path("ca.pem").display()
             ),
         )
@@ -103,8 +72,8 @@ fn then_one_that_is_aborted_restored_and_restarted_while_a_node_joins() {
     second("--until complete").exits(1).says("pod/default/bare (nothing owns it)");
 
     rejoin("w2");
-    second("--until complete --exclude-label app=bare").exits(1).says("have joined");
-    second("--until complete --exclude-label app=bare").exits(0);
+    second("--until complete --exclude-label app=bare").exits(0).says("have joined");
+    residents.assert_all_work(2);
     for dropped in ["from_sha256", "to_sha256"] {
         assert_nothing_is_left_of(&aborted[dropped], &user);
     }
