@@ -112,7 +112,7 @@ alerts:
   secret: ""
   pushgateway: "" # Such as http://pushgateway.monitoring:9091.
 
-# The Jobs that run on each node, for the network audit, `clock.config.agents` and `certs.config.hosts`.
+# The pods that run on each node, for the network audit, `clock.config.agents` and `certs.config.hosts`.
 agents:
   # Whoever may create Jobs in a namespace can read its Secrets, so these are apart from the Git credentials.
   namespace: "" # For the pod network. The release's namespace with `-agents` added, by default.
@@ -123,8 +123,10 @@ agents:
   port: 12990
   labels: {}
   priorityClassName: ""
+  resources: {} # Laid over the pods' own, for a quota or a LimitRange. Such as {limits: {cpu: 500m}}.
 
 # For every job.
+fixedUser: true # Pods run as user 65532. Set it to false where the platform assigns the user, as OpenShift does.
 startingDeadlineSeconds: 300
 backoffLimit: 1
 successfulJobsHistoryLimit: 1

@@ -6,6 +6,7 @@ image: {repository: "", tag: "", pullPolicy: IfNotPresent}
 imagePullSecrets: []
 nodeSelector: {kubernetes.io/os: linux}
 tolerations: []
+fixedUser: true
 
 linkerdNamespace: linkerd
 clockArgs: [] # More flags of `keelwatch audit clock`.

@@ -99,6 +99,7 @@ struct Card<'a> {
     /// knows.
     anchor: Option<String>,
     evidence: Option<Table>,
+    folded: Table,
 }
 
 #[derive(Serialize)]
@@ -168,7 +169,7 @@ pub fn render_site<E: From<Error>>(
 fn fleet<'a>(statuses: &[ClusterStatus], clusters: &'a [ClusterOverview<'a>]) -> FleetView<'a> {
     let open = statuses
         .iter()
-        .flat_map(|cluster_status| cluster_status.open().map(move |item| (cluster_status, item)));
+        .flat_map(|cluster_status| cluster_status.listed().map(move |item| (cluster_status, item)));
     let mut open: Vec<_> = open.filter(|(_, item)| item.finding.counts()).collect();
     open.sort_by_key(|(_, item)| Reverse(item.status()));
     let title = match open.len() {
@@ -227,7 +228,7 @@ fn cluster_view<'a>(
         .map(|run| job_view(archive, cluster_status, run, now))
         .collect::<Result<Vec<_>, _>>()?;
     let (waived, open): (Vec<_>, Vec<_>) =
-        cluster_status.open().partition(|item| item.finding.waiver.is_some());
+        cluster_status.listed().partition(|item| item.finding.waiver.is_some());
     let resolved: Vec<_> = cluster_status.items.iter().filter(|item| item.state == State::Resolved).collect();
     let card = |item: &&'a Item| Card {
         finding: &item.finding,
@@ -236,6 +237,12 @@ fn cluster_view<'a>(
         place: item.finding.location.as_ref().map(ToString::to_string),
         anchor: manual::section(&item.finding.code).map(|_| manual::anchor(&item.finding.code)),
         evidence: jobs.iter().find_map(|job| job.section.evidence.get(&item.finding.key())).cloned(),
+        folded: Table::new(
+            "What else is known about this node",
+            ["Severity", "Subject", "Code", "State", "Message"],
+            cluster_status.folded_into(item).map(|item| finding_row(cluster_status, item)),
+        )
+        .unfolded(),
     };
     let cards: Vec<_> = open.iter().take(CARDS).map(card).collect();
     let codes: BTreeSet<_> = cards.iter().map(|card| card.finding.code.as_str()).collect();

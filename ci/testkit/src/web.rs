@@ -50,7 +50,11 @@ impl Asked {
 
 impl WebServer {
     pub fn start(answer: impl Fn(&Asked) -> Reply + Send + Sync + 'static) -> Self {
-        let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        Self::start_on("127.0.0.1", answer)
+    }
+
+    pub fn start_on(address: &str, answer: impl Fn(&Asked) -> Reply + Send + Sync + 'static) -> Self {
+        let listener = RUNTIME.block_on(tokio::net::TcpListener::bind((address, 0))).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let asked = Arc::new(Mutex::new(Vec::new()));
         let answer = Arc::new(answer);

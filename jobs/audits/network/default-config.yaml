@@ -1,6 +1,7 @@
 network:
   hostNetwork: true
   ping: true
+  udp: true
   allPairs: false                   # even above 300 nodes
   # targets: [https://registry.example.com/v2/#200+401, tcp://db.example.com:5432, dns://example.com]
   # targetCaFile: /etc/keelwatch/ca.crt

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use keelwatch_http::Http;
 use keelwatch_notifications::{self as notifications, Hook};
+use keelwatch_parking::Parking;
 use keelwatch_report::{Edges, render_prometheus};
 use keelwatch_results::{Run, announce::Notified, decode_document, network::NetworkData, to_reviewable_json};
 use keelwatch_store::Change;
@@ -20,6 +21,15 @@ pub struct Alerts<'a> {
     notify: Option<Hook>,
     heartbeat: Option<Hook>,
     pushgateway: Option<Hook>,
+}
+
+/// Where it can be recorded what has been notified.
+#[derive(Default)]
+pub struct Memory<'a> {
+    /// It is set if the runs were stored.
+    pub git: Option<&'a Storage>,
+    /// This copy lets a notification go out, once, while Git is down.
+    pub cluster: Option<Parking>,
 }
 
 impl<'a> Alerts<'a> {
@@ -39,27 +49,31 @@ impl<'a> Alerts<'a> {
         })
     }
 
-    /// `stored_in` has the runs, if they were stored. One service that fails does not hold back the others.
-    pub async fn send(&self, runs: &[Run], stored_in: Option<&Storage>) -> Vec<anyhow::Error> {
+    /// One service that fails does not hold back the others.
+    pub async fn send(&self, runs: &[Run], memory: &Memory<'_>) -> Vec<anyhow::Error> {
+        let can_remember = memory.git.is_some() || memory.cluster.is_some();
         let mut results = Vec::new();
         // A run of part of a cluster would replace the metrics and alerts of the whole.
         for run in runs.iter().filter(|run| run.is_audit() && !run.scope.is_partial()) {
             if let Some(gateway) = &self.pushgateway {
                 results.push(self.push(gateway, run).await.context("the metrics were not pushed"));
             }
-            if let Some((hook, storage)) = self.notify.as_ref().zip(stored_in) {
-                results.push(self.announce(hook, run, storage).await.context("the notification failed"));
+            if let Some(hook) = self.notify.as_ref().filter(|_| can_remember) {
+                results.push(self.announce(hook, run, memory).await.context("the notification failed"));
             }
         }
-        if let Some((hook, _)) = self.heartbeat.as_ref().zip(stored_in) {
+        if let Some((hook, _)) = self.heartbeat.as_ref().zip(memory.git) {
             results.push(
                 async { anyhow::Ok(notifications::ping(&self.http()?, hook).await?) }
                     .await
                     .context("the heartbeat failed"),
             );
         }
-        if stored_in.is_none() && (self.notify.is_some() || self.heartbeat.is_some()) {
-            tracing::warn!("No notification or heartbeat is sent for a run that is not stored");
+        if !can_remember && self.notify.is_some() {
+            tracing::warn!("No notification is sent for a run that is neither stored nor parked");
+        }
+        if memory.git.is_none() && self.heartbeat.is_some() {
+            tracing::warn!("No heartbeat is sent for a run that is not stored");
         }
         results.into_iter().filter_map(Result::err).collect()
     }
@@ -73,15 +87,26 @@ impl<'a> Alerts<'a> {
     }
 
     /// A notification is recorded after it is sent, so a failure in between repeats a message and never loses one.
-    async fn announce(&self, hook: &Hook, run: &Run, storage: &Storage) -> Result<()> {
-        let path = Notified::path(run);
-        let reading = storage.call(move |store| store.snapshot()?.read(&path, decode_document::<Notified>));
-        let before = reading.await?.unwrap_or_default();
-        let (news, after) = before.after(run);
+    async fn announce(&self, hook: &Hook, run: &Run, memory: &Memory<'_>) -> Result<()> {
+        let mut in_git = Notified::default();
+        if let Some(storage) = memory.git {
+            let path = Notified::path(run);
+            let reading =
+                storage.call(move |store| store.snapshot()?.read(&path, decode_document::<Notified>));
+            in_git = reading.await?.unwrap_or_default();
+        }
+        let in_cluster = match &memory.cluster {
+            Some(parking) => parking.notified(&run.job).await,
+            None => Notified::default(),
+        };
+        let (news, after) = in_git.clone().or_later(in_cluster.clone()).after(run);
         if !news.started.is_empty() || !news.ended.is_empty() {
             notifications::notify(&self.http()?, hook, run, &news).await?;
         }
-        if after != before {
+        if let Some(parking) = memory.cluster.as_ref().filter(|_| after != in_cluster) {
+            parking.remember_notified(&run.job, &after).await;
+        }
+        if let Some(storage) = memory.git.filter(|_| after != in_git) {
             let files = [(Notified::path(run), to_reviewable_json(&after).into())].into();
             let change = Change {
                 files,

@@ -1,5 +1,5 @@
 {{/*
-Pins what this release's ServiceAccounts may create in the namespaces of per-node Jobs.
+Pins what this release's ServiceAccounts may create in the namespaces of per-node pods.
 Takes root, namespaces, and tasks: for each job, which of agent, certs, survey and rotate it may run.
 */}}
 {{- define "keelwatch.admission" -}}
@@ -13,7 +13,9 @@ Takes root, namespaces, and tasks: for each job, which of agent, certs, survey a
 {{- range $job, $allowed := .tasks }}
 {{- $_ := set $tasks (printf "system:serviceaccount:%s:%s-%s" $root.Release.Namespace (include "keelwatch.name" $root) $job) $allowed }}
 {{- end }}
-{{- range $resource, $group := dict "jobs" "batch" "services" "" }}
+{{- $resources := dict "jobs" "batch" "services" "" }}
+{{- range .tasks }}{{ if has "agent" . }}{{ $_ := set $resources "daemonsets" "apps" }}{{ end }}{{ end }}
+{{- range $resource, $group := $resources }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -50,6 +52,13 @@ validations:
     expression: object.spec.type == 'ClusterIP' && !has(object.spec.externalIPs)
 {{- end -}}
 
+{{/* A DaemonSet never ends by itself, so it must belong to a Job. */}}
+{{- define "keelwatch.admission.daemonsets" -}}
+{{ include "keelwatch.admission.jobs" . }}
+  - message: a DaemonSet must run agents, and be owned by a Job
+    expression: variables.task == 'agent' && object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'Job')
+{{- end -}}
+
 {{- define "keelwatch.admission.jobs" -}}
 variables:
   - {name: pod, expression: object.spec.template.spec}
@@ -80,7 +89,7 @@ validations:
   - message: the environment must be keelwatch's own
     expression: >-
       !has(variables.container.envFrom) && variables.container.?env.orValue([]).all(variable,
-      variable.name in ['POD_IPS', 'KEELWATCH_AGENT_TOKEN', 'KEELWATCH_NODE_ADDRESS', 'KEELWATCH_ORDER']
+      variable.name in ['NODE_NAME', 'POD_IPS', 'KEELWATCH_AGENT_TOKEN', 'KEELWATCH_NODE_ADDRESS', 'KEELWATCH_ORDER']
       && (!has(variable.valueFrom) || has(variable.valueFrom.fieldRef)))
   - message: the volumes must be those that this command needs
     expression: >-

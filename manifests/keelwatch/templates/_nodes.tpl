@@ -42,6 +42,8 @@ metadata:
 
 {{- define "keelwatch.hostAgents.rules" -}}
 {{ include "keelwatch.nodeJobs.rules" . }}
+- {apiGroups: [batch], resources: [jobs], verbs: [patch]}
+- {apiGroups: [apps], resources: [daemonsets], verbs: [create, get]}
 - {apiGroups: [""], resources: [pods/attach], verbs: [get, create]}
 {{- end -}}
 

@@ -10,6 +10,10 @@
 {{- range $key, $value := .Values.agents.labels }}{{ $_ := set $agents "labels" (append $agents.labels (printf "%s=%v" $key $value)) }}{{ end }}
 {{- range .Values.imagePullSecrets }}{{ $_ := set $agents "pullSecrets" (append $agents.pullSecrets .name) }}{{ end }}
 {{- with .Values.agents.priorityClassName }}{{ $_ := set $agents "priorityClass" . }}{{ end }}
+{{- range $section, $quantities := .Values.agents.resources }}
+{{- range $name, $quantity := $quantities }}{{ $_ := set $agents $section (append (get $agents $section | default list) (printf "%s=%v" $name $quantity)) }}{{ end }}
+{{- end }}
+{{- if not .Values.fixedUser }}{{ $_ := set $agents "fixedUser" false }}{{ end }}
 {{- $cluster := required "set cluster to a name for this cluster, such as prod" .Values.cluster }}
 {{- $config := dict "cluster" $cluster "results" $url "image" (include "keelwatch.image" .) "agents" $agents "forge" .Values.review.forge }}
 {{- $config = merge $config (pick .Values "report" "waivers") }}

@@ -56,7 +56,7 @@ spec:
       imagePullSecrets: {{ toJson $values.imagePullSecrets }}
       nodeSelector: {{ toJson $values.nodeSelector }}
       tolerations: {{ toJson $values.tolerations }}
-      securityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+      securityContext: {runAsNonRoot: true, {{ if $values.fixedUser }}runAsUser: 65532, runAsGroup: 65532, {{ end }}seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: keelwatch
           image: {{ printf "%s:%s" (required "set image.repository" $values.image.repository) ($values.image.tag | default .root.Chart.AppVersion) | quote }}

@@ -65,7 +65,7 @@ impl Summary {
             self.fingerprint_input += &line;
             self.head += &line;
         }
-        self.add_items("Advice", false, advice.open().filter(|item| item.finding.counts()));
+        self.add_items("Advice", false, advice, advice.listed().filter(|item| item.finding.counts()));
         self.add_procedures(advice);
     }
 
@@ -80,7 +80,8 @@ impl Summary {
         let gone: Vec<_> = gone.filter(|change| change.change == ChangeKind::Resolved).collect();
         let mut summary = Self::headed(cluster_status, report_url, decides);
         let title = if cluster_status.baseline.is_some() { "New" } else { "Findings" };
-        summary.add_items(title, false, cluster_status.open().filter(|item| cluster_status.is_new(item)));
+        let new = cluster_status.listed().filter(|item| cluster_status.is_new(item));
+        summary.add_items(title, false, cluster_status, new);
         summary.add_changes("Resolved", true, &gone);
         summary.add_rest(cluster_status, "Accepted", |item| !cluster_status.is_new(item));
         summary.add_procedures(cluster_status);
@@ -105,7 +106,12 @@ impl Summary {
         };
 
         let mut summary = Self::headed(cluster_status, report_url, &|_| true);
-        summary.add_items("New", false, cluster_status.items.iter().filter(|item| is_proposed(item)));
+        summary.add_items(
+            "New",
+            false,
+            cluster_status,
+            cluster_status.items.iter().filter(|item| is_proposed(item)),
+        );
         summary.add_changes("Resolved or better", false, &eased);
         summary.add_rest(cluster_status, "Accepted, or not yet confirmed", |item| !is_proposed(item));
         summary.tail = format!(
@@ -188,7 +194,7 @@ impl Summary {
         let mut facts = vec![cluster_status.tally()];
         facts[0][..1].make_ascii_uppercase();
         if cluster_status.baseline.is_some() && cluster_status.open().any(|item| item.finding.counts()) {
-            facts.push(match cluster_status.open().filter(|item| cluster_status.is_new(item)).count() {
+            facts.push(match cluster_status.listed().filter(|item| cluster_status.is_new(item)).count() {
                 0 => "nothing new".to_owned(),
                 new => format!("**{new} new**"),
             });
@@ -267,17 +273,24 @@ impl Summary {
         title: &'static str,
         is_left: impl Fn(&Item) -> bool,
     ) {
-        let rest = || cluster_status.open().filter(|item| is_left(item));
-        self.add_items(title, true, rest().filter(|item| item.finding.counts()));
-        self.add_items("Waived", true, rest().filter(|item| item.finding.waiver.is_some()));
+        let rest = || cluster_status.listed().filter(|item| is_left(item));
+        self.add_items(title, true, cluster_status, rest().filter(|item| item.finding.counts()));
+        self.add_items("Waived", true, cluster_status, rest().filter(|item| item.finding.waiver.is_some()));
         self.add_items(
             "Notes",
             true,
+            cluster_status,
             rest().filter(|item| !item.finding.counts() && item.finding.waiver.is_none()),
         );
     }
 
-    fn add_items<'a>(&mut self, title: &'static str, folded: bool, items: impl Iterator<Item = &'a Item>) {
+    fn add_items<'a>(
+        &mut self,
+        title: &'static str,
+        folded: bool,
+        cluster_status: &ClusterStatus,
+        items: impl Iterator<Item = &'a Item>,
+    ) {
         let mut rows = Vec::new();
         for item in items {
             let finding = &item.finding;
@@ -287,6 +300,10 @@ impl Summary {
             let mut text = format!("- {heading}<br>{}", plain(&finding.message));
             if item.since != item.last_seen || item.missing_since.is_some() || finding.waiver.is_some() {
                 text += &format!(" ({})", plain(&item.describe_state()));
+            }
+            for other in cluster_status.folded_into(item).take(MAX_ADVICE) {
+                self.fingerprint_input += &self::heading(&other.finding);
+                text += &format!("<br>Also {}: {}", code(&other.finding.code), plain(&other.finding.message));
             }
             text.extend(
                 (!finding.remedy.is_empty() && !folded)

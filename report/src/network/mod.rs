@@ -25,6 +25,9 @@ const EVIDENCE_ROWS: usize = 25;
 
 pub fn section(latest: &Run, aggregate: &Aggregate, filter: &Filter) -> Result<Section, Error> {
     let Some(data) = latest.data_of::<NetworkData>() else { return Ok(Section::default()) };
+    if data.checked_objects.is_some() {
+        return Ok(Section { summary: Some(data.summary()), notes: data.notes, ..Section::default() });
+    }
     let statuses = node_statuses(latest);
     let status_of = |name: &str| statuses.get(name).copied().unwrap_or(Status::Pass);
     let by_zone = zones::worst_first(
@@ -123,11 +126,12 @@ fn evidence_table(data: &NetworkData, evidence: &Evidence) -> (Key, Table) {
             Cell::text(&edge.src),
             Cell::text(&edge.dest),
             tries,
+            Cell::count(edge.retried),
             Cell::text(edge.problem()),
         ]
     };
     let rows = evidence.edges.iter().filter_map(|edge| data.edges.get(*edge)).take(EVIDENCE_ROWS).map(row);
     let title = format!("Evidence from {}", count(evidence.explains, "check"));
     let key = Key { code: evidence.code.clone(), subject: evidence.subject.clone() };
-    (key, Table::new(title, ["Job", "Source", "Destination", "Tries failed", "Error"], rows))
+    (key, Table::new(title, ["Job", "Source", "Destination", "Tries failed", "Retried", "Error"], rows))
 }

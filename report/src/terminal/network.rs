@@ -9,18 +9,27 @@ use keelwatch_results::{
 use super::table;
 use crate::query::EdgeRow;
 
+const TARGET_CHARS: usize = 40;
+
 pub fn measurements(run: &Run) -> Option<String> {
     let data = run.data_of::<NetworkData>()?;
     let row = |job: &JobData| {
         let [median, p95] =
             job.latency_us.map(|us| [us.median, us.p95].map(text::latency)).unwrap_or_default();
-        [job.id.clone(), job.target(), job.observations.to_string(), job.failed.to_string(), median, p95]
+        [
+            job.id.clone(),
+            text::clipped(&job.target(), TARGET_CHARS),
+            job.observations.to_string(),
+            job.failed.to_string(),
+            median,
+            p95,
+        ]
     };
-    let mut out = table::columns(
-        ["JOB", "TO", "TRIES", "FAILED", "MEDIAN", "P95"],
-        &[2, 3, 4, 5],
-        data.jobs.iter().map(row),
-    );
+    let header = ["JOB", "TO", "TRIES", "FAILED", "MEDIAN", "P95"];
+    let mut out = match data.jobs.is_empty() {
+        true => String::new(),
+        false => table::columns(header, &[2, 3, 4, 5], data.jobs.iter().map(row)),
+    };
     out += &format!("{}.\n", data.summary());
     Some(out + &table::notes(&data.notes))
 }

@@ -1,14 +1,14 @@
 //! How the CLI runs this audit.
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use keelwatch_agent::Key;
 use keelwatch_audit::{About, Audit, Context, NodeJobs, SharedSettings, Standalone, async_trait};
-use keelwatch_input::files::read_text;
+use keelwatch_input::{Source, files::read_text};
 use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{DataSchema, Outcome, network::NetworkData};
 
-use crate::{NetworkSettings, audit_peers, parse_peers};
+use crate::{NetworkSettings, audit_peers, manifests, parse_peers};
 
 #[async_trait(?Send)]
 impl Audit for NetworkSettings {
@@ -19,7 +19,7 @@ impl Audit for NetworkSettings {
             heading: "Network audit",
             default_config: include_str!("../default-config.yaml"),
             cluster_rules: include_str!("../cluster-rules.yaml"),
-            reads_files: false,
+            reads_files: true,
         }
     }
 
@@ -39,6 +39,17 @@ impl Audit for NetworkSettings {
     ) -> Result<Outcome> {
         let fleet = fleet.context("the network audit needs agents on the nodes")?;
         Ok(crate::audit_cluster(cluster, fleet, &self.options(&context.shared)?, &context.progress).await?)
+    }
+
+    async fn audit_files(
+        &self,
+        files: &[Source],
+        is_named: bool,
+        context: &Context,
+    ) -> Result<Option<Outcome>> {
+        let audit = manifests::audit(files, context.shared.namespace.as_deref().unwrap_or("default"));
+        ensure!(audit.has_input || !is_named, "-f has no Kubernetes object for the network audit");
+        Ok((is_named || audit.is_relevant).then_some(audit.outcome))
     }
 
     fn standalone(&self, _is_named_alone: bool, _shared: &SharedSettings) -> Option<Standalone> {

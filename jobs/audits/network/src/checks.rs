@@ -36,8 +36,10 @@ pub enum Aim {
 pub enum WantedEndpoint {
     /// The API server, through its Service.
     ApiInternal,
-    /// The API server's Service, by a short name that needs the DNS search path.
-    ApiShortName,
+    /// Names that go through the DNS search path, as those of applications do.
+    SearchedNames,
+    /// Each backend of the API server's Service, or for a lookup, of the DNS Service.
+    Backends,
     ApiExternal,
     /// The Service in front of the agents.
     Service,
@@ -99,8 +101,8 @@ impl Checks {
         Self::around(specs, None)
     }
 
-    /// Adds keelwatch's checks to NWPD's jobs: UDP for each TCP mesh, a ClusterIP, and DNS through the search
-    /// path.
+    /// Adds keelwatch's checks to NWPD's jobs: UDP for each TCP mesh, a ClusterIP, DNS through the search path,
+    /// and each DNS pod and API server.
     pub(crate) fn around(mut specs: Vec<JobSpec>, max_peers: Option<usize>) -> Self {
         let beside = |spec: &JobSpec| match (&spec.aim, spec.check, spec.from) {
             (Aim::Hosts(Mesh { port: None, network, family }), Check::Tcp, from) => {
@@ -115,14 +117,17 @@ impl Checks {
                 }
                 extra
             }
-            (Aim::Endpoints(wanted), Check::Dns, Network::Pod)
+            (Aim::Endpoints(wanted), Check::Dns | Check::Https, Network::Pod)
                 if wanted.iter().any(|w| matches!(w, WantedEndpoint::ApiInternal)) =>
             {
-                vec![JobSpec {
-                    id: format!("{}-search", spec.id),
-                    aim: Aim::Endpoints(vec![WantedEndpoint::ApiShortName]),
+                let searched =
+                    (spec.check == Check::Dns).then_some(("search", WantedEndpoint::SearchedNames));
+                let extra = |(suffix, wanted)| JobSpec {
+                    id: format!("{}-{suffix}", spec.id),
+                    aim: Aim::Endpoints(vec![wanted]),
                     ..spec.clone()
-                }]
+                };
+                searched.into_iter().chain([("direct", WantedEndpoint::Backends)]).map(extra).collect()
             }
             _ => Vec::new(),
         };
@@ -158,9 +163,8 @@ impl Checks {
         }
     }
 
-    pub fn without_ping(mut self) -> Self {
-        self.specs.retain(|spec| spec.check != Check::Ping);
-        self
+    pub fn remove(&mut self, check: Check) {
+        self.specs.retain(|spec| spec.check != check);
     }
 }
 

@@ -1,22 +1,28 @@
 //! The connectivity sweep: agents probe each other, and their failures are reduced to the fewest causes.
 //!
 //! `site` finds the agents, `plan` says who probes what, `sweep` runs it, and `blame` explains it.
-//! docs/network.md describes the method.
+//! `nodes` judges what the API says of the nodes, and `manifests` audits files. docs/network.md describes the method.
 
 mod audit;
 mod blame;
 mod checks;
 mod conditions;
 pub mod fuzzing;
+mod manifests;
 mod model;
+mod nodes;
 pub mod nwpd;
 mod peers;
 mod plan;
 mod publish;
+mod rate;
 mod settings;
+#[cfg(test)]
+mod simulation;
 mod site;
 mod sweep;
 mod tally;
+mod targets;
 
 use std::time::Duration;
 
@@ -41,7 +47,7 @@ pub struct Options {
     pub api_server: Option<Endpoint>,
     /// The timeout for each step of a probe.
     pub timeout: Duration,
-    /// How long to ignore failures while the network of a new pod comes up.
+    /// How long to wait at most for the network of a new pod to come up.
     pub warm_up: Duration,
     /// How long to repeat rounds. Zero means one round.
     pub duration: Duration,
@@ -71,9 +77,11 @@ async fn audit_cluster(
     let (nodes, correction) =
         tokio::join!(cluster.nodes(options.node_selector.as_deref()), cluster.clock_correction());
     let nodes = nodes.map_err(Error::Nodes)?;
-    let mut site = site::cluster::start(cluster, fleet, &nodes, options, progress).await?;
+    let mut site =
+        site::cluster::start(cluster, fleet, &nodes, started + correction, options, progress).await?;
     let mut sweep = sweep::run(&mut site, options, correction, progress).await;
-    site::cluster::note_changes(cluster, fleet, &nodes, options, &mut site).await;
+    site::cluster::note_changes(cluster, fleet, &nodes, Timestamp::now() + correction, options, &mut site)
+        .await;
     site.drop_stopped_agents(&mut sweep);
 
     let verdict = blame::explain(&sweep);

@@ -2,7 +2,10 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use keelwatch_results::network::{Check, Network};
+use keelwatch_results::{
+    Finding,
+    network::{Check, Network},
+};
 
 use crate::tally::Tally;
 
@@ -12,13 +15,19 @@ pub type HostId = u32;
 /// One of a host's two agents: on the host network or the pod network.
 pub type End = (HostId, Network);
 
+/// The subjects of the cluster's own endpoints.
 pub const CLUSTER_DNS: &str = "cluster-dns";
+pub const AGENTS_SERVICE: &str = "cluster-ip";
+pub const API_INTERNAL: &str = "apiserver-internal";
+pub const API_EXTERNAL: &str = "apiserver-external";
 
 #[derive(Debug, Clone, Default)]
 pub struct Sweep {
     pub hosts: Vec<Host>,
     pub jobs: Vec<Job>,
     pub gaps: Vec<Gap>,
+    /// Findings about nodes that are down, or were.
+    pub node_findings: Vec<Finding>,
     /// Why there are no agents on the host network, if they were wanted.
     pub host_network_refused: Option<String>,
     pub rounds: u32,
@@ -48,11 +57,15 @@ pub struct Gap {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GapKind {
-    /// The node left or joined during the sweep, which is not a fault.
+    /// The node is being added, drained or removed, which is not a fault.
     Churn,
     /// The agent's peers probed it, but keelwatch could not send it tasks.
     Unresponsive,
     Absent,
+    /// The CNI plugin gave the agent no address or no network.
+    NoPodNetwork,
+    /// The node has a finding in `Sweep::node_findings`.
+    NodeDown,
 }
 
 #[derive(Debug, Clone)]
@@ -92,6 +105,10 @@ pub struct EndpointTarget {
     pub name: String,
     /// The name used in findings. Several checks of the same endpoint share it.
     pub subject: String,
+    /// If it is one backend of the Service `subject`, probed directly: the subject of a finding about it alone.
+    pub backend_subject: Option<String>,
+    /// It is a Service's address, which each node translates to a backend.
+    pub is_cluster_ip: bool,
     /// This is `None` for imported records.
     pub task: Option<keelwatch_agent::protocol::Task>,
     /// The places that serve the endpoint, as far as they are known.
@@ -149,6 +166,20 @@ impl Sweep {
 
     pub fn edge(&self, (job, edge): EdgeRef) -> (&Job, &Edge) {
         (&self.jobs[job], &self.jobs[job].edges[edge])
+    }
+
+    pub fn source(&self, at: EdgeRef) -> End {
+        let (job, edge) = self.edge(at);
+        (edge.src, job.from)
+    }
+
+    pub fn tally(&self, at: EdgeRef) -> &Tally {
+        &self.edge(at).1.tally
+    }
+
+    pub fn target(&self, at: EdgeRef) -> Option<&EndpointTarget> {
+        let (job, edge) = self.edge(at);
+        job.target(edge)
     }
 
     pub fn edges(&self) -> impl Iterator<Item = (EdgeRef, &Job, &Edge)> {

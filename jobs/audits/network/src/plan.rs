@@ -2,20 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use keelwatch_agent::protocol::{Https, Task};
-use keelwatch_results::network::{Check, Network};
+use keelwatch_results::network::Network;
 
 use crate::{
     Options,
-    checks::{Aim, Endpoint, JobSpec, WantedEndpoint},
-    model::{CLUSTER_DNS, Destinations, Edge, End, EndpointTarget, Host, HostId, Job, Mesh, Sweep},
+    checks::{Aim, JobSpec, WantedEndpoint},
+    model::{Destinations, Edge, End, Host, HostId, Job, Mesh, Sweep},
     site::{ClusterEndpoints, SiteAgent},
     tally::Tally,
+    targets::targets,
 };
 
 /// Above this many hosts, each probes a sample of its peers.
 const ALL_PAIRS_UP_TO: usize = 300;
 const SAMPLED_PEERS: usize = 32;
+/// DNS is scaled with the cluster, so each source probes only some of its pods.
+const SAMPLED_BACKENDS: u32 = 8;
 /// NWPD's exponent for `--scale-period`.
 const PERIOD_GROWTH: f64 = 0.6;
 
@@ -58,10 +60,10 @@ pub fn plan(
                 let sources =
                     sources.filter(|((src, _), _)| !is_service || hosts[*src as usize].pool.is_none());
                 let count = targets.len() as u32;
-                (
-                    Destinations::Endpoints(targets),
-                    sources.flat_map(|((src, _), _)| (0..count).map(|dest| (*src, dest))).collect(),
-                )
+                let is_backends = wanted.iter().any(|wanted| matches!(wanted, WantedEndpoint::Backends));
+                let each = if is_backends { count.min(SAMPLED_BACKENDS) } else { count };
+                let pairs_of = |src: HostId| (0..each).map(move |step| (src, (src * each + step) % count));
+                (Destinations::Endpoints(targets), sources.flat_map(|((src, _), _)| pairs_of(*src)).collect())
             }
         };
         let growth = if spec.scale_period { (hosts.len() as f64).powf(PERIOD_GROWTH) } else { 1.0 };
@@ -113,114 +115,6 @@ fn mesh_pairs<'a>(
         members.get(&(*dest, mesh.network)).is_some_and(|member| member.address(mesh.family).is_some())
     };
     peers.of[src as usize].iter().copied().chain(itself).filter(answers).map(move |dest| (src, dest))
-}
-
-fn targets(
-    wanted: &WantedEndpoint,
-    check: Check,
-    hosts: &[Host],
-    members: &BTreeMap<End, SiteAgent>,
-    services: &ClusterEndpoints,
-) -> Vec<EndpointTarget> {
-    match wanted {
-        WantedEndpoint::Given(endpoint) => given(endpoint, check).into_iter().collect(),
-        WantedEndpoint::ApiInternal | WantedEndpoint::ApiShortName => {
-            api_internal(wanted, check, services).into_iter().collect()
-        }
-        WantedEndpoint::ApiExternal => services
-            .api_external
-            .iter()
-            .filter_map(|endpoint| api_external(endpoint, check, services))
-            .collect(),
-        WantedEndpoint::Service => {
-            let in_service =
-                |(id, network): &End| *network == Network::Pod && hosts[*id as usize].pool.is_none();
-            let target = |to: &std::net::SocketAddr| EndpointTarget {
-                name: format!("cluster-ip{}", if to.is_ipv4() { "" } else { "-ipv6" }),
-                subject: "cluster-ip".to_owned(),
-                task: Some(Task::Peer { to: *to, name: None, mark: 0 }),
-                backends: members.keys().copied().filter(in_service).collect(),
-                ..Default::default()
-            };
-            services.agents_service.iter().map(target).collect()
-        }
-    }
-}
-
-fn given(endpoint: &Endpoint, check: Check) -> Option<EndpointTarget> {
-    let task = match check {
-        Check::Https => Task::Https(endpoint.request()),
-        Check::Dns if endpoint.is_named() => {
-            Task::Lookup { name: format!("{}.", endpoint.host.trim_end_matches('.')), expect: None }
-        }
-        Check::Dns => return None,
-        Check::Ping => Task::Ping { to: endpoint.host.parse().ok()? },
-        Check::Tcp | Check::Udp => Task::Connect { host: endpoint.host.clone(), port: endpoint.port },
-    };
-    let name = if check == Check::Dns { endpoint.host.trim_end_matches('.') } else { &endpoint.name };
-    Some(EndpointTarget {
-        name: name.to_owned(),
-        subject: name.to_owned(),
-        task: Some(task),
-        ..Default::default()
-    })
-}
-
-fn api_internal(
-    wanted: &WantedEndpoint,
-    check: Check,
-    services: &ClusterEndpoints,
-) -> Option<EndpointTarget> {
-    let api = services.api_internal.as_ref()?;
-    let full_name =
-        format!("kubernetes.default.svc.{}", services.cluster_domain.as_deref().unwrap_or("cluster.local"));
-    if check == Check::Dns {
-        let asked = if matches!(wanted, WantedEndpoint::ApiShortName) {
-            "kubernetes.default".to_owned()
-        } else {
-            format!("{full_name}.")
-        };
-        return Some(EndpointTarget {
-            name: asked.trim_end_matches('.').to_owned(),
-            subject: CLUSTER_DNS.to_owned(),
-            task: Some(Task::Lookup { name: asked, expect: Some(api.address.ip()) }),
-            backends: services.dns_backends.clone().unwrap_or_default(),
-            has_no_backend: services.dns_backends.as_ref().is_some_and(Vec::is_empty),
-            discovered: false,
-        });
-    }
-    // The destinations are named as NWPD names them.
-    let (name, task) = match check {
-        Check::Https => (full_name, Task::Https(api.request())),
-        _ => (
-            "kubernetes".to_owned(),
-            Task::Connect { host: api.address.ip().to_string(), port: api.address.port() },
-        ),
-    };
-    let backends = services.api_backends.clone();
-    Some(EndpointTarget {
-        name,
-        subject: "apiserver-internal".to_owned(),
-        task: Some(task),
-        backends,
-        ..Default::default()
-    })
-}
-
-fn api_external(endpoint: &Endpoint, check: Check, services: &ClusterEndpoints) -> Option<EndpointTarget> {
-    let mut target =
-        EndpointTarget { discovered: services.api_external_discovered, ..given(endpoint, check)? };
-    if check != Check::Dns {
-        target.subject = "apiserver-external".to_owned();
-        target.backends = services.api_backends.clone();
-    }
-    if let (Some(Task::Https(request)), Some(api)) = (&mut target.task, &services.api_internal) {
-        // A certificate need not list the address of a replica, but it does have the Service's name.
-        let internal = api.request();
-        let server_name = internal.server_name.clone().filter(|_| target.discovered && !endpoint.is_named());
-        *request = Https { host: endpoint.host.clone(), port: endpoint.port, server_name, ..internal };
-    }
-    Some(target)
 }
 
 #[cfg(test)]

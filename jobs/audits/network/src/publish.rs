@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use jiff::Timestamp;
 use keelwatch_results::{
-    Outcome, Scope,
+    Finding, Outcome, Scope,
     network::{
         self as published, Check, Coverage, EdgeStatus, ErrorClass, Evidence, JOB, JobData, Latency,
         NetworkData, NodeInfo,
@@ -23,6 +23,8 @@ use crate::{
 const ALL_EDGES_UP_TO: usize = 500;
 const MAX_EDGES: usize = 400;
 const MIN_EVIDENCE: usize = 2;
+/// Above this, `node/*` stands for the nodes that had failures.
+const MAX_FAILING_NODES: usize = 50;
 
 pub fn outcome(
     sweep: &Sweep,
@@ -42,7 +44,7 @@ pub fn outcome(
         finished,
         measured: measured(sweep, &data, scope.is_partial()),
         scope,
-        findings: verdict.into_iter().map(|explained| explained.finding).collect(),
+        findings: Finding::one_for_each_key(verdict.into_iter().map(|explained| explained.finding).collect()),
         data: serde_json::json!(data),
         trouble: trouble.map(str::to_owned),
     }
@@ -76,6 +78,7 @@ fn data(sweep: &Sweep, verdict: &[Explained]) -> NetworkData {
     NetworkData {
         observations: jobs.iter().map(|job| job.observations).sum(),
         failed: jobs.iter().map(|job| job.failed).sum(),
+        retried: sweep.edges().map(|(_, _, edge)| u64::from(edge.tally.retried)).sum(),
         rounds: sweep.rounds,
         coverage: coverage(sweep, &nodes),
         warm_up_ms: sweep.warm_up.as_millis() as u64,
@@ -84,7 +87,39 @@ fn data(sweep: &Sweep, verdict: &[Explained]) -> NetworkData {
         edges: kept.into_iter().map(|at| edge(sweep, at)).collect(),
         evidence,
         notes: sweep.notes.iter().cloned().chain(could_not_run(sweep)).collect(),
+        failing_subjects: failing_subjects(sweep, verdict),
+        checked_objects: None,
     }
+}
+
+/// Includes the endpoints whose failures were put down to another fault, and the nodes at the ends of failing
+/// paths if no one node is to blame.
+fn failing_subjects(sweep: &Sweep, verdict: &[Explained]) -> Vec<String> {
+    let mut subjects = BTreeSet::new();
+    let mut nodes = BTreeSet::new();
+    for Explained { finding, edges, node } in
+        verdict.iter().filter(|it| it.finding.counts() && !it.edges.is_empty())
+    {
+        subjects.insert(finding.subject.clone());
+        for (job, edge) in edges.iter().map(|at| sweep.edge(*at)) {
+            match job.target(edge) {
+                Some(target) => {
+                    subjects.insert(
+                        target.backend_subject.clone().unwrap_or(format!("endpoint/{}", target.subject)),
+                    );
+                    nodes.extend((finding.subject == "cluster").then_some(edge.src));
+                }
+                None => nodes.extend([edge.src, edge.dest].into_iter().filter(|_| node.is_none())),
+            }
+        }
+    }
+    match nodes.len() {
+        ..=MAX_FAILING_NODES => {
+            subjects.extend(nodes.into_iter().map(|id| format!("node/{}", sweep.name(id))))
+        }
+        _ => subjects.extend(["node/*".to_owned()]),
+    }
+    subjects.into_iter().collect()
 }
 
 fn job_data(job: &Job, position: &[usize]) -> JobData {
@@ -94,14 +129,20 @@ fn job_data(job: &Job, position: &[usize]) -> JobData {
     {
         let column = if job.mesh().is_some() { position[edge.dest as usize] } else { edge.dest as usize };
         // UDP and ping take the same path as TCP, whose latency the matrix has already.
-        let latency_us = edge.tally.latency_us.filter(|_| job.mesh().is_none() || job.check == Check::Tcp);
+        let median = Latency::of(edge.tally.latencies.clone()).map(|latency| latency.median);
+        let latency_us =
+            median.or(edge.tally.latency_us).filter(|_| job.mesh().is_none() || job.check == Check::Tcp);
         rows[position[edge.src as usize]].push((column, Cell { status: edge.tally.status(), latency_us }));
     }
     rows.iter_mut().for_each(|row| row.sort_by_key(|(column, _)| *column));
     let tallies = || job.edges.iter().map(|edge| &edge.tally);
-    let latencies = sorted(tallies().filter_map(|tally| tally.latency_us));
-    let at_percent =
-        |values: &[u32], percent: usize| values.get((values.len().max(1) - 1) * percent / 100).copied();
+    // Imported records keep only each edge's lowest latency.
+    let latencies = tallies().flat_map(|tally| match tally.latencies.is_empty() {
+        true => tally.latency_us.as_slice(),
+        false => &tally.latencies,
+    });
+    let mut observations: Vec<_> = tallies().map(|tally| tally.observations).collect();
+    observations.sort_unstable();
     JobData {
         id: job.id.clone(),
         check: job.check,
@@ -113,21 +154,13 @@ fn job_data(job: &Job, position: &[usize]) -> JobData {
         },
         observations: tallies().map(|tally| u64::from(tally.observations)).sum(),
         failed: tallies().map(|tally| u64::from(tally.failed)).sum(),
-        observations_per_edge: at_percent(&sorted(tallies().map(|tally| tally.observations)), 50)
+        observations_per_edge: observations
+            .get(observations.len().saturating_sub(1) / 2)
+            .copied()
             .unwrap_or(0),
-        latency_us: latencies.first().map(|min| {
-            let [median, p95, max] =
-                [50, 95, 100].map(|percent| at_percent(&latencies, percent).unwrap_or(*min));
-            Latency { min: *min, median, p95, max }
-        }),
+        latency_us: Latency::of(latencies.copied().collect()),
         rows: rows.into_iter().map(cells::encode).collect(),
     }
-}
-
-fn sorted(values: impl Iterator<Item = u32>) -> Vec<u32> {
-    let mut values: Vec<_> = values.collect();
-    values.sort_unstable();
-    values
 }
 
 /// The findings share the space evenly. Any space left goes to the other edges that failed or were degraded.
@@ -172,7 +205,7 @@ fn choose_edges(sweep: &Sweep, verdict: &[Explained]) -> (Vec<EdgeRef>, Vec<Evid
 fn edge(sweep: &Sweep, at: EdgeRef) -> published::Edge {
     let (job, edge) = sweep.edge(at);
     let tally = &edge.tally;
-    let problem = edge.tally.problem.as_deref();
+    let problem = tally.problem.as_deref().filter(|_| tally.status() != EdgeStatus::Ok);
     let detail = problem.map(|problem| {
         let lost = if problem.answer_lost { "; the probe arrived, but the response was lost" } else { "" };
         let bracket =
@@ -186,9 +219,12 @@ fn edge(sweep: &Sweep, at: EdgeRef) -> published::Edge {
         status: tally.status(),
         observations: tally.observations,
         failed: tally.failed,
+        retried: tally.retried,
+        slow: tally.slow,
         attempts: Some(tally.attempts).filter(|attempts| *attempts > 1),
         latency_us: tally.latency_us,
-        error: tally.class(),
+        latency_spread_us: Latency::of(tally.latencies.clone()),
+        error: problem.map(|problem| problem.failure.class),
         detail: detail.filter(|detail| !detail.is_empty()),
         between: problem
             .map(|problem| problem.between.map(|second| Timestamp::from_second(second).unwrap_or_default())),
@@ -234,12 +270,21 @@ fn measured(sweep: &Sweep, data: &NetworkData, is_partial: bool) -> Vec<String> 
         subjects = BTreeSet::from(["node/*".to_owned()]);
         subjects.extend(sweep.ring.is_none().then(|| "link/*".to_owned()));
     }
-    let probed = sweep.edges().filter(|(_, _, edge)| edge.tally.observations > 0);
-    subjects.extend(
-        probed
-            .filter_map(|(_, job, edge)| job.target(edge))
-            .map(|target| format!("endpoint/{}", target.subject)),
-    );
+    for job in &sweep.jobs {
+        let Destinations::Endpoints(targets) = &job.to else { continue };
+        let probed: BTreeSet<_> =
+            job.edges.iter().filter(|edge| edge.tally.observations > 0).map(|edge| edge.dest).collect();
+        for target in probed.iter().map(|dest| &targets[*dest as usize]) {
+            subjects.insert(
+                match target.backend_subject.as_deref().and_then(|subject| subject.rsplit_once('/')) {
+                    // If every backend was probed, one that had a finding and is not among them is gone.
+                    Some((kind, _)) if probed.len() == targets.len() => format!("{kind}/*"),
+                    Some((kind, name)) => format!("{kind}/{name}"),
+                    None => format!("endpoint/{}", target.subject),
+                },
+            );
+        }
+    }
     subjects.into_iter().collect()
 }
 

@@ -10,6 +10,7 @@ use clap::{Args, builder::BoolishValueParser};
 use keelwatch_audit::SharedSettings;
 use keelwatch_input::files::read_text;
 use keelwatch_input::{Parsed, Span, SpanOrZero, span_or};
+use keelwatch_results::network::Check;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -71,6 +72,13 @@ pub struct NetworkSettings {
     #[arg(hide_short_help = true)]
     pub ping: Option<bool>,
 
+    /// Send UDP between the nodes too, which shows loss and its direction [default: true]
+    #[arg(long, env = "KEELWATCH_UDP", value_name = "BOOL")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(hide_short_help = true)]
+    udp: Option<bool>,
+
     /// Probe every pair even above 300 nodes
     #[arg(long, env = "KEELWATCH_ALL_PAIRS", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -94,7 +102,7 @@ pub struct NetworkSettings {
     #[arg(hide_short_help = true)]
     scale_period: Option<bool>,
 
-    /// How long to wait for a new pod's network [default: 60s; with --peers, 0s]
+    /// How long to wait for a new pod that has no network yet [default: 60s; with --peers, 0s]
     #[arg(long, env = "KEELWATCH_WARM_UP", value_name = "DURATION")]
     #[arg(hide_short_help = true)]
     pub warm_up: Option<Parsed<SpanOrZero>>,
@@ -104,7 +112,7 @@ pub struct NetworkSettings {
     #[arg(hide_short_help = true)]
     pub probe_timeout: Option<Parsed<Span>>,
 
-    /// Warn when connecting to a node always takes longer than this [default: 250ms]
+    /// Warn when round trips often take longer than this [default: 250ms]
     #[arg(long, env = "KEELWATCH_MAX_LATENCY", value_name = "DURATION")]
     #[arg(hide_short_help = true)]
     max_latency: Option<Parsed<Span>>,
@@ -119,7 +127,7 @@ pub struct NetworkSettings {
 
 impl NetworkSettings {
     pub fn or(self, fallback: Self) -> Self {
-        fall_back!(self, fallback: peers, targets, target_ca_file, api_server, nwpd_config, isolated, host_network, ping,
+        fall_back!(self, fallback: peers, targets, target_ca_file, api_server, nwpd_config, isolated, host_network, ping, udp,
             all_pairs, duration, period, scale_period, warm_up, probe_timeout, max_latency, node_conditions)
     }
 
@@ -131,7 +139,10 @@ impl NetworkSettings {
             None => Checks::standard(period, scale_period),
         };
         if self.ping == Some(false) {
-            checks = checks.without_ping();
+            checks.remove(Check::Ping);
+        }
+        if self.udp == Some(false) {
+            checks.remove(Check::Udp);
         }
         let ca_pem = self.target_ca_file.as_deref().map(read_certificates).transpose()?;
         for target in self.targets.iter().flatten() {

@@ -3,13 +3,27 @@
 use keelwatch_agent::protocol::ProbeFailure;
 use keelwatch_results::network::{EdgeStatus, ErrorClass};
 
+/// This many failures in a row are an outage, if no later try of the round works.
+pub const OUTAGE_TRIES: usize = 3;
+/// An outage that ended within its round needs more, because a high rate of loss gives short ones by chance.
+const ENDED_OUTAGE_TRIES: usize = 6;
+const MAX_LATENCIES: usize = 200;
+
 #[derive(Debug, Clone, Default)]
 pub struct Tally {
     pub observations: u32,
+    /// The tries that failed. It includes `lossy` and `in_outage`.
     pub failed: u32,
-    /// The most tries that one round needed.
+    /// The UDP tries that lost some of their datagrams, but not all.
+    pub lossy: u32,
+    pub retried: u32,
+    pub slow: u32,
+    pub in_outage: u32,
+    /// The most tries that one check needed.
     pub attempts: u16,
+    /// The lowest latency, and a sample of all of them.
     pub latency_us: Option<u32>,
+    pub latencies: Vec<u32>,
     pub state: State,
     /// Boxed, since nearly every edge has none.
     pub problem: Option<Box<EdgeProblem>>,
@@ -19,157 +33,251 @@ pub struct Tally {
 pub enum State {
     #[default]
     NotRun,
+    /// It had no outage. Some of its tries may have failed.
     Ok,
     /// The edge failed, but was not tried often enough to count without other evidence.
     Suspect,
-    /// It failed on every try of some round.
+    /// It had an outage.
     Failed,
 }
 
 #[derive(Debug, Clone)]
 pub struct EdgeProblem {
     pub failure: ProbeFailure,
+    /// The worst grade that was seen, which `failure` is an example of.
+    grade: Grade,
     /// Unix seconds of the first and the last error.
     pub between: [i64; 2],
     pub ongoing: bool,
+    /// The most failures in one outage.
+    pub longest_outage: u32,
+    pub lost_datagrams: u32,
+    /// Of those, the ones that arrived, and whose echo was lost.
+    pub lost_echoes: u32,
     /// The probe arrived, and it was the answer that was lost.
     pub answer_lost: bool,
     /// The largest payload that passes, and the smallest that stalls.
     pub bracket: Option<(u32, u32)>,
 }
 
-/// One try's verdict: its latency, or what was wrong.
-pub type TryResult = Result<Option<u32>, ProbeFailure>;
+/// One connection, lookup or ping, or one burst of datagrams.
+#[derive(Debug, Clone)]
+pub struct Try {
+    /// The tries of one pass are made at the same time.
+    pub pass: u16,
+    pub grade: Grade,
+    pub latency_us: Option<u32>,
+    pub lost_datagrams: u8,
+    pub failure: Option<Box<ProbeFailure>>,
+}
 
-/// Whether the probe got through, although slowly or after a retry.
-fn is_mild(class: ErrorClass) -> bool {
-    matches!(class, ErrorClass::Slow | ErrorClass::Retried)
+/// From best to worst.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Grade {
+    Clean,
+    CouldNotRun,
+    Slow,
+    Retried,
+    Lossy,
+    Failed,
+}
+
+impl Try {
+    pub fn clean(latency_us: Option<u32>) -> Self {
+        Self { pass: 0, grade: Grade::Clean, latency_us, lost_datagrams: 0, failure: None }
+    }
+
+    pub fn graded(grade: Grade, class: ErrorClass, detail: impl Into<String>) -> Self {
+        Self { grade, failure: Some(Box::new(ProbeFailure::new(class, detail))), ..Self::clean(None) }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.grade == Grade::Failed
+    }
+}
+
+pub fn passes(tries: &[Try]) -> impl DoubleEndedIterator<Item = &[Try]> {
+    tries.chunk_by(|a, b| a.pass == b.pass)
+}
+
+/// Returns the number of tries in each outage. An outage is made of passes in which every try failed.
+fn outages(tries: &[Try]) -> Vec<usize> {
+    let mut outages = Vec::new();
+    let mut length = 0;
+    for pass in passes(tries) {
+        if pass.iter().all(Try::has_failed) {
+            length += pass.len();
+        } else {
+            outages.extend(Some(std::mem::take(&mut length)).filter(|length| *length >= ENDED_OUTAGE_TRIES));
+        }
+    }
+    outages.extend(Some(length).filter(|length| *length >= OUTAGE_TRIES));
+    outages
 }
 
 impl Tally {
-    /// Adds one round's tries, which end at the first success. The edge has failed if `enough` tries failed.
-    pub fn add_round(&mut self, tries: &[TryResult], enough: usize, now: i64) {
-        let failures = || tries.iter().filter_map(|tried| tried.as_ref().err());
-        if let Some(failure) = failures().find(|failure| failure.class == ErrorClass::CouldNotRun) {
-            return self.note(failure, now);
-        }
-        let Some(last) = tries.last() else { return };
-        self.observations += tries.len() as u32;
-        self.failed += failures().filter(|failure| !is_mild(failure.class)).count() as u32;
-        let state = match last {
-            Ok(latency_us) => {
-                self.latency_us = [self.latency_us, *latency_us].into_iter().flatten().min();
-                State::Ok
-            }
-            Err(_) if tries.len() >= enough => State::Failed,
-            Err(_) => State::Suspect,
-        };
-        // One slow try may only mean that the agent was busy. One timeout among slow tries does not mean that
-        // the path is down.
-        let worth_noting =
-            || failures().filter(|failure| state != State::Ok || failure.class != ErrorClass::Slow);
-        if let Some(failure) =
-            worth_noting().find(|failure| is_mild(failure.class)).or(worth_noting().next_back())
-        {
-            self.attempts = self.attempts.max(tries.len() as u16);
-            if state >= self.state {
-                self.note(failure, now);
-            }
-        }
-        if let Some(problem) = &mut self.problem {
-            problem.ongoing = state != State::Ok;
-        }
-        self.state = self.state.max(state);
+    pub fn of(tries: &[Try]) -> Self {
+        let mut tally = Self::default();
+        tally.add_round(tries, 0);
+        tally
     }
 
-    pub fn note(&mut self, failure: &ProbeFailure, now: i64) {
-        match &mut self.problem {
-            Some(problem) => (problem.failure, problem.between[1]) = (failure.clone(), now),
-            None => {
-                let problem = EdgeProblem {
-                    failure: failure.clone(),
-                    between: [now; 2],
-                    ongoing: true,
-                    answer_lost: false,
-                    bracket: None,
-                };
-                self.problem = Some(Box::new(problem));
-            }
+    pub fn add_round(&mut self, tries: &[Try], now: i64) {
+        tries.iter().for_each(|tried| self.count(tried, now));
+        let made = tries.iter().filter(|tried| tried.grade != Grade::CouldNotRun).count();
+        let Some(problem) = &mut self.problem else {
+            self.state = self.state.max(if made > 0 { State::Ok } else { State::NotRun });
+            return;
+        };
+        let outages = outages(tries);
+        self.in_outage += outages.iter().sum::<usize>() as u32;
+        problem.longest_outage =
+            outages.iter().fold(problem.longest_outage, |most, length| most.max(*length as u32));
+        self.state = self.state.max(match made {
+            0 => return,
+            _ if !outages.is_empty() => State::Failed,
+            _ if tries.iter().all(Try::has_failed) => State::Suspect,
+            _ => State::Ok,
+        });
+        // A low rate of loss can spare a whole pass, so only an outage is judged by the last one.
+        problem.ongoing = match self.state {
+            State::Failed => passes(tries).next_back().into_iter().flatten().any(Try::has_failed),
+            _ => tries.iter().any(|tried| tried.grade >= Grade::Slow),
+        };
+        let streaks = tries.split(|tried| tried.grade < Grade::Retried).map(<[Try]>::len);
+        let attempts = streaks.max().map_or(1, |longest| (longest + 1).min(made));
+        self.attempts = self.attempts.max(attempts.try_into().unwrap_or(u16::MAX));
+    }
+
+    fn count(&mut self, tried: &Try, now: i64) {
+        if let Some(failure) = &tried.failure {
+            self.note(failure, tried.grade, now).lost_datagrams += u32::from(tried.lost_datagrams);
         }
+        self.observations += u32::from(tried.grade != Grade::CouldNotRun);
+        self.failed += u32::from(tried.grade >= Grade::Lossy);
+        self.lossy += u32::from(tried.grade == Grade::Lossy);
+        self.retried += u32::from(tried.grade == Grade::Retried);
+        self.slow += u32::from(tried.grade == Grade::Slow);
+        let Some(latency_us) = tried.latency_us else { return };
+        self.latency_us = Some(self.latency_us.map_or(latency_us, |lowest| lowest.min(latency_us)));
+        // Reservoir sampling keeps a long run's memory flat.
+        if self.latencies.len() < MAX_LATENCIES {
+            self.latencies.push(latency_us);
+        } else if let Some(kept) = self.latencies.get_mut(fastrand::usize(..self.observations as usize)) {
+            *kept = latency_us;
+        }
+    }
+
+    /// The edge keeps the latest of its worst failures. A wrong peer is never chance, so nothing replaces it.
+    pub fn note(&mut self, failure: &ProbeFailure, grade: Grade, now: i64) -> &mut EdgeProblem {
+        let problem = self.problem.get_or_insert_with(|| {
+            Box::new(EdgeProblem {
+                failure: failure.clone(),
+                grade,
+                between: [now; 2],
+                ongoing: true,
+                longest_outage: 0,
+                lost_datagrams: 0,
+                lost_echoes: 0,
+                answer_lost: false,
+                bracket: None,
+            })
+        });
+        if grade > problem.grade && problem.grade <= Grade::Slow {
+            problem.between[0] = now;
+        }
+        if grade >= problem.grade && problem.failure.class != ErrorClass::WrongPeer {
+            problem.failure.clone_from(failure);
+            problem.grade = grade;
+        }
+        if grade >= problem.grade || grade >= Grade::Retried {
+            problem.between[1] = now;
+        }
+        problem
     }
 
     pub fn class(&self) -> Option<ErrorClass> {
         self.problem.as_ref().map(|problem| problem.failure.class)
     }
 
-    /// Whether too many first tries failed to be chance, although no round failed completely.
-    pub fn is_flaky(&self) -> bool {
-        self.state == State::Ok && self.failed >= 3 && self.failed * 20 >= self.observations
+    /// The tries in which nothing got through.
+    pub fn failed_outright(&self) -> u32 {
+        self.failed - self.lossy
     }
 
+    pub fn has_never_worked(&self) -> bool {
+        self.observations > 0 && self.failed_outright() == self.observations
+    }
+
+    pub fn is_ongoing(&self) -> bool {
+        self.problem.as_ref().is_some_and(|problem| problem.ongoing)
+    }
+
+    /// A few slow tries may only mean that the agent was busy.
     pub fn status(&self) -> EdgeStatus {
-        match (self.state, self.class()) {
-            (State::NotRun, _) => EdgeStatus::NotRun,
-            (_, None) => EdgeStatus::Ok,
-            (State::Failed, Some(class)) if !is_mild(class) => EdgeStatus::Failed,
-            (State::Suspect, _) if self.failed == self.observations => EdgeStatus::Failed,
-            _ => EdgeStatus::Degraded,
+        match self.state {
+            State::NotRun => EdgeStatus::NotRun,
+            State::Failed => EdgeStatus::Failed,
+            _ if self.has_never_worked() => EdgeStatus::Failed,
+            _ if self.failed + self.retried > 0 || self.slow * 10 > self.observations => EdgeStatus::Degraded,
+            _ => EdgeStatus::Ok,
         }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use ErrorClass::*;
-
+pub mod tests {
     use super::*;
+    use crate::rate::{Measure, Rate};
 
-    fn after(rounds: &[&[Option<ErrorClass>]]) -> Tally {
-        let mut tally = Tally::default();
-        for round in rounds {
-            let tries: Vec<TryResult> = round
-                .iter()
-                .map(|class| class.map_or(Ok(Some(5)), |class| Err(ProbeFailure::new(class, ""))))
-                .collect();
-            tally.add_round(&tries, 3, 0);
-        }
-        tally
+    /// A letter for each try, and a space between passes: `.` clean, `s` slow, `r` retried, `x` failed, `?` not run.
+    pub fn tries(letters: &str) -> Vec<Try> {
+        let one = |letter| match letter {
+            '.' => Try::clean(Some(5)),
+            's' => Try::graded(Grade::Slow, ErrorClass::Slow, ""),
+            'r' => Try::graded(Grade::Retried, ErrorClass::Retried, ""),
+            '?' => Try::graded(Grade::CouldNotRun, ErrorClass::CouldNotRun, ""),
+            _ => Try::graded(Grade::Failed, ErrorClass::Timeout, ""),
+        };
+        let passes = letters.split(' ').zip(0..);
+        passes
+            .flat_map(|(letters, pass)| letters.chars().map(move |letter| Try { pass, ..one(letter) }))
+            .collect()
     }
 
     #[test]
-    fn a_failure_is_believed_only_when_every_try_fails() {
-        let recovered = after(&[&[Some(Timeout), Some(Timeout), None]]);
-        assert_eq!(
-            (recovered.state, recovered.status(), recovered.failed),
-            (State::Ok, EdgeStatus::Degraded, 2)
-        );
-        assert_eq!(after(&[&[Some(Timeout); 3]]).state, State::Failed);
+    fn failures_are_an_outage_or_a_rate_and_none_is_lost() {
+        use {EdgeStatus::*, State::Ok as NoOutage};
+        for (letters, state, status, [hits, of]) in [
+            ("x x x", State::Failed, Failed, [0, 0]),
+            ("xx", State::Suspect, Failed, [2, 2]),
+            ("x.x. xx..", NoOutage, Degraded, [4, 8]),
+            ("xxx ....", NoOutage, Degraded, [3, 7]),
+            ("xxxxxx ....", State::Failed, Failed, [0, 4]),
+            ("..x xx xx", State::Failed, Failed, [1, 3]),
+            ("rr rr", NoOutage, Degraded, [4, 4]),
+            ("s. ..........", NoOutage, Ok, [0, 12]),
+            ("??", State::NotRun, NotRun, [0, 0]),
+        ] {
+            let tally = Tally::of(&tries(letters));
+            let seen = (tally.state, tally.status(), Measure::Loss.of(&tally));
+            assert_eq!(seen, (state, status, Rate { hits, tries: of }), "{letters}");
+        }
     }
 
     #[test]
     fn a_lost_dns_query_is_degraded_with_two_attempts() {
-        let tally = after(&[&[Some(Retried), None]]);
+        let tally = Tally::of(&tries("r ."));
         assert_eq!((tally.status(), tally.attempts, tally.failed), (EdgeStatus::Degraded, 2, 0));
     }
 
     #[test]
-    fn one_slow_try_leaves_no_trace_and_one_timeout_among_slow_ones_is_not_an_outage() {
-        assert_eq!(after(&[&[Some(Slow), None]]).status(), EdgeStatus::Ok);
-        assert_eq!(after(&[&[Some(Slow), Some(Slow), Some(Timeout)]]).class(), Some(Slow));
-    }
-
-    #[test]
-    fn a_failed_round_is_remembered_after_recovery() {
-        let tally = after(&[&[Some(Refused); 3], &[Some(Timeout), None]]);
+    fn an_outage_is_remembered_after_recovery() {
+        let mut tally = Tally::of(&tries("x x x"));
+        tally.add_round(&tries("r. ...."), 9);
         assert_eq!(
-            (tally.state, tally.class(), tally.problem.unwrap().ongoing),
-            (State::Failed, Some(Refused), false)
+            (tally.state, tally.class(), tally.is_ongoing()),
+            (State::Failed, Some(ErrorClass::Timeout), false)
         );
-    }
-
-    #[test]
-    fn a_probe_that_could_not_run_is_no_observation() {
-        let tally = after(&[&[Some(CouldNotRun)]]);
-        assert_eq!((tally.status(), tally.observations), (EdgeStatus::NotRun, 0));
     }
 }

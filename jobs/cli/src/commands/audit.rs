@@ -60,11 +60,13 @@ fn asked_for<'a>(named: &[String], settings: &'a Settings) -> Vec<&'a dyn Audit>
 
 async fn audit_files(named: &[String], files: &[PathBuf], settings: &Settings) -> Result<Vec<Outcome>> {
     let reads_files = |audit: &&dyn Audit| audit.about().reads_files;
-    let audits = asked_for(named, settings);
+    let mut audits = asked_for(named, settings);
+    // Scripts rely on this order of the results.
+    audits.sort_by_key(|audit| audit.about().name());
     if !named.is_empty() && !audits.iter().all(reads_files) {
         let readers: Vec<_> =
             settings.audits().into_iter().filter(reads_files).map(|audit| audit.about().name()).collect();
-        bail!("-f is for the {} audits", readers.join(" and "));
+        bail!("-f is for the {} audits", readers.join(", "));
     }
     let paths = files.to_vec();
     // Another thread reads them, so that a signal is still handled while stdin blocks.
@@ -111,7 +113,13 @@ async fn audit_cluster(
     settings.audits().iter().try_for_each(|audit| audit.check_settings(&context.shared))?;
     for audit in audits {
         let fleet = (audit.node_jobs() != NodeJobs::None).then(|| settings.fleet(&cluster)).transpose()?;
-        let outcome = audit.audit_cluster(&cluster, fleet.as_ref(), &context);
+        let auditing = audit.audit_cluster(&cluster, fleet.as_ref(), &context);
+        let outcome = async {
+            match &fleet {
+                Some(fleet) => fleet.keep_alive_during(auditing).await,
+                None => auditing.await,
+            }
+        };
         let uid = async {
             let uid = cluster.uid().await.inspect_err(|error| tracing::debug!("no cluster UID: {error}"));
             Ok(uid.ok().flatten())
@@ -151,6 +159,6 @@ fn runnable<'a>(named: &[String], settings: &'a Settings) -> Result<Vec<&'a dyn 
 async fn remove(fleet: &Fleet, shutdown: &mut Shutdown) {
     let removing = async { Ok(tokio::time::timeout(CLEAN_UP_TIME, fleet.remove()).await??) };
     if let Err(error) = shutdown.drain(CLEAN_UP_TIME, removing).await {
-        tracing::warn!("Could not delete the agents' Jobs, which will expire by themselves: {error:#}");
+        tracing::warn!("Could not delete the agents, which will expire by themselves: {error:#}");
     }
 }

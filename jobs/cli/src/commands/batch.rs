@@ -8,7 +8,7 @@ use keelwatch_kube::Cluster;
 use keelwatch_results::{ClusterStatus, Name, Outcome, Run, pipeline, text::printable};
 
 use crate::{
-    alerts::Alerts,
+    alerts::{Alerts, Memory},
     logging, reading,
     settings::{FailOn, Settings},
     shutdown::Shutdown,
@@ -58,6 +58,14 @@ impl<'a> Batch<'a> {
         let settings = self.settings;
         let mut statuses = Vec::new();
         if let Some(first) = self.runs.first().map(|run| run.cluster.clone()) {
+            let dropping = reading::drop_old_news(&mut self.runs, settings, self.storage);
+            let dropped = shutdown
+                .interrupt(async {
+                    dropping.await;
+                    Ok(())
+                })
+                .await;
+            self.record_error(dropped);
             let waivers = settings.waivers();
             self.runs.iter_mut().for_each(|run| waivers.apply(run, Timestamp::now()));
             let mut baselines = BTreeMap::new();
@@ -104,13 +112,14 @@ impl<'a> Batch<'a> {
     }
 
     async fn store_and_notify(&mut self, shutdown: &mut Shutdown) {
-        let mut stored_in = None;
+        let mut memory = Memory::default();
         if self.settings.no_store != Some(true) {
             let kept = self.storage.keep(&self.runs, self.cluster.as_ref(), shutdown).await;
-            stored_in = self.record_error(kept).map(|()| self.storage);
+            memory.git = self.record_error(kept).map(|()| self.storage);
+            memory.cluster = self.storage.parking(self.cluster.as_ref());
         }
         if let Some(alerts) = self.alerts.take() {
-            let failures = shutdown.interrupt(async { Ok(alerts.send(&self.runs, stored_in).await) }).await;
+            let failures = shutdown.interrupt(async { Ok(alerts.send(&self.runs, &memory).await) }).await;
             let failures = self.record_error(failures).unwrap_or_default();
             self.errors.extend(failures.iter().map(|error| format!("{error:#}")));
         }

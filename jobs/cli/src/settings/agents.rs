@@ -1,7 +1,7 @@
-use std::{path::PathBuf, str::FromStr};
+use std::{collections::BTreeMap, path::PathBuf, str::FromStr};
 
 use anyhow::{Context, Result};
-use clap::{Args, ValueEnum};
+use clap::{Args, ValueEnum, builder::BoolishValueParser};
 use keelwatch_agent::DEFAULT_PORT;
 use keelwatch_input::{ObjectName, Parsed, Span};
 use keelwatch_kube::Cluster;
@@ -14,17 +14,17 @@ use keelwatch_input::fall_back;
 use super::Settings;
 
 pub const NEEDS_IMAGE: &str =
-    "it runs a Job on each node, so it needs keelwatch's image: give --image REF, or install the chart";
+    "it runs a pod on each node, so it needs keelwatch's image: give --image REF, or install the chart";
 
 #[derive(Debug, Clone, Default, Args, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping of agent settings")]
 pub struct AgentSettings {
-    /// Where the agents' Jobs run [default: --namespace]
+    /// Where the agents run [default: --namespace]
     #[arg(id = "agent-namespace", long, env = "KEELWATCH_AGENT_NAMESPACE", value_name = "NAME")]
     #[arg(hide_short_help = true)]
     namespace: Option<Parsed<ObjectName>>,
 
-    /// Where the Jobs that need the host's network or files run [default: --agent-namespace]
+    /// Where the pods that need the host's network or files run [default: --agent-namespace]
     #[arg(long = "agent-host-namespace", env = "KEELWATCH_AGENT_HOST_NAMESPACE", value_name = "NAME")]
     #[arg(hide_short_help = true)]
     host_namespace: Option<Parsed<ObjectName>>,
@@ -34,7 +34,7 @@ pub struct AgentSettings {
     #[arg(hide_short_help = true)]
     port: Option<std::num::NonZeroU16>,
 
-    /// More labels for the agents' Jobs and pods
+    /// More labels for the agents' pods and their owners
     #[arg(
         long = "agent-label",
         env = "KEELWATCH_AGENT_LABEL",
@@ -48,6 +48,23 @@ pub struct AgentSettings {
     #[arg(long = "agent-priority-class", env = "KEELWATCH_AGENT_PRIORITY_CLASS", value_name = "NAME")]
     #[arg(hide_short_help = true)]
     priority_class: Option<Parsed<ObjectName>>,
+
+    /// The requests of each per-node pod [default: cpu=10m,memory=16Mi]
+    #[arg(long = "agent-requests", env = "KEELWATCH_AGENT_REQUESTS", value_name = "NAME=QUANTITY")]
+    #[arg(value_delimiter = ',', hide_short_help = true)]
+    requests: Option<Vec<Parsed<Resource>>>,
+
+    /// The limits of each per-node pod [default: memory=128Mi for an agent, and 256Mi for other pods]
+    #[arg(long = "agent-limits", env = "KEELWATCH_AGENT_LIMITS", value_name = "NAME=QUANTITY")]
+    #[arg(value_delimiter = ',', hide_short_help = true)]
+    limits: Option<Vec<Parsed<Resource>>>,
+
+    /// Run agents as user 65532. Turn it off where the platform assigns the user, as OpenShift does [default: true]
+    #[arg(long = "agent-fixed-user", env = "KEELWATCH_AGENT_FIXED_USER", value_name = "BOOL")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(hide_short_help = true)]
+    fixed_user: Option<bool>,
 
     /// When nodes pull the image [default: as Kubernetes decides]
     #[arg(long = "agent-pull-policy", env = "KEELWATCH_AGENT_PULL_POLICY", value_name = "POLICY")]
@@ -98,9 +115,36 @@ impl FromStr for Label {
     }
 }
 
+/// A request or a limit, such as `cpu=100m`.
+#[derive(Debug, Clone)]
+struct Resource(Label);
+
+impl FromStr for Resource {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const NAMES: [&str; 3] = ["cpu", "memory", "ephemeral-storage"];
+        const UNITS: [&str; 10] = ["", "m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti"];
+        let Label(name, quantity) = text.parse()?;
+        let number = quantity.trim_end_matches(char::is_alphabetic);
+        let is_quantity = number.parse::<f64>().is_ok_and(|number| number >= 0.0)
+            && UNITS.contains(&&quantity[number.len()..]);
+        if !NAMES.contains(&name.as_str()) {
+            return Err(format!("{name:?} is not one of {}", NAMES.join(", ")));
+        } else if !is_quantity {
+            return Err(format!("{quantity:?} is not a quantity, such as 100m or 64Mi"));
+        }
+        Ok(Self(Label(name, quantity)))
+    }
+}
+
+fn by_name(resources: Option<Vec<Parsed<Resource>>>) -> BTreeMap<String, String> {
+    resources.into_iter().flatten().map(|Parsed(Resource(Label(name, quantity)))| (name, quantity)).collect()
+}
+
 impl AgentSettings {
     pub(super) fn or(self, fallback: Self) -> Self {
-        fall_back!(self, fallback: namespace, host_namespace, port, labels, priority_class, pull_policy, pull_secrets, start_timeout, token_file)
+        fall_back!(self, fallback: namespace, host_namespace, port, labels, priority_class, requests, limits, fixed_user, pull_policy, pull_secrets, start_timeout, token_file)
     }
 
     pub fn port(&self) -> u16 {
@@ -121,6 +165,7 @@ impl Settings {
             port: agents.port(),
             host_namespace: agents.host_namespace.map_or(namespace.clone(), |name| name.to_string()),
             namespace,
+            node_selector: self.shared().node_selector,
             image: self.image.clone().context(NEEDS_IMAGE)?,
             pull_policy: agents.pull_policy.map(|policy| format!("{policy:?}")),
             pull_secrets: agents.pull_secrets.iter().flatten().map(|name| name.to_string()).collect(),
@@ -131,6 +176,9 @@ impl Settings {
                 .map(|Parsed(Label(key, value))| (key, value))
                 .collect(),
             priority_class: agents.priority_class.map(|name| name.to_string()),
+            requests: by_name(agents.requests),
+            limits: by_name(agents.limits),
+            has_fixed_user: agents.fixed_user != Some(false),
             start_timeout: agents.start_timeout.map(|span| span.0.0),
         })
     }

@@ -34,6 +34,9 @@ agents:
   # hostNamespace: keelwatch-host   # for pods that need the host's network or files
   # labels: [team=platform]
   # priorityClass: system-node-critical
+  # requests: [cpu=50m, memory=32Mi]
+  # limits: [cpu=500m]              # for a quota that demands one; throttling slows the probes
+  fixedUser: true                   # false where the platform assigns the user, as OpenShift does
   # pullPolicy: IfNotPresent
   # pullSecrets: [registry]
   # startTimeout: 3m                # by default 90s, and 150ms more for each agent

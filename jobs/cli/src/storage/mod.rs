@@ -62,9 +62,13 @@ impl Storage {
         self.store.location()
     }
 
+    pub fn parking(&self, cluster: Option<&Cluster>) -> Option<Parking> {
+        Parking::of(cluster?, self.park_in.as_deref())
+    }
+
     /// Commits the runs with any that earlier Jobs parked; or, failing that, parks them too.
     pub async fn keep(&self, runs: &[Run], cluster: Option<&Cluster>, shutdown: &mut Shutdown) -> Result<()> {
-        let parking = cluster.and_then(|cluster| Parking::of(cluster, self.park_in.as_deref()));
+        let parking = self.parking(cluster);
 
         logging::progress(&format!("Committing to {}", self.location()));
         let saved = shutdown.drain(DRAIN_TIME, self.save(runs, parking.as_ref())).await;

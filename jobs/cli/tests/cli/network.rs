@@ -174,7 +174,52 @@ fn lost_datagrams_are_a_warning() {
     let ran =
         Hosts::start(4).plant(1, Faults { lose_one_in: Some(5), ..Default::default() }).sweep("").exits(0);
     assert_eq!(ran.findings(), ["warn network.loss node/b"]);
-    assert!(message(&ran).contains("20 of 100"), "{}", message(&ran));
+    assert!(
+        message(&ran).contains("got lost (20%)") && message(&ran).contains("to b from 3"),
+        "{}",
+        message(&ran)
+    );
+}
+
+#[test]
+fn a_host_that_drops_some_connections_is_named_with_the_rate() {
+    for (one_in, finding, code) in [(2, "fail network.loss node/b", 1), (5, "warn network.loss node/b", 0)] {
+        let hosts = Hosts::start(4).plant(1, Faults { close_one_in: Some(one_in), ..Default::default() });
+        let ran = hosts.sweep("").exits(code);
+        assert_eq!(ran.findings(), [finding]);
+        assert!(message(&ran).contains("connections, ") && message(&ran).contains("%)"), "{}", message(&ran));
+    }
+}
+
+#[test]
+fn udp_that_is_blocked_everywhere_is_a_note_that_a_setting_turns_off() {
+    let no_udp = || Faults { lose_one_in: Some(1), ..Default::default() };
+    let hosts = Hosts::start(3).plant(0, no_udp()).plant(1, no_udp()).plant(2, no_udp());
+    assert_eq!(hosts.sweep("--fail-on unknown").exits(0).findings(), ["info network.filtered cluster"]);
+    assert_eq!(hosts.sweep("--udp=false").exits(0).findings(), NONE);
+    assert_eq!(Hosts::start(3).plant(1, no_udp()).sweep("").findings(), ["warn network.loss node/b"]);
+}
+
+#[test]
+fn manifests_that_cut_dns_fail_with_their_line_and_others_add_no_result() {
+    let user = User::new();
+    let policy = "apiVersion: networking.k8s.io/v1\r\nkind: NetworkPolicy\r\nmetadata: {name: deny, namespace: shop}\r\n\
+        spec: {podSelector: {}, policyTypes: [Egress]}\r\n";
+    let service = "apiVersion: v1\nkind: Service\nmetadata: {name: web}\n";
+    user.write("all.yaml", format!("\u{feff}{service}---\n{policy}"));
+    let ran = user.run("audit network -f all.yaml -o json").exits(1);
+    assert_eq!(ran.findings(), ["fail network.policy-blocks-dns networkpolicy/shop/deny"]);
+    assert_eq!(ran.result()["findings"][0]["location"], json!({"file": "all.yaml", "line": 5}));
+
+    let jobs = |file: &str| {
+        let runs: Vec<Value> =
+            serde_json::from_str(&user.run(&format!("audit -f {file} -o json")).stdout).unwrap();
+        Vec::from_iter(runs.iter().map(|run| run["job"].as_str().unwrap().to_owned()))
+    };
+    user.write("service.yaml", service);
+    assert_eq!([jobs("all.yaml"), jobs("service.yaml")], [vec!["mesh", "network"], vec!["mesh"]]);
+    user.write("bad.yaml", policy.replace("[Egress]", "Egress"));
+    user.run("audit network -f bad.yaml").exits(2).says("bad.yaml: line 1: `spec` is not valid");
 }
 
 #[test]
@@ -427,12 +472,10 @@ fn promtool_accepts_the_metrics_but_for_the_names_that_are_nwpds() {
         .exits(1);
 
     let metrics = hosts.user.run("report -o prometheus").exits(0).stdout;
-    assert!(
-        metrics.contains(
-            "nwpd_aggregated_observations{src=\"b\",dest=\"a\",jobid=\"tcp-n2n\",status=\"failed\"} 3\n"
-        ),
-        "{metrics}"
-    );
+    // The first pass has eight tries, and two more passes of three confirm the outage.
+    let failed =
+        "nwpd_aggregated_observations{src=\"b\",dest=\"a\",jobid=\"tcp-n2n\",status=\"failed\"} 14\n";
+    assert!(metrics.contains(failed), "{metrics}");
     assert!(
         metrics
             .contains("nwpd_aggregated_observations_latency_secs{src=\"a\",dest=\"b\",jobid=\"tcp-n2n\"} 0.")

@@ -12,7 +12,9 @@ use tokio::{
 use crate::{
     AgentState,
     probe::{Prober, Resolver, prepare_tls},
-    protocol::{Batch, Hello, MAX_TASKS, ProbeResult, Request, Task, VERSION, read_message, write_message},
+    protocol::{
+        Batch, Hello, MAX_TASKS, ProbeResult, REVISION, Request, Task, VERSION, read_message, write_message,
+    },
 };
 
 /// Probes start a few at a time, so that the agent does not measure its own queue as latency.
@@ -34,7 +36,8 @@ pub async fn execute(
             Request::Hello => {
                 let name = shared.config.name.clone();
                 let search_domains = resolver.search_domains().to_vec();
-                write_message(&mut to, &Hello { version: VERSION, name, search_domains }).await?;
+                write_message(&mut to, &Hello { version: VERSION, revision: REVISION, name, search_domains })
+                    .await?;
             }
             Request::Run(batch) if batch.tasks.len() > MAX_TASKS => {
                 return Err(io::Error::other("too many tasks"));
@@ -49,7 +52,12 @@ async fn run(batch: Batch, resolver: Resolver, shared: &AgentState) -> Vec<Probe
     if batch.tasks.iter().any(|task| matches!(task, Task::Https(_))) {
         prepare_tls();
     }
-    let prober = Prober { shared, resolver, timeout: Duration::from_millis(batch.timeout_ms) };
+    let prober = Prober {
+        shared,
+        resolver,
+        timeout: Duration::from_millis(batch.timeout_ms),
+        reports_syn_retries: batch.revision >= 1,
+    };
     let starting = Semaphore::new(STARTING);
     let in_flight = Semaphore::new(IN_FLIGHT);
     let run_in_turn = async |task: &Task| {

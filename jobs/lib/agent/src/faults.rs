@@ -28,6 +28,8 @@ pub struct Faults {
     pub max_bytes_out: Option<usize>,
     /// Every datagram whose number is a multiple of this is dropped.
     pub lose_one_in: Option<u16>,
+    /// Of this many connections, one is closed at once.
+    pub close_one_in: Option<u64>,
     /// Connections are closed at once between these two times after the start.
     pub outage: Option<(Duration, Duration)>,
 }
@@ -59,9 +61,12 @@ impl Faults {
 async fn relay_connections(listener: TcpListener, agent: SocketAddr, faults: Arc<Faults>) {
     let started = Instant::now();
     let mut relaying = JoinSet::new();
+    let mut accepted = 0u64;
     while let Ok((client, _)) = listener.accept().await {
         while relaying.try_join_next().is_some() {}
-        if faults.outage.is_none_or(|(from, to)| !(from..to).contains(&started.elapsed())) {
+        accepted += 1;
+        let is_in_outage = faults.outage.is_some_and(|(from, to)| (from..to).contains(&started.elapsed()));
+        if !is_in_outage && faults.close_one_in.is_none_or(|n| !accepted.is_multiple_of(n)) {
             relaying.spawn(timeout(RELAY_TIME, relay_connection(client, agent, faults.clone())));
         }
     }

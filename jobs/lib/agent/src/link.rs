@@ -11,7 +11,9 @@ use tokio::{
 
 use crate::{
     Key,
-    protocol::{Batch, Hello, MAX_TASKS, ProbeResult, Request, Task, VERSION, read_message, write_message},
+    protocol::{
+        Batch, Hello, MAX_TASKS, ProbeResult, REVISION, Request, Task, VERSION, read_message, write_message,
+    },
     wire::{self, FOR_CHALLENGE, FOR_ORDERS, Greeting, PeerIdentity},
 };
 
@@ -53,7 +55,8 @@ impl Link {
         from: impl AsyncRead + Unpin + 'static,
         to: impl AsyncWrite + Unpin + 'static,
     ) -> Result<Self, LinkError> {
-        let unknown = Hello { version: VERSION, name: String::new(), search_domains: Vec::new() };
+        let unknown =
+            Hello { version: VERSION, revision: 0, name: String::new(), search_domains: Vec::new() };
         let mut link = Self { from: BufReader::new(Box::new(from)), to: Box::new(to), hello: unknown };
         link.hello = link.ask(&Request::Hello, HELLO_TIME).await?;
         if link.hello.version == VERSION {
@@ -97,6 +100,7 @@ impl Link {
         let mut tasks = tasks.into_iter().peekable();
         while tasks.peek().is_some() {
             let batch = Batch {
+                revision: REVISION,
                 timeout_ms: step.as_millis() as u64,
                 tasks: tasks.by_ref().take(MAX_TASKS).collect(),
             };

@@ -11,6 +11,9 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWr
 
 /// Raised whenever an agent and a coordinator of different versions could misunderstand each other.
 pub const VERSION: u32 = 1;
+/// Raised when agents learn something that an older one would ignore. During an upgrade, the new command sweeps
+/// with the installed image.
+pub const REVISION: u32 = 1;
 pub const MAX_TASKS: usize = 1_000;
 const MAX_LINE_BYTES: u64 = 4 << 20;
 
@@ -25,6 +28,8 @@ pub enum Request {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Hello {
     pub version: u32,
+    #[serde(default)]
+    pub revision: u32,
     pub name: String,
     /// The search domains in the agent's `resolv.conf`.
     #[serde(default)]
@@ -34,6 +39,9 @@ pub struct Hello {
 /// The answer is one `ProbeResult` for each task, in order.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Batch {
+    /// The coordinator's `REVISION`. An older coordinator is sent no reading that it does not know.
+    #[serde(default)]
+    pub revision: u32,
     /// The timeout for each step of a probe.
     pub timeout_ms: u64,
     pub tasks: Vec<Task>,
@@ -79,6 +87,12 @@ pub enum Task {
     Lookup {
         name: String,
         expect: Option<IpAddr>,
+        /// Ask this server in place of those in `resolv.conf`. It needs revision 1.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        server: Option<SocketAddr>,
+        /// The name must not resolve. It needs revision 1.
+        #[serde(default)]
+        must_not_exist: bool,
     },
     /// Exchange timestamps with another agent.
     Time {
@@ -130,6 +144,8 @@ pub enum Reading {
     Datagrams(u16),
     /// The highest number of times that one DNS query had to be sent.
     Attempts(u16),
+    /// The connection was made only after its SYN was sent again.
+    SynRetried,
     /// Payload sizes, in bytes.
     Bracket {
         passes: u32,

@@ -36,12 +36,16 @@ impl Error {
     /// This is false when keelwatch has no access, and when the API server is unreachable or overloaded.
     pub fn is_rejection(&self) -> bool {
         match self {
-            // Every authorizer's message has the form `User "name" cannot VERB resource`.
-            Self::Forbidden(message) => !message.contains("\" cannot "),
+            Self::Forbidden(_) => !self.is_lack_of_access(),
             Self::Status { code: 400..500, .. } => !self.is_status(429),
             Self::Status { message, .. } => message.contains("webhook"),
             _ => false,
         }
+    }
+
+    /// Every authorizer's message has the form `User "name" cannot VERB resource`.
+    pub fn is_lack_of_access(&self) -> bool {
+        matches!(self, Self::Forbidden(message) if message.contains("\" cannot "))
     }
 
     /// Admission will never allow this pod. A refusal by RBAC or by a full quota does not count.

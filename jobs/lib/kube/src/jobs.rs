@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::{
     Cluster, Collection, Error, PodState, RUN_LABEL,
-    node_jobs::{SlimPod, refusals, state_of},
+    node_jobs::refusals,
+    pod_state::{SlimPod, state_of},
 };
 
 pub struct Jobs {

@@ -11,6 +11,12 @@ use crate::{Cluster, Collection, Error, ObjectRef};
 
 /// How Cluster Autoscaler and Karpenter mark a node that they are about to delete.
 const REMOVAL_TAINTS: [&str; 2] = ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];
+/// The labels of nodes that have no host of their own: Fargate, and the providers of virtual-kubelet.
+pub const VIRTUAL_NODE_LABELS: [(&str, &str); 3] = [
+    ("eks.amazonaws.com/compute-type", "fargate"),
+    ("type", "virtual-kubelet"),
+    ("liqo.io/type", "virtual-node"),
+];
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
@@ -40,6 +46,7 @@ struct Annotations {
 #[derive(Debug, Clone, Default, Deserialize)]
 struct Spec {
     taints: Option<Vec<Taint>>,
+    unschedulable: Option<bool>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -57,7 +64,10 @@ struct Status {
 pub struct Condition {
     r#type: String,
     pub status: String,
+    pub reason: Option<String>,
+    pub message: Option<String>,
     pub last_heartbeat_time: Option<Timestamp>,
+    pub last_transition_time: Option<Timestamp>,
 }
 
 impl Cluster {
@@ -109,9 +119,25 @@ impl Node {
         self.label("kubernetes.io/os").is_none_or(|os| os == "linux")
     }
 
+    pub fn is_virtual(&self) -> bool {
+        VIRTUAL_NODE_LABELS.iter().any(|(key, value)| self.label(key) == Some(value))
+    }
+
     pub fn is_being_removed(&self) -> bool {
-        self.metadata.deletion_timestamp.is_some()
-            || self.spec.taints.iter().flatten().any(|taint| REMOVAL_TAINTS.contains(&taint.key.as_str()))
+        self.metadata.deletion_timestamp.is_some() || REMOVAL_TAINTS.iter().any(|key| self.has_taint(key))
+    }
+
+    /// Whether keelwatch should start its per-node pods there.
+    pub fn takes_node_pods(&self) -> bool {
+        self.is_linux() && !self.is_virtual() && !self.is_being_removed()
+    }
+
+    pub fn is_cordoned(&self) -> bool {
+        self.spec.unschedulable == Some(true)
+    }
+
+    pub fn has_taint(&self, key: &str) -> bool {
+        self.spec.taints.iter().flatten().any(|taint| taint.key == key)
     }
 
     /// Whether the node controller has stopped hearing from the node.

@@ -2,64 +2,59 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use keelwatch_kube::NodeJob;
 use keelwatch_results::network::Network;
 use serde_json::{Value, json};
 
-use crate::{AgentOptions, AgentPlacement, agent_name};
+use crate::{AgentOptions, agent_name};
 
+pub const NETWORK_LABEL: &str = "keelwatch/network";
 pub const IN_SERVICE_LABEL: &str = "keelwatch/in-service";
 const USER: u32 = 65532;
 
-pub fn job<'a>(
-    name: &'a str,
-    placement: &AgentPlacement<'a>,
-    options: &AgentOptions,
-    secret: &str,
-    lifetime: Duration,
-) -> NodeJob<'a> {
-    let on_host = placement.network == Network::Host;
+pub fn labels(options: &AgentOptions, network: Network, in_service: bool) -> BTreeMap<String, String> {
     let mut labels = options.labels_for("agent");
-    let own = [
-        ("keelwatch/network", placement.network.as_str()),
-        (IN_SERVICE_LABEL, if placement.in_service { "true" } else { "false" }),
-    ];
-    labels.extend(own.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    labels.insert(NETWORK_LABEL.to_owned(), network.as_str().to_owned());
+    labels.insert(IN_SERVICE_LABEL.to_owned(), in_service.to_string());
+    labels
+}
 
+pub fn spec(options: &AgentOptions, network: Network, secret: &str, lifetime: Duration) -> Value {
+    let on_host = network == Network::Host;
     let container = json!({
         "name": "agent",
         "image": options.image,
         "imagePullPolicy": options.pull_policy,
         "args": [
             "agent", "--stdin",
-            format!("--name={}", agent_name(placement.node.name(), placement.network)),
+            format!("--name={}", agent_name("$(NODE_NAME)", network)),
             format!("--port={}", options.port),
             "--address=$(POD_IPS)",
             format!("--lifetime={}s", lifetime.as_secs()),
         ],
         "env": [
+            {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
             {"name": "POD_IPS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIPs"}}},
             // The token only lets this run's agents recognise each other. It does not authorise tasks.
             {"name": "KEELWATCH_AGENT_TOKEN", "value": secret},
         ],
         // Stdin closes with the coordinator's connection, however that ends, and the agent exits.
         "stdin": true, "stdinOnce": true,
-        // No CPU limit: throttling would be measured as latency.
-        "resources": {"requests": {"cpu": "10m", "memory": "16Mi"}, "limits": {"memory": "128Mi"}},
+        "resources": options.resources("128Mi"),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
     });
     // A pod may allow itself ICMP sockets, but not on the host's network.
-    let sysctls =
-        (!on_host).then(|| json!([{"name": "net.ipv4.ping_group_range", "value": format!("{USER} {USER}")}]));
+    let user = options.has_fixed_user.then_some(USER);
+    let groups = user.map_or(format!("0 {}", i32::MAX), |user| format!("{user} {user}"));
+    let sysctls = (!on_host).then(|| json!([{"name": "net.ipv4.ping_group_range", "value": groups}]));
     let mut pod = options.pod_with(container);
     pod["hostNetwork"] = on_host.into();
     pod["dnsPolicy"] = if on_host { "Default" } else { "ClusterFirst" }.into();
     pod["securityContext"] = json!({
-        "runAsNonRoot": true, "runAsUser": USER, "runAsGroup": USER,
+        "runAsNonRoot": true, "runAsUser": user, "runAsGroup": user,
         "seccompProfile": {"type": "RuntimeDefault"}, "sysctls": sysctls,
     });
-    NodeJob { name, node: placement.node.name(), labels, pod, lifetime }
+    pod
 }
 
 impl AgentOptions {
@@ -73,6 +68,16 @@ impl AgentOptions {
             "imagePullSecrets": Vec::from_iter(self.pull_secrets.iter().map(|name| json!({"name": name}))),
             "containers": [container],
         })
+    }
+
+    /// By default there is no CPU limit, because throttling would be measured as latency.
+    pub(crate) fn resources(&self, memory_limit: &str) -> Value {
+        let mut resources =
+            json!({"requests": {"cpu": "10m", "memory": "16Mi"}, "limits": {"memory": memory_limit}});
+        for (section, given) in [("requests", &self.requests), ("limits", &self.limits)] {
+            given.iter().for_each(|(name, quantity)| resources[section][name] = quantity.as_str().into());
+        }
+        resources
     }
 
     pub(crate) fn labels_for(&self, component: &str) -> BTreeMap<String, String> {

@@ -9,12 +9,10 @@ use k8s_openapi::api::{
 };
 use keelwatch_agent::protocol::Https;
 use keelwatch_kube::{Collection, ObjectRef, RUN_LABEL};
+use keelwatch_results::network::Network;
 use serde_json::json;
 
 use crate::{Error, Fleet, cannot, pod::IN_SERVICE_LABEL};
-
-/// The Service has this many owner Jobs, and is deleted with the last of them.
-const OWNERS: usize = 3;
 
 #[derive(Debug, Clone)]
 pub struct KubernetesService {
@@ -26,6 +24,8 @@ pub struct KubernetesService {
 pub struct Backend {
     pub address: SocketAddr,
     pub node: Option<String>,
+    /// `NAMESPACE/NAME`, if the backend is a pod.
+    pub pod: Option<String>,
 }
 
 impl KubernetesService {
@@ -45,17 +45,14 @@ impl KubernetesService {
 }
 
 impl Fleet {
-    /// Makes a Service in front of the agents, owned by their Jobs, and returns its addresses.
+    /// Makes a Service in front of the agents, which is deleted with them, and returns its addresses.
     #[boxed(?Send)]
     pub async fn expose(&self) -> Result<Vec<SocketAddr>, Error> {
         let name = format!("keelwatch-agents-{}", self.run);
-        let owners = Vec::from_iter(self.owners.borrow().iter().take(OWNERS).cloned());
-        if owners.is_empty() {
-            return Ok(Vec::new());
-        }
+        let Some(owner) = self.owner_of(Network::Pod) else { return Ok(Vec::new()) };
         let service = json!({
             "apiVersion": "v1", "kind": "Service",
-            "metadata": {"name": name, "labels": {RUN_LABEL: self.run}, "ownerReferences": owners},
+            "metadata": {"name": name, "labels": {RUN_LABEL: self.run}, "ownerReferences": [owner.reference()]},
             "spec": {
                 "selector": {RUN_LABEL: self.run, IN_SERVICE_LABEL: "true"},
                 "ports": [{"port": self.options.port}],
@@ -103,7 +100,9 @@ impl Fleet {
 }
 
 fn ready_backends(slice: EndpointSlice) -> impl Iterator<Item = Backend> {
-    let port = slice.ports.into_iter().flatten().find_map(|port| u16::try_from(port.port?).ok()).unwrap_or(0);
+    // DNS has TCP ports too, one of them for metrics.
+    let port = slice.ports.into_iter().flatten().min_by_key(|port| port.protocol.as_deref() != Some("UDP"));
+    let port = port.and_then(|port| u16::try_from(port.port?).ok()).unwrap_or(0);
     let ready = slice
         .endpoints
         .into_iter()
@@ -112,6 +111,7 @@ fn ready_backends(slice: EndpointSlice) -> impl Iterator<Item = Backend> {
         Some(Backend {
             address: SocketAddr::new(endpoint.addresses.first()?.parse().ok()?, port),
             node: endpoint.node_name,
+            pod: endpoint.target_ref.and_then(|pod| Some(format!("{}/{}", pod.namespace?, pod.name?))),
         })
     })
 }

@@ -12,10 +12,11 @@ use tokio::{
 };
 
 use crate::{
-    CREATES_AT_ONCE, Error, Fleet, SILENT, cannot,
+    CREATES_AT_ONCE, Error, Fleet, cannot,
     on_node::{ANSWER, HOST_MOUNT, NODE_ADDRESS_VARIABLE, ORDER_VARIABLE, QUESTION, SECRET_MOUNT},
 };
 
+const SILENT: &str = "its kubelet has stopped reporting, so it cannot start a pod";
 const LOG_TIME: Duration = Duration::from_secs(15);
 const CONVERSATION_TIME: Duration = Duration::from_secs(60);
 
@@ -48,13 +49,13 @@ impl Fleet {
             if node.is_silent() {
                 return Ok(Some(Err(SILENT.to_owned())));
             }
-            let name = self.job_name(index);
+            let name = self.object_name(index);
             match self
                 .host_jobs
                 .create(self.task_job(&name, node, task, start_time + task.working_time))
                 .await
             {
-                Ok(_) => Ok(None),
+                Ok(()) => Ok(None),
                 Err(cause) if cause.is_admission_refusal() => Ok(Some(Err(refused(&cause.to_string())))),
                 Err(cause) => Err(cannot("create Jobs", &self.host_jobs)(cause)),
             }
@@ -66,7 +67,8 @@ impl Fleet {
         let mut history: Vec<_> = nodes.iter().map(|_| PodHistory::default()).collect();
         while outcomes.contains(&None) {
             sleep(Duration::from_millis(300 + 2 * nodes.len() as u64)).await;
-            let mut pods = self.host_jobs.pods().await.map_err(cannot("list pods", &self.host_jobs))?;
+            let mut pods =
+                self.host_jobs.pods_by_job().await.map_err(cannot("list pods", &self.host_jobs))?;
             let mut refusals = HashMap::new();
             if pods.is_empty() {
                 refusals = self.host_jobs.refusals().await.unwrap_or_default();
@@ -77,8 +79,8 @@ impl Fleet {
                 .enumerate()
                 .filter(|(_, (outcome, _))| outcome.is_none());
             let looks = open.map(|(index, (outcome, history))| {
-                let pod = pods.remove(&self.job_name(index));
-                let refusal = refusals.remove(&self.job_name(index));
+                let pod = pods.remove(&self.object_name(index));
+                let refusal = refusals.remove(&self.object_name(index));
                 async move { *outcome = self.poll_task(pod, refusal, history, task, start_by).await }
             });
             stream::iter(looks).buffer_unordered(CREATES_AT_ONCE).count().await;
@@ -126,6 +128,7 @@ impl Fleet {
     fn without_a_pod(refusal: Option<PodState>, start_by: Instant) -> Option<TaskAnswer> {
         match refusal {
             Some(PodState::Refused(cause)) => Some(Err(refused(&cause))),
+            Some(PodState::Over(reason)) => Some(Err(reason)),
             _ if Instant::now() < start_by => None,
             Some(PodState::Waiting(reason)) => Some(Err(reason)),
             _ => Some(Err("its pod was not created".to_owned())),
@@ -198,7 +201,7 @@ impl Fleet {
                 {"name": ORDER_VARIABLE, "value": task.order},
             ],
             "stdin": task.reply.is_some(), "stdinOnce": task.reply.is_some(),
-            "resources": {"requests": {"cpu": "10m", "memory": "16Mi"}, "limits": {"memory": "256Mi"}},
+            "resources": self.options.resources("256Mi"),
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "securityContext": security,
             "volumeMounts": mounts,

@@ -1,4 +1,4 @@
-//! The ConfigMap in which a Job saves results that could not be pushed to Git.
+//! The ConfigMap in which a Job saves results that could not be pushed to Git, and what it has notified.
 
 mod entries;
 
@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use keelwatch_kube::{Cluster, Collection, Error, ObjectRef};
-use keelwatch_results::{Run, text};
+use keelwatch_results::{Name, Run, announce::Notified, decode_document, text};
 use keelwatch_store::{AsyncStore, Error as StoreError};
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -76,7 +76,8 @@ impl Parking {
             .collect::<Result<Entries>>()?;
         ensure!(entries::make_fit(&mut new.clone(), entries::CAPACITY).is_empty(), "it is too large");
         let dropped = self
-            .update(|entries| {
+            .update(|map| {
+                let entries = map.binary_data.get_or_insert_default();
                 entries.extend(new.clone());
                 entries::make_fit(entries, entries::CAPACITY)
             })
@@ -90,23 +91,45 @@ impl Parking {
         Ok(())
     }
 
+    /// If the record cannot be read, the worst that happens is a repeated message.
+    pub async fn notified(&self, job: &Name) -> Notified {
+        let map = self
+            .read()
+            .await
+            .inspect_err(|error| tracing::warn!("cannot read the ConfigMap {self}: {error}"));
+        let text = map.ok().flatten().and_then(|map| map.data?.remove(&notified_key(job)));
+        text.and_then(|text| decode_document(text.as_bytes()).ok()).unwrap_or_default()
+    }
+
+    pub async fn remember_notified(&self, job: &Name, notified: &Notified) {
+        let text = json!(notified).to_string();
+        let write = |map: &mut ConfigMap| {
+            drop(map.data.get_or_insert_default().insert(notified_key(job), text.clone()))
+        };
+        if let Err(error) = self.update(write).await {
+            tracing::warn!("cannot record the notification in the ConfigMap {self}: {error}");
+        }
+    }
+
     /// Runs that stay parked do no harm: saving a run twice changes nothing.
     async fn release(&self, runs: &[Run]) {
-        let remove =
-            |entries: &mut Entries| runs.iter().for_each(|run| drop(entries.remove(&entries::key(run))));
+        let remove = |map: &mut ConfigMap| {
+            let entries = map.binary_data.get_or_insert_default();
+            runs.iter().for_each(|run| drop(entries.remove(&entries::key(run))))
+        };
         if let Err(error) = self.update(remove).await {
             tracing::warn!("cannot clear the ConfigMap {self}: {error}");
         }
     }
 
     /// The write carries the version that was read, so two Jobs cannot undo each other.
-    async fn update<T>(&self, change: impl Fn(&mut Entries) -> T) -> Result<T> {
+    async fn update<T>(&self, change: impl Fn(&mut ConfigMap) -> T) -> Result<T> {
         for _ in 0..TRIES {
             let existing = self.read().await?;
             let is_new = existing.is_none();
             let metadata = ObjectMeta { name: Some(self.name.clone()), ..Default::default() };
             let mut map = existing.unwrap_or(ConfigMap { metadata, ..Default::default() });
-            let outcome = change(map.binary_data.get_or_insert_default());
+            let outcome = change(&mut map);
             let written = match is_new {
                 true => in_time(self.cluster.create_new::<IgnoredAny>(&self.collection(), &json!(map)))
                     .await
@@ -135,6 +158,10 @@ impl Parking {
     fn object(&self) -> ObjectRef {
         self.collection().object(&self.name)
     }
+}
+
+fn notified_key(job: &Name) -> String {
+    format!("notified-{job}.json")
 }
 
 async fn in_time<T>(request: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {

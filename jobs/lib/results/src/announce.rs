@@ -34,6 +34,11 @@ impl Notified {
         format!("{}/{}/notified.json", run.cluster, run.job)
     }
 
+    /// Returns whichever of the two copies was changed last.
+    pub fn or_later(self, other: Self) -> Self {
+        if other.as_of > self.as_of { other } else { self }
+    }
+
     /// Returns what to announce for this run, and the state to store after announcing it.
     pub fn after(&self, run: &Run) -> (News, Self) {
         let mut news = News::default();
@@ -46,6 +51,10 @@ impl Notified {
             let since = failure.unmeasured_since.unwrap_or(run.started);
             match run.findings.iter().find(|finding| finding.key() == failure.key) {
                 Some(finding) if finding.waiver.is_some() || finding.status() == Status::Fail => {}
+                // A fault that comes and goes has not ended, even if this run's last probes worked.
+                _ if sighting.saw_failures(&failure.key.subject) => {
+                    failures.push(NotifiedFailure { unmeasured_since: None, ..failure.clone() })
+                }
                 // An `unknown` finding does not show that a failure has ended, just as a missing measurement
                 // does not.
                 found
@@ -89,6 +98,27 @@ mod tests {
             (run(7, &fails), (1, 0)),
             (run(8, &[]), (0, 1)),
             (run(9, &[]), (0, 0)),
+        ] {
+            let (news, next) = state.after(&run);
+            assert_eq!((news.started.len(), news.ended.len()), expected, "{}", run.started);
+            state = next;
+        }
+    }
+
+    #[test]
+    fn a_link_that_still_drops_now_and_then_is_not_told_to_have_recovered() {
+        let sweep = |hour, findings: &[&str], failing: &[&str]| Run {
+            job: Name::resembling(crate::network::JOB),
+            data: serde_json::json!({"failing_subjects": failing}).into(),
+            ..run(hour, findings)
+        };
+        let ends = ["node/a", "node/b"];
+        let mut state = Notified::default();
+        for (run, expected) in [
+            (sweep(0, &["fail network.link link/a/b"], &ends), (1, 0)),
+            (sweep(1, &["warn network.link link/a/b"], &ends), (0, 0)),
+            (sweep(2, &["warn network.loss link/b/a"], &ends), (0, 0)),
+            (sweep(3, &[], &[]), (0, 1)),
         ] {
             let (news, next) = state.after(&run);
             assert_eq!((news.started.len(), news.ended.len()), expected, "{}", run.started);

@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::{
     Baseline, Finding, JobHistory, Name, Run, Severity, State, Status, Waivers, finding_history,
     formats::Format,
+    network::NODE_DOWN,
     stages::{RunState, StagesData},
     text,
 };
@@ -52,6 +53,9 @@ pub struct Item {
     pub last_seen: Timestamp,
     /// When the finding was resolved, or stopped being measured.
     pub missing_since: Option<Timestamp>,
+    /// It is another audit's finding about a node that is down, and is shown as part of that finding.
+    #[serde(skip)]
+    is_folded: bool,
 }
 
 impl ClusterStatus {
@@ -86,7 +90,25 @@ impl ClusterStatus {
             }
         });
         cluster_status.items.dedup_by(|a, b| a.finding.key() == b.finding.key());
+        cluster_status.fold_into_nodes_that_are_down();
         cluster_status
+    }
+
+    /// Folding changes only how findings are listed. They still count towards the status.
+    fn fold_into_nodes_that_are_down(&mut self) {
+        let down = self.open().filter(|item| item.is_node_down());
+        let is_down_and_new: BTreeMap<_, _> =
+            down.map(|item| (item.finding.subject.as_str(), self.is_new(item))).collect();
+        let should_fold = |item: &Item| {
+            // A new finding must not be hidden inside one that was accepted.
+            let is_new = item.node().and_then(|node| is_down_and_new.get(node));
+            is_new.is_some_and(|is_new| *is_new || !self.is_new(item))
+                && item.state.is_open()
+                && item.finding.counts()
+                && !item.is_node_down()
+        };
+        let folded: Vec<_> = self.items.iter().map(should_fold).collect();
+        self.items.iter_mut().zip(folded).for_each(|(item, is_folded)| item.is_folded = is_folded);
     }
 
     fn add_job(&mut self, job: &JobHistory, accepted: &Baseline, policy: &Policy) {
@@ -135,6 +157,17 @@ impl ClusterStatus {
         self.items.iter().filter(|item| item.state.is_open())
     }
 
+    /// The open findings, without those that are folded into another.
+    pub fn listed(&self) -> impl Iterator<Item = &Item> + Clone {
+        self.open().filter(|item| !item.is_folded)
+    }
+
+    /// Returns what else is known about a node that is down.
+    pub fn folded_into<'a>(&'a self, down: &'a Item) -> impl Iterator<Item = &'a Item> {
+        let candidates = if down.is_node_down() { &self.items[..] } else { &[] };
+        candidates.iter().filter(|item| item.is_folded && item.node() == down.node())
+    }
+
     /// Whether the finding is missing from the baseline.
     pub fn is_new(&self, item: &Item) -> bool {
         item.state.is_open()
@@ -153,7 +186,7 @@ impl ClusterStatus {
 
     /// Returns text such as "1 failure, 2 waived".
     pub fn tally(&self) -> String {
-        text::tally(self.open().map(|item| &item.finding))
+        text::tally(self.listed().map(|item| &item.finding))
     }
 }
 
@@ -161,7 +194,7 @@ impl Item {
     fn of(entry: &finding_history::TrackedFinding, finding: Finding) -> Self {
         let [since, last_seen] = entry.seen;
         let missing_since = entry.missing_since;
-        Self { finding, state: entry.state, since, last_seen, missing_since }
+        Self { finding, state: entry.state, since, last_seen, missing_since, is_folded: false }
     }
 
     /// Creates an item for a finding that no run stored, but that is derived from this run.
@@ -173,7 +206,19 @@ impl Item {
             since: at,
             last_seen: at,
             missing_since: None,
+            is_folded: false,
         }
+    }
+
+    fn is_node_down(&self) -> bool {
+        self.finding.code == NODE_DOWN && self.status() == Status::Fail
+    }
+
+    /// Returns `node/NAME`, if the subject is that node or something on it.
+    fn node(&self) -> Option<&str> {
+        let subject = &self.finding.subject;
+        let name = subject.strip_prefix("node/")?.split('/').next()?;
+        Some(&subject[.."node/".len() + name.len()])
     }
 
     /// Describes the finding's state in words, such as "ongoing since …".
@@ -269,6 +314,18 @@ mod tests {
 
     fn baseline(lines: &[&str]) -> Baseline {
         Baseline::of(&Vec::from_iter(lines.iter().copied().map(finding)))
+    }
+
+    #[test]
+    fn what_other_audits_say_of_a_dead_node_is_folded_into_it_unless_that_would_hide_something_new() {
+        const DOWN: &str = "fail network.node-down node/w1";
+        let others = [SKEW, "warn clock.step node/w1/file/a", "warn clock.step node/w10"];
+        let runs = || [run(0, &others), Run { job: Name::resembling("network"), ..run(0, &[DOWN]) }];
+        let new = cluster_status(runs(), &[], &policy(0));
+        assert_eq!(Vec::from_iter(new.listed().map(|item| &item.finding.subject)), ["node/w1", "node/w10"]);
+        assert_eq!(Vec::from_iter(new.listed().map(|item| new.folded_into(item).count())), [2, 0]);
+        assert_eq!(new.tally(), "1 failure, 1 warning");
+        assert_eq!(cluster_status(runs(), &[DOWN, SKEW], &policy(0)).listed().count(), 3);
     }
 
     #[test]

@@ -17,6 +17,8 @@ pub struct Coverage {
     unmeasured_nodes: Option<BTreeSet<String>>,
     /// A broken node hides the state of its links.
     failing_nodes: BTreeSet<String>,
+    /// A sweep saw failures for these subjects, even if it blamed something else.
+    failing_subjects: BTreeSet<String>,
     /// For a sweep that sampled its peers, these are the requested links that it probed.
     sampled_links: Option<BTreeSet<String>>,
 }
@@ -24,10 +26,12 @@ pub struct Coverage {
 impl Coverage {
     /// `links` are the subjects to look for in a sampled sweep, whose pairs are too many to keep.
     pub fn of<'a>(run: &Run, links: impl Iterator<Item = &'a str>) -> Self {
-        let failing = run.findings.iter().filter(|finding| finding.severity == Severity::Fail);
+        let is_sweep = run.job.as_str() == network::JOB;
+        let least_failing = if is_sweep { Severity::Warn } else { Severity::Fail };
+        let failing = run.findings.iter().filter(|finding| finding.severity >= least_failing);
         let measured: BTreeSet<_> = run.measured.iter().cloned().collect();
-        let is_sampled =
-            run.job.as_str() == network::JOB && Overview::of(&run.data).coverage.sampled_peers.is_some();
+        let sweep = if is_sweep { Overview::of(&run.data) } else { Overview::default() };
+        let is_sampled = sweep.coverage.sampled_peers.is_some();
         let sample = is_sampled.then(|| run.data_of::<NetworkData>()).flatten();
         Self {
             unmeasured_nodes: (!measured.contains(ALL_NODES))
@@ -38,13 +42,25 @@ impl Coverage {
                 .collect(),
             sampled_links: sample
                 .map(|data| links.filter(|link| was_probed(&data, link)).map(str::to_owned).collect()),
+            failing_subjects: sweep.failing_subjects.into_iter().collect(),
             measured,
+        }
+    }
+
+    pub fn saw_failures(&self, subject: &str) -> bool {
+        let has = |subject: &str| self.failing_subjects.contains(subject);
+        match subject.split('/').collect::<Vec<_>>()[..] {
+            _ if self.failing_subjects.is_empty() => false,
+            ["node", _] => has(subject) || has(ALL_NODES),
+            ["link", src, dest] => [src, dest].iter().all(|end| self.saw_failures(&format!("node/{end}"))),
+            _ => has(subject),
         }
     }
 
     /// Whether the subject was measured, or seen to have been deleted.
     pub fn includes(&self, subject: &str) -> bool {
         match subject.split('/').collect::<Vec<_>>()[..] {
+            _ if self.saw_failures(subject) => false,
             ["link", src, dest] => self.includes_link(subject, [src, dest]),
             // These are faults of many nodes at once, so only a run that measured all nodes can rule them
             // out.
@@ -131,6 +147,15 @@ mod tests {
     fn all_nodes_is_not_all_of_their_files_and_a_broken_node_hides_its_links() {
         let subjects = ["node/b", "cluster", "zones/x/y", "link/b/c", "link/a/b", "node/b/file/etc/ca.crt"];
         assert_eq!(included(&run(0, &["fail clock.node-skew node/a"]), &subjects), subjects[..4]);
+    }
+
+    #[test]
+    fn a_sweep_does_not_cover_a_subject_for_which_it_saw_failures() {
+        let subjects = ["node/a", "link/b/a", "endpoint/cluster-dns", "node/c", "link/a/c", "endpoint/db"];
+        let data = json!({"failing_subjects": ["node/a", "node/b", "endpoint/cluster-dns"]});
+        let measured = ["node/*", "endpoint/cluster-dns", "endpoint/db"].map(str::to_owned).to_vec();
+        let run = Run { job: Name::resembling(network::JOB), data: data.into(), measured, ..run(0, &[]) };
+        assert_eq!(included(&run, &subjects), subjects[3..]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,12 @@ pub struct Finding {
     /// The code's section of the manual, relative to the root of the source tree.
     #[serde(default)]
     pub docs: String,
+    /// When it began, if that is known better than from the times of runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<Timestamp>,
+    /// When it ended, if it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub until: Option<Timestamp>,
     /// Where in the audited files it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub location: Option<Location>,
@@ -116,6 +123,8 @@ impl Finding {
             message: String::new(),
             remedy: String::new(),
             docs: manual::link(code),
+            since: None,
+            until: None,
             location: None,
             waiver: None,
         }

@@ -107,6 +107,11 @@ impl Sighting {
         self.scope.includes(found_in) && self.coverage.includes(subject)
     }
 
+    /// Whether more probes of the subject failed than noise explains.
+    pub(crate) fn saw_failures(&self, subject: &str) -> bool {
+        self.coverage.saw_failures(subject)
+    }
+
     pub(crate) fn covers_the_same_as(&self, other: &Self) -> bool {
         self.coverage == other.coverage
     }

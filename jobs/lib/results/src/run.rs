@@ -129,6 +129,11 @@ impl Run {
         self.status = Status::of(&self.findings);
     }
 
+    pub fn drop_findings_that_ended_before(&mut self, time: Timestamp) {
+        self.findings.retain(|finding| finding.until.is_none_or(|until| until >= time));
+        self.tidy();
+    }
+
     /// An audit runs repeatedly. The other jobs are procedures, whose records are never pruned.
     pub fn is_audit(&self) -> bool {
         ![crate::stages::JOB, crate::rotation::JOB, crate::pipeline::JOB].contains(&self.job.as_str())

@@ -37,14 +37,13 @@ pub async fn read(
     seen: &mut Observation,
 ) -> Result<(), String> {
     let all = cluster.nodes(selector).await.map_err(|error| format!("cannot list nodes: {error}"))?;
-    let (nodes, others): (Vec<_>, Vec<_>) =
-        all.iter().partition(|node| node.is_linux() && !node.is_being_removed());
+    let (nodes, others): (Vec<_>, Vec<_>) = all.iter().partition(|node| node.takes_node_pods());
     if nodes.is_empty() {
         return Err("there is no Linux node to read, or none matches the selector".to_owned());
     } else if !others.is_empty() {
         let names: Vec<_> = others.into_iter().map(Node::name).collect();
         seen.notes.push(format!(
-            "Skipped these nodes, which are not Linux or are being removed: {}",
+            "Skipped these nodes, which are virtual, not Linux or being removed: {}",
             some_of(&names)
         ));
     }

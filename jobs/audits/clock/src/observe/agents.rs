@@ -8,7 +8,7 @@ use keelwatch_agent::{
     protocol::{Https, ProbeResult, Reading, Task},
 };
 use keelwatch_kube::Node;
-use keelwatch_node_jobs::{Agent, AgentPlacement, Fleet};
+use keelwatch_node_jobs::{Agent, AgentPlan, Fleet};
 use keelwatch_results::network::Network;
 
 use crate::{
@@ -61,19 +61,22 @@ async fn start<'a>(
     nodes: &'a [Node],
     progress: &dyn Fn(&str),
 ) -> Result<Vec<ConnectedAgent<'a>>, String> {
-    let wanted = nodes.iter().filter(|node| node.is_linux() && !node.is_being_removed());
-    let places: Vec<_> =
-        wanted.map(|node| AgentPlacement { node, network: Network::Pod, in_service: false }).collect();
-    let agents = fleet.launch(&places, WORKING_TIME, progress).await.map_err(|error| error.to_string())?;
+    let wanted: Vec<_> = nodes.iter().filter(|node| node.takes_node_pods() && !node.is_silent()).collect();
+    let plan = AgentPlan { listed: nodes, wanted: &wanted, networks: &[Network::Pod], isolated: &[] };
+    let mut agents = fleet.launch(&plan, WORKING_TIME, progress).await.map_err(|error| error.to_string())?;
     let mut members = Vec::new();
-    let mut problem = "there is no Linux node".to_owned();
-    for (AgentPlacement { node, .. }, agent) in places.into_iter().zip(agents) {
-        match agent {
-            Agent::Running { addresses, link: Ok(link) } => members
+    let mut problem = "no node can run an agent".to_owned();
+    for node in wanted {
+        match agents.remove(&(node.name().to_owned(), Network::Pod)) {
+            Some(Agent::Running { addresses, link: Ok(link), .. }) => members
                 .extend(addresses.first().map(|address| ConnectedAgent { node, address: *address, link })),
-            Agent::Running { link: Err(reason), .. } | Agent::Absent(reason) | Agent::Refused(reason) => {
-                problem = format!("on {}, {reason}", node.name());
-            }
+            Some(
+                Agent::Running { link: Err(reason), .. }
+                | Agent::Absent(reason)
+                | Agent::NoNetwork(reason)
+                | Agent::Refused(reason),
+            ) => problem = format!("on {}, {reason}", node.name()),
+            None => {}
         }
     }
     if members.is_empty() { Err(problem) } else { Ok(members) }

@@ -1,18 +1,20 @@
 //! The causes of one symptom.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::{HashMap, HashSet};
 use keelwatch_results::network::Network;
 
 use super::{
     cover::{Cover, SetCover},
     evidence::{Layer, PathEvidence, Symptom},
     suspects::{Culprit, Patterns},
+    totals::Totals,
 };
 use crate::model::{EdgeRef, End, HostId, Sweep};
 
 /// A node with more broken links than this is the cause of them, although its other links work.
-const MAX_LINKS_PER_NODE: usize = 3;
+pub const MAX_LINKS_PER_NODE: usize = 3;
 const MAX_LINKS: usize = 12;
 
 #[derive(Debug)]
@@ -29,20 +31,25 @@ pub struct Cause {
     pub zones: Vec<String>,
     /// For a partition, each host's side.
     pub sides: Vec<Option<u32>>,
+    /// For a partial fault, the tries on all of its paths.
+    pub totals: Option<Totals>,
+    /// For a partial fault, the edges whose outage its rate explains.
+    pub chance_outages: Vec<EdgeRef>,
 }
 
-pub fn find(sweep: &Sweep, symptom: Symptom) -> Vec<Cause> {
-    let mut evidence = PathEvidence::gather(sweep, symptom);
+pub fn find(sweep: &Sweep, symptom: Symptom, left_out: &HashSet<EdgeRef>) -> Vec<Cause> {
+    let mut evidence = PathEvidence::gather(sweep, symptom, left_out);
     if evidence.failures.is_empty() {
         return Vec::new();
     }
-    let patterns = Patterns::count(&sweep.hosts, &evidence, symptom);
+    let patterns = Patterns::count(&sweep.hosts, &evidence);
     evidence.failures.retain(|failure| failure.confirmed || patterns.is_in_a_pattern(failure.path));
 
     let (culprits, problem) = as_set_cover(&evidence, &patterns);
     let covers = problem.covers();
-    let implausibility = |set: &u32| {
-        implausibility(culprits[*set as usize], &problem.sets[*set as usize], &evidence, &patterns)
+    let implausibility = |set: &u32| match culprits[*set as usize] {
+        Culprit::Everywhere if symptom.may_be_a_filter() => 0,
+        culprit => implausibility(culprit, &problem.sets[*set as usize], &evidence, &patterns),
     };
     let Some(best) =
         covers.iter().min_by_key(|cover| (cover.len(), cover.iter().map(implausibility).sum::<u32>()))
@@ -78,6 +85,8 @@ pub fn find(sweep: &Sweep, symptom: Symptom) -> Vec<Cause> {
                 .filter(|_| culprit == Culprit::Partition)
                 .map(|path| patterns.sides(path.layer))
                 .unwrap_or_default(),
+            totals: None,
+            chance_outages: Vec::new(),
         }
     };
     explained.into_iter().map(cause).collect()
@@ -85,7 +94,7 @@ pub fn find(sweep: &Sweep, symptom: Symptom) -> Vec<Cause> {
 
 fn as_set_cover(evidence: &PathEvidence, patterns: &Patterns) -> (Vec<Culprit>, SetCover) {
     let mut culprits = Vec::new();
-    let mut positions = HashMap::new();
+    let mut positions = HashMap::default();
     let mut problem = SetCover { sets: Vec::new(), holders: Vec::new() };
     for (failure, index) in evidence.failures.iter().zip(0..) {
         let mut holders = Vec::new();
@@ -193,6 +202,24 @@ fn gather_links(explained: &mut BTreeMap<Culprit, Vec<u32>>) {
 }
 
 impl Cause {
+    pub fn layers(&self) -> BTreeSet<Layer> {
+        self.paths.chunk_by(|a, b| a.0 == b.0).map(|same| same[0].0).collect()
+    }
+
+    /// Whether nearly all the failures of a partial fault are on paths that this outage breaks.
+    pub fn includes(&self, sweep: &Sweep, partial: &Self) -> bool {
+        if ![Symptom::Cut, partial.symptom].contains(&self.symptom) {
+            return false;
+        }
+        let separates = self.separation(sweep);
+        let families: BTreeSet<_> = self.layers().into_iter().map(|layer| layer.to.family).collect();
+        let is_broken = |(layer, src, dest): &&(Layer, HostId, HostId)| {
+            families.contains(&layer.to.family)
+                && separates((*src, layer.from), Some((*dest, layer.to.network)))
+        };
+        partial.paths.iter().filter(is_broken).count() * 5 >= partial.paths.len() * 4
+    }
+
     /// Returns the networks of `host` on which this cause's paths fail.
     pub fn networks_of(&self, host: HostId) -> Vec<Network> {
         let own = self.paths.iter().filter(|(_, src, dest)| src != dest);
@@ -208,9 +235,9 @@ impl Cause {
     /// outside the cluster.
     pub fn separation<'a>(&'a self, sweep: &'a Sweep) -> impl Fn(End, Option<End>) -> bool + 'a {
         let layers: BTreeSet<_> = self
-            .paths
-            .iter()
-            .flat_map(|(l, _, _)| [(l.from, l.to.network), (l.to.network, l.from)])
+            .layers()
+            .into_iter()
+            .flat_map(|l| [(l.from, l.to.network), (l.to.network, l.from)])
             .collect();
         let networks =
             if let Culprit::Node(host) = self.culprit { self.networks_of(host) } else { Vec::new() };

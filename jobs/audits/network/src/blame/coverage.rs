@@ -23,12 +23,14 @@ pub fn explain(sweep: &Sweep, explained: &mut Vec<Explained>) {
         let is_blamed = explained
             .iter()
             .any(|other| other.finding.subject == subject && other.finding.severity == Severity::Fail);
-        if kind != GapKind::Unresponsive || !is_blamed {
-            by_reason.entry((kind, reason)).or_default().push(host);
+        match kind {
+            GapKind::NodeDown => {}
+            GapKind::Unresponsive if is_blamed => {}
+            _ => by_reason.entry((kind, reason)).or_default().push(host),
         }
     }
     let is_common = |(kind, _): &(GapKind, String), hosts: &mut Vec<&str>| {
-        *kind != GapKind::Churn
+        matches!(kind, GapKind::Absent | GapKind::Unresponsive)
             && (hosts.len() > MAX_ALIKE || hosts.len() > 1 && hosts.len() == sweep.hosts.len())
     };
     let common: Vec<_> = by_reason.extract_if(.., is_common).collect();
@@ -50,11 +52,7 @@ pub fn explain(sweep: &Sweep, explained: &mut Vec<Explained>) {
              --host-network=false.";
         Finding::new(CODE, Severity::Info, "network/host", message, remedy)
     }));
-    explained.extend(findings.into_iter().map(|finding| Explained {
-        finding,
-        edges: Vec::new(),
-        node: None,
-    }));
+    explained.extend(findings.into_iter().map(Explained::from));
 }
 
 /// Returns each host's worst gap. If only one of its two agents has a gap, the reason says which.
@@ -76,20 +74,34 @@ pub fn reasons(sweep: &Sweep) -> BTreeMap<&str, (GapKind, String)> {
 }
 
 fn one_node(host: &str, kind: GapKind, reason: &str) -> Finding {
-    let (severity, message) = match kind {
-        GapKind::Churn => (Severity::Info, format!("{host} was not swept: {reason}")),
-        GapKind::Absent => (Severity::Unknown, format!("{host} was not swept: {reason}")),
-        GapKind::Unresponsive => {
-            (Severity::Unknown, format!("{host} was probed by its peers, but could not probe them: {reason}"))
-        }
+    let not_swept = format!("{host} was not swept: {reason}");
+    let (code, severity, message) = match kind {
+        GapKind::Churn => (CODE, Severity::Info, not_swept),
+        GapKind::Absent | GapKind::NodeDown => (CODE, Severity::Unknown, not_swept),
+        GapKind::Unresponsive => (
+            CODE,
+            Severity::Unknown,
+            format!("{host} was probed by its peers, but could not probe them: {reason}"),
+        ),
+        GapKind::NoPodNetwork => (
+            "network.no-pod-network",
+            Severity::Fail,
+            format!("New pods on {host} get no network. The agent did not run: {reason}"),
+        ),
     };
-    Finding::new(CODE, severity, format!("node/{host}"), message, remedy(kind))
+    Finding::new(code, severity, format!("node/{host}"), message, remedy(kind))
 }
 
 fn remedy(kind: GapKind) -> &'static str {
     match kind {
         GapKind::Churn => "No action is needed. The next sweep uses the cluster's current nodes.",
-        GapKind::Absent => "Fix the error that stops the agent from running, then run the audit again.",
+        GapKind::NoPodNetwork => {
+            "Check the CNI plugin's pod on the node. If no address is free, release those of pods that are gone, or \
+             give the node a larger range."
+        }
+        GapKind::Absent | GapKind::NodeDown => {
+            "Fix the error that stops the agent from running, then run the audit again."
+        }
         GapKind::Unresponsive => {
             "Check that the API server can reach the kubelet on port 10250. With --peers, check that this \
              machine can reach the host's agent."

@@ -1,7 +1,8 @@
 //! Probes, as evidence about one-way paths.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 
+use foldhash::{HashMap, HashSet};
 use keelwatch_results::network::{Check, ErrorClass, Network};
 
 use crate::{
@@ -17,6 +18,8 @@ pub enum Symptom {
     Mtu,
     Loss,
     Latency,
+    /// No datagram gets through where TCP works.
+    Udp,
     /// Ping fails where TCP works.
     Icmp,
 }
@@ -61,104 +64,120 @@ enum ProbeEvidence {
 }
 
 impl Symptom {
-    pub const ALL: [Self; 5] = [Self::Cut, Self::Mtu, Self::Loss, Self::Latency, Self::Icmp];
+    /// The symptoms of paths on which every try fails. `Loss` and `Latency` are rates.
+    pub const TOTAL: [Self; 4] = [Self::Cut, Self::Mtu, Self::Udp, Self::Icmp];
 
-    /// Loss and latency are partial symptoms: they appear on only some of the paths that a fault affects.
-    pub fn is_graded(self) -> bool {
-        matches!(self, Self::Loss | Self::Latency)
+    /// Whether a firewall may cause it on purpose.
+    pub fn may_be_a_filter(self) -> bool {
+        matches!(self, Self::Udp | Self::Icmp)
     }
 
-    fn of_tcp(class: ErrorClass) -> Option<Self> {
+    pub fn of_tcp(class: ErrorClass) -> Option<Self> {
         match class {
             ErrorClass::UploadStalled | ErrorClass::DownloadStalled => Some(Self::Mtu),
-            ErrorClass::Slow => Some(Self::Latency),
             ErrorClass::WrongPeer => None,
             _ => Some(Self::Cut),
         }
     }
 
-    fn shown_by(self, check: Check, edge: &Edge) -> ProbeEvidence {
-        let Some(problem) = edge.tally.problem.as_ref().filter(|_| edge.tally.state >= State::Suspect) else {
-            return match (check, self) {
-                _ if edge.tally.state == State::NotRun => ProbeEvidence::Nothing,
-                (Check::Tcp, Self::Loss) if edge.tally.is_flaky() => ProbeEvidence::Fails,
-                (Check::Tcp, Self::Cut | Self::Mtu | Self::Latency)
-                | (Check::Udp, Self::Loss)
-                | (Check::Ping, Self::Icmp) => ProbeEvidence::Works,
-                _ => ProbeEvidence::Nothing,
-            };
+    fn check(self) -> Check {
+        match self {
+            Self::Udp => Check::Udp,
+            Self::Icmp => Check::Ping,
+            _ => Check::Tcp,
+        }
+    }
+
+    /// The edge must be of this symptom's check.
+    fn shown_by(self, edge: &Edge) -> ProbeEvidence {
+        let problem = match (edge.tally.state, &edge.tally.problem) {
+            (State::NotRun, _) => return ProbeEvidence::Nothing,
+            (State::Ok, _) | (_, None) => return ProbeEvidence::Works,
+            (_, Some(problem)) => problem,
         };
-        match (check, Self::of_tcp(problem.failure.class)) {
-            (Check::Udp, _) if self == Self::Loss => ProbeEvidence::Fails,
-            (Check::Ping, _) if self == Self::Icmp => ProbeEvidence::Fails,
-            (Check::Tcp, Some(shown)) if shown == self => {
-                match problem.answer_lost || problem.failure.class == ErrorClass::DownloadStalled {
-                    true => ProbeEvidence::FailsOnReturn,
-                    false => ProbeEvidence::Fails,
-                }
-            }
-            (Check::Tcp, Some(Self::Mtu | Self::Latency)) if self == Self::Cut => ProbeEvidence::Works,
+        let class = problem.failure.class;
+        match Self::of_tcp(class) {
+            _ if self.may_be_a_filter() => ProbeEvidence::Fails,
+            Some(shown) if shown == self => match problem.answer_lost || class == ErrorClass::DownloadStalled
+            {
+                true => ProbeEvidence::FailsOnReturn,
+                false => ProbeEvidence::Fails,
+            },
+            Some(Self::Mtu) => ProbeEvidence::Works,
             _ => ProbeEvidence::Nothing,
         }
     }
 }
 
 impl Layer {
-    fn of(job: &Job) -> Option<Self> {
+    pub fn of(job: &Job) -> Option<Self> {
         Some(Self { from: job.from, to: job.mesh()? })
     }
 
-    fn reversed(self) -> Self {
+    pub fn reversed(self) -> Self {
         Self { from: self.to.network, to: Mesh { network: self.from, ..self.to } }
     }
 }
 
 impl PathEvidence {
-    pub fn gather(sweep: &Sweep, symptom: Symptom) -> Self {
+    /// The edges in `left_out` count neither as working nor as failing.
+    pub fn gather(sweep: &Sweep, symptom: Symptom, left_out: &HashSet<EdgeRef>) -> Self {
         let mut ids: BTreeMap<Layer, u16> =
             sweep.jobs.iter().filter_map(Layer::of).flat_map(|l| [(l, 0), (l.reversed(), 0)]).collect();
         ids.values_mut().zip(0..).for_each(|(id, next)| *id = next);
         let mut evidence = Self { layers: ids.keys().copied().collect(), ..Default::default() };
-        let dead = if matches!(symptom, Symptom::Loss | Symptom::Icmp) {
-            dead_paths(sweep, &ids)
-        } else {
-            HashSet::new()
+        let jobs = || {
+            let own = sweep.jobs.iter().enumerate().filter(|(_, job)| job.check == symptom.check());
+            own.filter_map(|(index, job)| Some((index, job, Layer::of(job)?)))
         };
+        let fails = |edge: &Edge| {
+            matches!(symptom.shown_by(edge), ProbeEvidence::Fails | ProbeEvidence::FailsOnReturn)
+        };
+        if !jobs().any(|(_, job, _)| job.edges.iter().any(fails)) {
+            return evidence;
+        }
+        let dead = if symptom.may_be_a_filter() { dead_paths(sweep, &ids) } else { HashSet::default() };
 
-        let mut positions: HashMap<Path, usize> = HashMap::new();
-        for (job_index, job) in sweep.jobs.iter().enumerate() {
-            let Some((layer, back)) = Layer::of(job).map(|layer| (ids[&layer], ids[&layer.reversed()]))
-            else {
-                continue;
-            };
+        let mut returns = HashMap::default();
+        for (job_index, job, layer) in jobs() {
+            let [layer, back] = [layer, layer.reversed()].map(|layer| ids[&layer]);
             for (edge_index, edge) in job.edges.iter().enumerate() {
+                let at = (job_index, edge_index);
                 let there = Path { layer, src: edge.src, dest: edge.dest };
-                let path = match symptom.shown_by(job.check, edge) {
-                    ProbeEvidence::Nothing => continue,
-                    ProbeEvidence::Works => {
-                        evidence.working.push(there);
-                        continue;
-                    }
-                    ProbeEvidence::Fails if dead.contains(&there) => continue,
-                    ProbeEvidence::Fails => there,
+                let failed = |path| FailedPath {
+                    path,
+                    confirmed: edge.tally.state == State::Failed,
+                    probes: [Some(at), None],
+                };
+                match symptom.shown_by(edge) {
+                    ProbeEvidence::Nothing => {}
+                    ProbeEvidence::Works => evidence.working.push(there),
+                    _ if left_out.contains(&at) || dead.contains(&there) => {}
+                    ProbeEvidence::Fails => evidence.failures.push(failed(there)),
                     ProbeEvidence::FailsOnReturn => {
                         evidence.working.push(there);
-                        Path { layer: back, src: edge.dest, dest: edge.src }
+                        let path = Path { layer: back, src: edge.dest, dest: edge.src };
+                        returns.insert(path, failed(path));
                     }
-                };
-                let position = *positions.entry(path).or_insert_with(|| {
-                    evidence.failures.push(FailedPath { path, confirmed: false, probes: [None; 2] });
-                    evidence.failures.len() - 1
-                });
-                let failure = &mut evidence.failures[position];
-                failure.confirmed |= edge.tally.state != State::Suspect;
-                failure.probes[usize::from(failure.probes[0].is_some())] = Some((job_index, edge_index));
+                }
             }
         }
-        if !positions.is_empty() {
-            evidence.working.retain(|path| !positions.contains_key(path));
-        }
+        evidence.add_returns(returns);
         evidence
+    }
+
+    /// A path on which answers are lost may also have been probed from its own source.
+    fn add_returns(&mut self, mut returns: HashMap<Path, FailedPath>) {
+        self.working.retain(|path| !returns.contains_key(path));
+        for failure in &mut self.failures {
+            if let Some(from_the_other_end) = returns.remove(&failure.path) {
+                failure.confirmed |= from_the_other_end.confirmed;
+                failure.probes[1] = from_the_other_end.probes[0];
+            }
+        }
+        let mut rest: Vec<_> = returns.into_values().collect();
+        rest.sort_by_key(|failure| failure.probes[0]);
+        self.failures.extend(rest);
     }
 
     pub fn layer(&self, path: Path) -> Layer {

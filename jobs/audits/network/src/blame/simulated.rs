@@ -1,15 +1,14 @@
-//! Simulates sweeps with injected faults, without a network.
+//! Simulates sweeps with total faults, without a network.
 
 use std::time::Duration;
 
-use keelwatch_agent::protocol::ProbeFailure;
 use keelwatch_results::network::{Check, ErrorClass, Network};
 
 use super::Explained;
 use crate::{
     model::{Destinations, Edge, End, Host, HostId, IpFamily, Job, Mesh, Sweep},
     plan::choose_peers,
-    tally::{Tally, TryResult},
+    tally::{Grade, Tally, Try},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -91,13 +90,13 @@ pub fn sweep(hosts: u32, zones: u32, faults: &[SimulatedFault], seed: u64) -> Sw
                     .iter()
                     .filter_map(|fault| fault.error_for((src, from), (dest, network), family, zones))
                     .min();
-                let mut tries: Vec<TryResult> = Vec::new();
-                while tries.len() < 3 && tries.last().is_none_or(Result::is_err) {
+                let mut tries: Vec<Try> = Vec::new();
+                while tries.len() < 3 && tries.last().is_none_or(Try::has_failed) {
                     let class = fault.or((random.u32(..1000) == 0).then_some(ErrorClass::Timeout));
-                    tries.push(class.map_or(Ok(Some(300)), |class| Err(ProbeFailure::new(class, ""))));
+                    let tried = class.map_or(Try::clean(None), |class| Try::graded(Grade::Failed, class, ""));
+                    tries.push(Try { pass: tries.len() as u16, ..tried });
                 }
-                let mut tally = Tally::default();
-                tally.add_round(&tries, 3, 0);
+                let tally = Tally::of(&tries);
                 Edge { src, dest, tally }
             };
             let id = format!("tcp-{}2{}-{}", from.as_str(), network.as_str(), family.name());

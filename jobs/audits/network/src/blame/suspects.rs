@@ -4,12 +4,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::evidence::{Path, PathEvidence, Symptom};
+use super::evidence::{Path, PathEvidence};
 use crate::model::{Host, HostId};
 
 /// This many unconfirmed failures in one pattern are unlikely to be chance.
 const PATTERN: u32 = 3;
-const NO_GROUP: u32 = u32::MAX;
+/// A link is no alternative to a pattern of this many failures, and there would be millions to consider.
+const OVERWHELMING: u32 = 1_000;
+pub const NO_GROUP: u32 = u32::MAX;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Culprit {
@@ -43,15 +45,20 @@ struct LayerCounts {
 }
 
 pub struct Patterns {
-    symptom: Symptom,
     layers: Vec<LayerCounts>,
     /// A zone of one host is just that host, and is left out.
     pub zones: Vec<String>,
     zone_of: Vec<u32>,
 }
 
+impl Count {
+    fn fits(self) -> bool {
+        self.failing > 0 && self.working * 5 <= self.failing + self.working
+    }
+}
+
 impl Patterns {
-    pub fn count(hosts: &[Host], evidence: &PathEvidence, symptom: Symptom) -> Self {
+    pub fn count(hosts: &[Host], evidence: &PathEvidence) -> Self {
         let (zones, zone_of) = zones(hosts);
         let empty = || LayerCounts {
             out_of: vec![Count::default(); hosts.len()],
@@ -83,7 +90,7 @@ impl Patterns {
             }
         }
         layers.iter_mut().zip(groups).for_each(|(counts, groups)| counts.sides = groups.of_two_or_more());
-        let mut patterns = Self { symptom, layers, zones, zone_of };
+        let mut patterns = Self { layers, zones, zone_of };
         for failure in &evidence.failures {
             patterns.layers[usize::from(failure.path.layer)].across_sides +=
                 u32::from(patterns.crosses_sides(failure.path));
@@ -107,9 +114,11 @@ impl Patterns {
         ];
         let fitting = fitting
             .into_iter()
-            .filter_map(|(culprit, count)| Some((culprit, count.filter(|count| self.fits(*count))?.failing)));
+            .filter_map(|(culprit, count)| Some((culprit, count.filter(|count| count.fits())?.failing)));
         let partition = self.crosses_sides(path).then_some((Culprit::Partition, counts.across_sides));
-        fitting.chain(partition).chain([(Culprit::Link(src.min(dest), src.max(dest)), 1)])
+        let patterns = fitting.chain(partition);
+        let may_be_the_link = patterns.clone().all(|(_, failing)| failing < OVERWHELMING);
+        patterns.chain(may_be_the_link.then_some((Culprit::Link(src.min(dest), src.max(dest)), 1)))
     }
 
     pub fn is_in_a_pattern(&self, path: Path) -> bool {
@@ -133,13 +142,6 @@ impl Patterns {
             .collect()
     }
 
-    fn fits(&self, Count { failing, working }: Count) -> bool {
-        match self.symptom.is_graded() {
-            true => failing > 0 && (working == 0 || failing >= 2 && failing >= working),
-            false => failing > 0 && working * 5 <= failing + working,
-        }
-    }
-
     fn crosses_sides(&self, Path { layer, src, dest }: Path) -> bool {
         let sides = &self.layers[usize::from(layer)].sides;
         let from = sides[src as usize];
@@ -148,7 +150,8 @@ impl Patterns {
     }
 }
 
-fn zones(hosts: &[Host]) -> (Vec<String>, Vec<u32>) {
+/// Returns the zones' names, and each host's position among them.
+pub fn zones(hosts: &[Host]) -> (Vec<String>, Vec<u32>) {
     let mut sizes: BTreeMap<&str, usize> = BTreeMap::new();
     hosts
         .iter()

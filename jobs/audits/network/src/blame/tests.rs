@@ -3,7 +3,6 @@ use std::{
     time::Duration,
 };
 
-use keelwatch_agent::protocol::ProbeFailure;
 use keelwatch_results::network::{
     Check, ErrorClass,
     Network::{self, Host, Pod},
@@ -16,15 +15,14 @@ use super::{
 };
 use crate::{
     model::{CLUSTER_DNS, Destinations, Edge, End, EndpointTarget, HostId, Job, Sweep},
-    tally::{State, Tally},
+    tally::{Grade, State, Tally, Try},
 };
 
 const UNSURE: &str = "would give the same results";
 
 fn failing(class: ErrorClass) -> Tally {
-    let mut tally = Tally::default();
-    tally.add_round(&vec![Err(ProbeFailure::new(class, "")); 3], 3, 0);
-    tally
+    let grade = if class == ErrorClass::Slow { Grade::Slow } else { Grade::Failed };
+    Tally::of(&vec![Try::graded(grade, class, ""); 3])
 }
 
 /// Adds a job in which each pod probes one endpoint, and those on `broken` fail.
@@ -247,9 +245,11 @@ fn benchmark_blame() {
             ],
             1,
         );
-        let started = std::time::Instant::now();
-        let verdict = explain(&sweep);
-        println!("\nblame {nodes} {:.2}", started.elapsed().as_secs_f64());
-        assert_eq!(verdict.len(), 3);
+        let seconds = (0..3).map(|_| {
+            let started = std::time::Instant::now();
+            assert_eq!(explain(&sweep).len(), 3);
+            started.elapsed().as_secs_f64()
+        });
+        println!("\nblame {nodes} {:.3}", seconds.fold(f64::MAX, f64::min));
     }
 }

@@ -1,19 +1,24 @@
-//! The text of the findings about faults.
+//! The text of the findings about faults between nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use keelwatch_results::{
     Finding, Severity,
-    network::{ErrorClass, Network},
+    network::Network,
     text::{count, some_of},
 };
 
-use super::{Explained, causes::Cause, endpoints::EndpointSubject, evidence::Symptom, suspects::Culprit};
+use super::{Explained, causes::Cause, evidence::Symptom, suspects::Culprit};
 use crate::{
-    model::{CLUSTER_DNS, EdgeRef, HostId, IpFamily, Sweep},
+    model::{EdgeRef, HostId, IpFamily, Sweep},
     tally::EdgeProblem,
 };
+
+const FILTERED: &str = "network.filtered";
+const ICMP: &str = "network.icmp";
+/// A partial fault is a failure, and not a warning, if this share of connections fails.
+const FAILING_SHARE: f64 = 1.0 / 3.0;
 
 /// IP and TCP headers, with the timestamp option that Linux sends.
 fn header_bytes(family: IpFamily) -> u32 {
@@ -22,20 +27,40 @@ fn header_bytes(family: IpFamily) -> u32 {
 
 pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
     let place = FaultLocation::of(sweep, cause);
+    let is_severe = cause.totals.as_ref().is_none_or(|totals| totals.error_share() >= FAILING_SHARE);
+    let by_rate = if is_severe { Severity::Fail } else { Severity::Warn };
+    // Many networks filter ping or UDP everywhere, on purpose.
+    let is_filtered = cause.symptom.may_be_a_filter()
+        && cause.culprit == Culprit::Everywhere
+        && cause.probes.iter().all(|at| sweep.tally(*at).has_never_worked());
     let (code, severity, what, remedy) = match cause.symptom {
         Symptom::Cut => (place.code, Severity::Fail, "Traffic does not get through", place.remedy.clone()),
         Symptom::Mtu => (
             "network.mtu",
-            Severity::Fail,
+            by_rate,
             "Large packets are dropped",
             "Lower the MTU of the pod network or the interface to the largest size that gets through, and \
              allow ICMP \"too big\" messages.".to_owned(),
         ),
         Symptom::Loss => (
             "network.loss",
-            Severity::Warn,
+            by_rate,
             "Packets are lost",
-            "Look for drops in `ip -s link` and `conntrack -S`. If every datagram is lost, open the agent's UDP port.".to_owned(),
+            "Look for drops in `ip -s link` and `conntrack -S`, a full conntrack table, and a bad link in a bond or \
+             an ECMP group.".to_owned(),
+        ),
+        Symptom::Udp if is_filtered => (
+            FILTERED,
+            Severity::Info,
+            "UDP does not get through, although TCP does,",
+            "If UDP is filtered on purpose, set --udp=false. Otherwise open the agents' UDP port, so that loss and \
+             its direction can be measured.".to_owned(),
+        ),
+        Symptom::Udp => (
+            "network.loss",
+            Severity::Warn,
+            "Every datagram is lost, although TCP works,",
+            "Compare the firewall rules for the agents' UDP port with those of the other nodes.".to_owned(),
         ),
         Symptom::Latency => (
             "network.latency",
@@ -44,19 +69,15 @@ pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
             "Look for a saturated link or CPU. If the distance explains it, raise --max-latency.".to_owned(),
         ),
         Symptom::Icmp => (
-            "network.icmp",
-            // Many networks filter ping everywhere, on purpose.
-            if cause.culprit == Culprit::Everywhere { Severity::Info } else { Severity::Warn },
+            ICMP,
+            if is_filtered { Severity::Info } else { Severity::Warn },
             "Ping gets no answer, although TCP works,",
             "Allow ICMP: path MTU discovery needs it. If ping is filtered on purpose, set --ping=false.".to_owned(),
         ),
     };
-    let mut message = format!(
-        "{what} {}{}. {}",
-        place.text,
-        where_in_the_stack(sweep, cause),
-        summary(sweep, &cause.probes)
-    );
+    let mut message = format!("{what} {}{}. ", place.text, where_in_the_stack(sweep, cause));
+    message.extend(cause.totals.as_ref().map(|totals| format!("{}. ", totals.describe())));
+    message += &summary(sweep, &cause.probes);
     message.extend(bracket(sweep, &cause.probes));
     if !cause.alternatives.is_empty() {
         let alternatives: Vec<_> =
@@ -71,6 +92,19 @@ pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
     let mut explained = finish(sweep, code, severity, place.subject, message, &remedy, cause.probes.clone());
     explained.node = node;
     explained
+}
+
+/// One firewall that filters both UDP and ping is one note.
+pub fn join_filter_notes(explained: &mut Vec<Explained>) {
+    let position =
+        |code: &str| explained.iter().position(|it| it.finding.code == code && !it.finding.counts());
+    let Some((udp, ping)) = position(FILTERED).zip(position(ICMP)) else { return };
+    let edges = std::mem::take(&mut explained[ping].edges);
+    let note = &mut explained[udp];
+    note.edges.extend(edges);
+    note.finding.message += ". Ping gets no answer either";
+    note.finding.remedy = note.finding.remedy.replace("--udp=false", "--udp=false and --ping=false");
+    explained.remove(ping);
 }
 
 struct FaultLocation {
@@ -228,7 +262,7 @@ fn where_in_the_stack(sweep: &Sweep, cause: &Cause) -> String {
     let swept: BTreeSet<_> =
         sweep.jobs.iter().filter_map(|job| Some((job.from, job.mesh()?.network))).collect();
     let failing: BTreeSet<_> =
-        cause.paths.iter().map(|(layer, _, _)| (layer.from, layer.to.network)).collect();
+        cause.layers().into_iter().map(|layer| (layer.from, layer.to.network)).collect();
     let mut text = String::new();
     if let ([(from, to)], 2..) = (&Vec::from_iter(failing)[..], swept.len()) {
         text += &format!(", {} to {}", from.as_str(), to.as_str());
@@ -254,8 +288,9 @@ fn problems<'a>(sweep: &'a Sweep, edges: &'a [EdgeRef]) -> impl Iterator<Item = 
 }
 
 /// Returns text such as "4 checks failed, in tcp-n2p, tcp-p2p: no answer to the connection".
-fn summary(sweep: &Sweep, edges: &[EdgeRef]) -> String {
-    let jobs: BTreeSet<_> = edges.iter().map(|(job, _)| sweep.jobs[*job].id.as_str()).collect();
+pub fn summary(sweep: &Sweep, edges: &[EdgeRef]) -> String {
+    let jobs: BTreeSet<_> =
+        edges.chunk_by(|a, b| a.0 == b.0).map(|same| sweep.jobs[same[0].0].id.as_str()).collect();
     let mut details: BTreeMap<&str, usize> = BTreeMap::new();
     problems(sweep, edges)
         .filter(|p| !p.failure.detail.is_empty())
@@ -283,34 +318,33 @@ fn bracket(sweep: &Sweep, edges: &[EdgeRef]) -> Option<String> {
 }
 
 /// A fault that has ended is still reported, but at most as a warning.
-fn finish(
+pub fn finish(
     sweep: &Sweep,
     code: &str,
     severity: Severity,
     subject: String,
-    mut message: String,
+    message: String,
     remedy: &str,
     edges: Vec<EdgeRef>,
 ) -> Explained {
+    let mut finding = Finding::new(code, severity, subject, message, remedy);
     let has_ended = problems(sweep, &edges).all(|problem| !problem.ongoing);
-    if has_ended {
-        message.extend(failure_period(sweep, &edges));
+    if let Some([first, last]) = has_ended.then(|| failure_period(sweep, &edges)).flatten() {
+        let [from, to] = [first, last].map(|time| time.strftime("%H:%M:%S"));
+        let period = if first == last { format!("at {from}") } else { format!("between {from} and {to}") };
+        finding.message += &format!(". The failures were {period} UTC, and the latest probes succeeded");
+        finding.severity = severity.min(Severity::Warn);
+        finding.since = Some(first);
+        finding.until = Some(last);
     }
-    let severity = if has_ended { severity.min(Severity::Warn) } else { severity };
-    Explained { finding: Finding::new(code, severity, subject, message, remedy), edges, node: None }
+    Explained { finding, edges, node: None }
 }
 
-/// Says when a fault that has ended was seen. Only the first and the last failure of each edge are recorded.
-fn failure_period(sweep: &Sweep, edges: &[EdgeRef]) -> Option<String> {
+/// Only the first and the last failure of each edge are recorded.
+fn failure_period(sweep: &Sweep, edges: &[EdgeRef]) -> Option<[Timestamp; 2]> {
     let first = problems(sweep, edges).map(|problem| problem.between[0]).min()?;
     let last = problems(sweep, edges).map(|problem| problem.between[1]).max()?;
-    let time_of_day = |second| Timestamp::from_second(second).unwrap_or_default().strftime("%H:%M:%S");
-    let period = if first == last {
-        format!("at {}", time_of_day(first))
-    } else {
-        format!("between {} and {}", time_of_day(first), time_of_day(last))
-    };
-    Some(format!(". The failures were {period} UTC, and the latest probes succeeded"))
+    Some([first, last].map(|second| Timestamp::from_second(second).unwrap_or_default()))
 }
 
 pub fn wrong_peer(sweep: &Sweep, host: HostId, edges: Vec<EdgeRef>) -> Explained {
@@ -318,75 +352,4 @@ pub fn wrong_peer(sweep: &Sweep, host: HostId, edges: Vec<EdgeRef>) -> Explained
     let message = format!("Something else answers at the address of {name}. {}", summary(sweep, &edges));
     let remedy = "Look for a duplicate IP address, overlapping pod ranges, a stale route or NAT rule, or a transparent proxy.";
     finish(sweep, "network.wrong-peer", Severity::Fail, format!("node/{name}"), message, remedy, edges)
-}
-
-pub fn node_endpoints(sweep: &Sweep, host: HostId, edges: Vec<EdgeRef>) -> Explained {
-    let name = sweep.name(host);
-    let targets = edges.iter().map(|at| sweep.edge(*at)).filter_map(|(job, edge)| job.target(edge));
-    let subjects = Vec::from_iter(targets.map(|target| target.subject.as_str()).collect::<BTreeSet<_>>());
-    let message = format!(
-        "{name} cannot use {}, which most other nodes can. {}",
-        some_of(&subjects),
-        summary(sweep, &edges)
-    );
-    let remedy = format!("On {name}, check kube-proxy or what replaces it, and the NAT and egress rules.");
-    let networks =
-        Vec::from_iter(edges.iter().map(|(job, _)| sweep.jobs[*job].from).collect::<BTreeSet<_>>());
-    let explained =
-        finish(sweep, "network.endpoint", Severity::Fail, format!("node/{name}"), message, &remedy, edges);
-    Explained { node: Some((host, networks)), ..explained }
-}
-
-pub fn endpoint(sweep: &Sweep, (is_lookup, subject): EndpointSubject, edges: Vec<EdgeRef>) -> Explained {
-    let probes = || edges.iter().map(|at| sweep.edge(*at));
-    let sources = Vec::from_iter(probes().map(|(_, edge)| sweep.name(edge.src)).collect::<BTreeSet<_>>());
-    let whom = if sources.len() == sweep.hosts.len() { "every node".to_owned() } else { some_of(&sources) };
-    let whom =
-        if probes().all(|(job, _)| job.from == Network::Pod) { format!("pods on {whom}") } else { whom };
-    let only_retried = problems(sweep, &edges).all(|problem| problem.failure.class == ErrorClass::Retried);
-    let (code, what, remedy) = match (is_lookup, subject) {
-        (true, _) if only_retried => (
-            "network.dns",
-            "DNS queries keep needing a second attempt",
-            "Look for `insert_failed` in `conntrack -S`, and for an overloaded DNS server.",
-        ),
-        (true, CLUSTER_DNS) => (
-            "network.dns",
-            "The cluster's DNS fails",
-            "Check the DNS pods: `kubectl -n kube-system get pods -l k8s-app=kube-dns`.",
-        ),
-        (true, _) => (
-            "network.dns",
-            "The name does not resolve",
-            "Check the name, and the upstream resolvers that the nodes use.",
-        ),
-        (false, "cluster-ip") => (
-            "network.endpoint",
-            "A new Service's ClusterIP does not work",
-            "Check that kube-proxy, or what replaces it, is running and can reach the API server.",
-        ),
-        (false, _) => (
-            "network.endpoint",
-            "The endpoint fails",
-            "Check the endpoint itself, then the egress rules on the path to it. Agents do not use an \
-             HTTP proxy.",
-        ),
-    };
-    let mut message = format!(
-        "{} for {whom}. {}",
-        what.replace("The name", subject).replace("The endpoint", subject),
-        summary(sweep, &edges)
-    );
-    if probes().any(|(job, edge)| job.target(edge).is_some_and(|target| target.has_no_backend)) {
-        message += ". The Service kube-dns has no ready pod";
-    }
-    finish(
-        sweep,
-        code,
-        if only_retried { Severity::Warn } else { Severity::Fail },
-        format!("endpoint/{subject}"),
-        message,
-        remedy,
-        edges,
-    )
 }

@@ -19,9 +19,12 @@ use walkdir::WalkDir;
 use super::records::{self, Observation, Record};
 use crate::{
     blame,
-    model::{CLUSTER_DNS, Destinations, Edge, EndpointTarget, Host, IpFamily, Job, Mesh, Sweep},
+    model::{
+        API_EXTERNAL, API_INTERNAL, CLUSTER_DNS, Destinations, Edge, EndpointTarget, Host, IpFamily, Job,
+        Mesh, Sweep,
+    },
     publish,
-    tally::{State, Tally},
+    tally::{Grade, State, Tally},
 };
 
 /// An hour of one agent is under 1 MB.
@@ -141,10 +144,17 @@ impl Hour {
             tally.latency_us = Some(tally.latency_us.map_or(latency_us, |lowest| lowest.min(latency_us)));
             *streak = 0;
         } else {
-            // NWPD stores no cause.
-            tally.note(&ProbeFailure::new(ErrorClass::Other, ""), seen.time_ms / 1_000);
-            tally.failed += 1;
             *streak = streak.saturating_add(1);
+            // NWPD stores no cause.
+            let problem =
+                tally.note(&ProbeFailure::new(ErrorClass::Other, ""), Grade::Failed, seen.time_ms / 1_000);
+            problem.longest_outage = problem.longest_outage.max((*streak).into());
+            tally.failed += 1;
+            tally.in_outage += match *streak {
+                ..LASTING_STREAK => 0,
+                LASTING_STREAK => LASTING_STREAK.into(),
+                _ => 1,
+            };
         }
         if let Some(problem) = &mut tally.problem {
             problem.ongoing = !seen.ok;
@@ -280,8 +290,8 @@ impl ImportedJobKind {
 fn target(job: &str, check: Check, name: &str) -> EndpointTarget {
     let subject = match check {
         Check::Dns if name.starts_with("kubernetes.default.") => CLUSTER_DNS,
-        _ if job.ends_with("2api-int") => "apiserver-internal",
-        _ if job.ends_with("2api-ext") => "apiserver-external",
+        _ if job.ends_with("2api-int") => API_INTERNAL,
+        _ if job.ends_with("2api-ext") => API_EXTERNAL,
         _ => name,
     };
     EndpointTarget { name: name.to_owned(), subject: subject.to_owned(), ..Default::default() }

@@ -7,7 +7,7 @@ use keelwatch_agent::{Key, Link, LinkError};
 use keelwatch_results::{network::Network, text::count};
 use tokio::{net::lookup_host, time::timeout};
 
-use super::Site;
+use super::{Site, SiteAgent};
 use crate::{
     Options, Peer,
     model::{GapKind, Host},
@@ -24,7 +24,8 @@ pub async fn connect(peers: &[Peer], key: &Key, options: &Options, progress: &dy
         pool: peer.pool.clone(),
         warm_up: None,
     };
-    let mut site = Site { hosts: peers.iter().map(host).collect(), ..Default::default() };
+    let mut site =
+        Site { hosts: peers.iter().map(host).collect(), is_plain_hosts: true, ..Default::default() };
     site.services.api_external.extend(options.api_server.clone());
 
     // The timeout must be long enough for the first packet to be retransmitted.
@@ -33,7 +34,10 @@ pub async fn connect(peers: &[Peer], key: &Key, options: &Options, progress: &dy
         stream::iter(peers).map(|peer| reach(peer, key, time_limit)).buffered(AT_ONCE).collect().await;
     for ((reached, peer), id) in reached.into_iter().zip(peers).zip(0..) {
         match reached {
-            Ok((addresses, link)) => site.add_member((id, Network::Host), peer.name.clone(), addresses, link),
+            Ok((addresses, link)) => {
+                let agent = SiteAgent { name: peer.name.clone(), addresses, ..Default::default() };
+                site.add_member((id, Network::Host), agent, link)
+            }
             Err(reason) => site.add_gap((id, Network::Host), GapKind::Absent, reason),
         }
     }

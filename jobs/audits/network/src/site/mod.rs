@@ -1,18 +1,26 @@
 //! Where the agents are: on a cluster's nodes, or on plain hosts.
 
 pub mod cluster;
+mod endpoints;
 pub mod hosts;
 
-use std::{collections::BTreeMap, net::SocketAddr, str::FromStr};
+use std::{
+    collections::{BTreeMap, HashSet},
+    net::SocketAddr,
+    str::FromStr,
+};
 
 use keelwatch_agent::Link;
 use keelwatch_kube::Node;
-use keelwatch_node_jobs::KubernetesService;
-use keelwatch_results::network::ErrorClass;
+use keelwatch_node_jobs::{KubernetesService, NodeLabel};
+use keelwatch_results::{
+    Finding,
+    network::{ErrorClass, Network},
+};
 
 use crate::{
     checks::Endpoint,
-    model::{End, Gap, GapKind, Host, IpFamily, Sweep},
+    model::{AGENTS_SERVICE, Destinations, End, Gap, GapKind, Host, IpFamily, Sweep},
     tally::State,
 };
 
@@ -25,6 +33,9 @@ pub struct Site {
     pub links: BTreeMap<End, Link>,
     pub services: ClusterEndpoints,
     pub gaps: Vec<Gap>,
+    pub node_findings: Vec<Finding>,
+    /// The agents were started by hand, on hosts that are no cluster.
+    pub is_plain_hosts: bool,
     pub host_network_refused: Option<String>,
     pub notes: Vec<String>,
 }
@@ -33,6 +44,7 @@ pub struct Site {
 pub struct SiteAgent {
     /// The name that the agent must prove to its peers.
     pub name: String,
+    pub pod: Option<String>,
     pub addresses: Vec<SocketAddr>,
     /// The reason why keelwatch cannot send it tasks, if it cannot.
     pub unresponsive: Option<String>,
@@ -46,11 +58,22 @@ pub struct ClusterEndpoints {
     pub api_internal: Option<KubernetesService>,
     pub api_external: Vec<Endpoint>,
     pub api_external_discovered: bool,
-    pub api_backends: Vec<End>,
+    pub api_backends: Vec<ServiceBackend>,
     /// This is `None` if the backends could not be read.
-    pub dns_backends: Option<Vec<End>>,
+    pub dns_backends: Option<Vec<ServiceBackend>>,
     pub cluster_domain: Option<String>,
     pub agents_service: Vec<SocketAddr>,
+    /// The image is older than the command, and cannot run all of its DNS checks.
+    pub has_old_agents: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct ServiceBackend {
+    pub address: SocketAddr,
+    /// The subject of a finding about it.
+    pub subject: String,
+    /// Its host and network, if that is one of those that are swept.
+    pub place: Option<End>,
 }
 
 impl SiteAgent {
@@ -60,11 +83,17 @@ impl SiteAgent {
 }
 
 impl Site {
-    fn add_member(&mut self, end: End, name: String, addresses: Vec<SocketAddr>, link: Result<Link, String>) {
-        self.members.insert(
-            end,
-            SiteAgent { name, addresses, unresponsive: link.as_ref().err().cloned(), gone: None },
-        );
+    /// The agents whose network may still be coming up. A node's own network is not, but a plain host's may be.
+    pub fn new_agents(&self) -> HashSet<End> {
+        self.members
+            .keys()
+            .copied()
+            .filter(|(_, network)| *network == Network::Pod || self.is_plain_hosts)
+            .collect()
+    }
+
+    fn add_member(&mut self, end: End, agent: SiteAgent, link: Result<Link, String>) {
+        self.members.insert(end, SiteAgent { unresponsive: link.as_ref().err().cloned(), ..agent });
         self.links.extend(link.ok().map(|link| (end, link)));
     }
 
@@ -94,7 +123,15 @@ impl Site {
                 }
             }
         }
+        let has_lost_a_pod = gone.iter().any(|(_, network)| *network == Network::Pod);
         for job in &mut sweep.jobs {
+            // Some connections to the agents' Service went to the agent that stopped.
+            if has_lost_a_pod
+                && matches!(&job.to, Destinations::Endpoints(to) if to.iter().any(|to| to.subject == AGENTS_SERVICE))
+            {
+                job.edges.retain(|edge| edge.tally.has_never_worked());
+                self.notes.push(format!("{} counts only total failures, because an agent stopped.", job.id));
+            }
             let from = job.from;
             let mesh = job.mesh();
             let is_gone = |end: End| gone.binary_search(&end).is_ok();
@@ -103,6 +140,7 @@ impl Site {
             });
         }
         sweep.gaps = self.gaps;
+        sweep.node_findings = self.node_findings;
         sweep.host_network_refused = self.host_network_refused;
         sweep.notes.extend(self.notes);
     }
@@ -123,17 +161,11 @@ fn is_refusing(sweep: &Sweep, (host, network): End) -> bool {
 
 /// Selects nodes by label. `KEY=VALUE` is one pool, and `KEY` is one pool for each value of the label.
 #[derive(Debug, Clone)]
-pub struct Pool {
-    key: String,
-    value: Option<String>,
-}
+pub struct Pool(NodeLabel);
 
 impl Pool {
     fn name_for(&self, node: &Node) -> Option<String> {
-        let value = node
-            .label(&self.key)
-            .filter(|value| self.value.as_deref().is_none_or(|wanted| wanted == *value))?;
-        Some(format!("{}={value}", self.key))
+        Some(format!("{}={}", self.0.key, self.0.on(node)?))
     }
 }
 
@@ -145,7 +177,7 @@ impl FromStr for Pool {
         let is_label_text =
             |part: &str| part.chars().all(|c| c.is_ascii_alphanumeric() || "-._/".contains(c));
         match !key.is_empty() && is_label_text(key) && value.is_none_or(is_label_text) {
-            true => Ok(Self { key: key.to_owned(), value: value.map(str::to_owned) }),
+            true => Ok(Self(NodeLabel { key: key.to_owned(), value: value.map(str::to_owned) })),
             false => Err(format!("{text:?} is not a node label: write KEY=VALUE or KEY")),
         }
     }

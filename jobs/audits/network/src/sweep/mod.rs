@@ -1,7 +1,10 @@
-//! Runs the plan: a warm-up, then rounds in which every failure is retried before it counts.
+//! Runs the plan: rounds of probes, and then what narrows down their failures.
 
 mod dispatch;
+mod effort;
 mod probes;
+pub mod round;
+mod warm_up;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -9,25 +12,28 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_agent::protocol::{ProbeResult, Reading, Task};
+use keelwatch_agent::protocol::{Reading, Task};
 use keelwatch_results::{
     network::{Check, ErrorClass},
     text::count,
 };
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
-use self::probes::Probes;
+pub use self::probes::DATAGRAMS_PER_TRY;
+use self::{
+    probes::Probes,
+    round::{EdgeRound, Round},
+};
 use crate::{
     Options,
-    model::{EdgeRef, Sweep},
+    model::{EdgeRef, End, Mesh, Sweep},
     plan,
     site::Site,
-    tally::{State, TryResult},
+    tally::{State, Try},
 };
 
-const TRIES: usize = 3;
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
-const WARM_UP_PAUSE: Duration = Duration::from_millis(500);
+/// After a failure, passes start at least this far apart, so that one moment cannot fail them all.
+const PASS_SPACING: Duration = Duration::from_millis(300);
 /// Each search for the packet size takes a few timeouts, and one search for each host is enough.
 const MAX_BRACKETS: usize = 24;
 
@@ -36,16 +42,6 @@ struct SweepRunner<'a> {
     options: &'a Options,
     correction: SignedDuration,
     sweep: Sweep,
-    /// This changes with each pass, so that its marks are unique.
-    salt: u32,
-}
-
-/// An edge's tries in this round.
-struct EdgeTries {
-    edge: EdgeRef,
-    tries: Vec<TryResult>,
-    /// The salt of the pass that made the last try.
-    salt: u32,
 }
 
 /// `correction` is added to this machine's clock to get the times of failures.
@@ -56,16 +52,18 @@ pub async fn run(
     progress: &dyn Fn(&str),
 ) -> Sweep {
     let sweep = plan::plan(&site.hosts, &site.members, &site.services, options);
-    let mut runner = SweepRunner { site, options, correction, sweep, salt: fastrand::u32(..) };
+    let checks = sweep.jobs.iter().map(|job| job.edges.len()).sum();
+    progress(&format!("Running {} from {}", count(checks, "check"), count(site.links.len(), "agent")));
+    let mut runner = SweepRunner { site, options, correction, sweep };
     let mut due = vec![Duration::ZERO; runner.sweep.jobs.len()];
     let mut began = None;
     while let Some(now) = due.iter().copied().min().filter(|next| next.is_zero() || *next < options.duration)
     {
         sleep_until(began.unwrap_or_else(Instant::now) + now).await;
         let jobs: Vec<_> = (0..due.len()).filter(|job| due[*job] == now).collect();
-        runner.round(&jobs, began.is_none(), progress).await;
-        // The warm-up does not count towards the duration. Rounds that were missed because one overran are
-        // skipped.
+        runner.round(&jobs, progress).await;
+        // The first round, with its warm-up, does not count towards the duration. Rounds that were missed because
+        // one overran are skipped.
         let elapsed = began.get_or_insert_with(Instant::now).elapsed();
         jobs.into_iter().for_each(|job| due[job] = (now + runner.sweep.jobs[job].period).max(elapsed));
     }
@@ -74,123 +72,88 @@ pub async fn run(
 }
 
 impl SweepRunner<'_> {
-    async fn round(&mut self, jobs: &[usize], is_first: bool, progress: &dyn Fn(&str)) {
-        let edges =
-            jobs.iter().flat_map(|job| (0..self.sweep.jobs[*job].edges.len()).map(move |edge| (*job, edge)));
-        let mut trials: Vec<_> = edges.map(|edge| EdgeTries { edge, tries: Vec::new(), salt: 0 }).collect();
+    async fn round(&mut self, jobs: &[usize], progress: &dyn Fn(&str)) {
+        let warm_up = self.options.warm_up;
+        let has_warm_up = self.sweep.rounds == 0 && !warm_up.is_zero();
+        let new_agents = if has_warm_up { self.site.new_agents() } else { HashSet::new() };
+        let mut round = Round::new(&self.sweep, jobs, &new_agents, warm_up, fastrand::u32(..));
         self.sweep.rounds += 1;
-        if is_first {
-            progress(&format!(
-                "Running {} from {}",
-                count(trials.len(), "probe"),
-                count(self.site.links.len(), "agent")
-            ));
-        }
         let started = Instant::now();
-        self.try_each(trials.iter_mut().collect()).await;
-        if is_first {
-            self.warm_up(&mut trials, started, progress).await;
-        }
-        for _ in 1..TRIES {
-            let failing: Vec<_> = trials.iter_mut().filter(|trial| trial.is_failing()).collect();
-            if !failing.is_empty() {
-                sleep(RETRY_PAUSE).await;
-                self.try_each(failing).await;
+        let mut not_before = started;
+        let mut has_told_of_wait = false;
+        loop {
+            let pass =
+                round.next_pass(&self.sweep, |agent| self.site.links.contains_key(agent), started.elapsed());
+            if pass.is_empty() {
+                break;
             }
+            if round.offline_agents() > 0 && !std::mem::replace(&mut has_told_of_wait, true) {
+                let agents = count(round.offline_agents(), "new agent");
+                progress(&format!("Waiting for the network of {agents} (up to {} s)", warm_up.as_secs()));
+            }
+            sleep_until(not_before).await;
+            let began = Instant::now();
+            let tries = self.try_each(&round, &pass).await;
+            if tries.iter().any(|(_, tried)| tried.has_failed()) {
+                not_before = began + PASS_SPACING;
+            }
+            round.record(&mut self.sweep, tries.into_iter());
         }
         let now = (Timestamp::now() + self.correction).as_second();
-        for EdgeTries { edge: (job, edge), tries, .. } in &trials {
-            self.sweep.jobs[*job].edges[*edge].tally.add_round(tries, TRIES, now);
+        for EdgeRound { at: (job, edge), tries, .. } in &round.edges {
+            self.sweep.jobs[*job].edges[*edge].tally.add_round(tries, now);
         }
-        self.find_lost_answers(&trials).await;
+        self.find_directions(&round.edges).await;
     }
 
-    /// A new pod may have no network for a while, and a new Service no rules. Tries that fail meanwhile are not counted.
-    async fn warm_up(&mut self, trials: &mut [EdgeTries], started: Instant, progress: &dyn Fn(&str)) {
-        let mut reached: HashSet<_> =
-            trials.iter().filter(|trial| !trial.is_failing()).map(|trial| self.source(trial.edge)).collect();
-        let mut announced = false;
-        // Ping and UDP are often filtered permanently, so the warm-up waits only for the other checks.
-        let is_awaited = |sweep: &Sweep, trial: &EdgeTries| {
-            trial.is_broken() && !matches!(sweep.jobs[trial.edge.0].check, Check::Ping | Check::Udp)
-        };
-        while started.elapsed() < self.options.warm_up
-            && trials.iter().any(|trial| is_awaited(&self.sweep, trial))
-        {
-            if !std::mem::replace(&mut announced, true) {
-                let failing = trials.iter().filter(|trial| is_awaited(&self.sweep, trial)).count();
-                progress(&format!(
-                    "Waiting for the agents' network to come up: retrying {} (up to {} s)",
-                    count(failing, "probe"),
-                    self.options.warm_up.as_secs()
-                ));
-            }
-            sleep(WARM_UP_PAUSE).await;
-            let mut broken: Vec<_> = trials.iter_mut().filter(|trial| trial.is_broken()).collect();
-            broken.iter_mut().for_each(|trial| trial.tries.clear());
-            let edges: HashSet<_> = broken.iter().map(|trial| trial.edge).collect();
-            let elapsed = started.elapsed();
-            self.try_each(broken).await;
-            for trial in trials
-                .iter()
-                .filter(|trial| trial.tries.first().is_some_and(Result::is_ok) && edges.contains(&trial.edge))
-            {
-                self.sweep.warm_up = elapsed;
-                let source @ (host, _) = self.source(trial.edge);
-                if reached.insert(source) {
-                    self.sweep.hosts[host as usize].warm_up = Some(elapsed);
-                }
-            }
-        }
-    }
-
-    /// Tries each edge once more, unless its agent has stopped responding.
-    async fn try_each(&mut self, mut trials: Vec<&mut EdgeTries>) {
-        self.salt = self.salt.wrapping_add(1);
+    /// The tries of an agent that has stopped responding are left out.
+    async fn try_each(&mut self, round: &Round, pass: &[usize]) -> Vec<(usize, Try)> {
         let members = self.site.members.clone();
         let probes = Probes { sweep: &self.sweep, members: &members, options: self.options };
-        let task = |index: usize| probes.task(trials[index].edge, self.salt, !trials[index].tries.is_empty());
-        let agents: Vec<_> = trials.iter().map(|trial| self.source(trial.edge)).collect();
-        let outcomes = dispatch::run(self.site, &agents, task, self.options.timeout).await;
-        for (trial, outcome) in trials.iter_mut().zip(outcomes) {
-            let tried = outcome.map(|outcome| probes.judge(trial.edge, outcome, !trial.tries.is_empty()));
-            trial.tries.extend(tried);
-            trial.salt = self.salt;
-        }
+        let agents: Vec<_> = pass.iter().map(|index| self.sweep.source(round.edges[*index].at)).collect();
+        let task = |position: usize| {
+            let edge = &round.edges[pass[position]];
+            probes.task(edge.at, edge.salt)
+        };
+        let results = dispatch::run(self.site, &agents, task, self.options.timeout).await;
+        let judge = |(index, result): (&usize, Option<_>)| {
+            Some((*index, probes.judge(round.edges[*index].at, result?)))
+        };
+        pass.iter().zip(results).filter_map(judge).collect()
     }
 
-    /// A drop in one direction breaks connections in both. The destination shows which direction is broken,
-    /// by whether it received the datagrams.
-    async fn find_lost_answers(&mut self, trials: &[EdgeTries]) {
-        let path = |edge: EdgeRef| {
-            let (job, edge) = self.sweep.edge(edge);
-            Some((job.from, job.mesh()?, edge.src, edge.dest))
+    /// A drop in one direction breaks probes in both. The destination shows which direction is broken, by how
+    /// many datagrams it received.
+    async fn find_directions(&mut self, edges: &[EdgeRound]) {
+        let lost =
+            |edge: &EdgeRound| edge.tries.iter().map(|tried| u32::from(tried.lost_datagrams)).sum::<u32>();
+        let question = |edge: &'_ EdgeRound| {
+            let (job, planned) = self.sweep.edge(edge.at);
+            Some(((planned.dest, job.mesh()?.network), probes::mark(edge.salt, edge.at.0, planned.src)))
         };
-        let sweep = &self.sweep;
-        let failing = |check: Check| {
-            trials.iter().filter(move |trial| trial.is_failing() && sweep.jobs[trial.edge.0].check == check)
-        };
-        let dead: HashMap<_, _> =
-            failing(Check::Tcp).filter_map(|trial| Some((path(trial.edge)?, trial.edge))).collect();
-        let questions: Vec<_> = failing(Check::Udp)
-            .filter_map(|udp| {
-                let path @ (_, mesh, src, dest) = path(udp.edge)?;
-                Some(((dest, mesh.network), probes::mark(udp.salt, udp.edge.0, src), *dead.get(&path)?))
-            })
-            .collect();
-        let agents: Vec<_> = questions.iter().map(|(agent, _, _)| *agent).collect();
-        let heard = dispatch::run(
-            self.site,
-            &agents,
-            |index| Task::Heard { mark: questions[index].1 },
-            self.options.timeout,
-        )
-        .await;
-        for ((_, _, (job, edge)), outcome) in questions.into_iter().zip(heard) {
-            if let Some(problem) = &mut self.sweep.jobs[job].edges[edge].tally.problem {
-                let arrived =
-                    matches!(outcome, Some(ProbeResult { reading: Some(Reading::Datagrams(1..)), .. }));
-                problem.answer_lost = arrived && problem.failure.class == ErrorClass::Timeout;
+        let lossy = edges.iter().filter(|edge| lost(edge) > 0);
+        let (lossy, questions): (Vec<_>, Vec<_>) =
+            lossy.filter_map(|edge| Some((edge, question(edge)?))).unzip();
+        let agents: Vec<_> = questions.iter().map(|(agent, _)| *agent).collect();
+        let task = |index: usize| Task::Heard { mark: questions[index].1 };
+        let answers = dispatch::run(self.site, &agents, task, self.options.timeout).await;
+
+        let mut are_echoes_lost = HashMap::new();
+        for (edge, answer) in lossy.into_iter().zip(answers) {
+            let Some(Reading::Datagrams(heard)) = answer.and_then(|answer| answer.reading) else { continue };
+            let echoed = edge.tries.len() as u32 * u32::from(DATAGRAMS_PER_TRY) - lost(edge);
+            let lost_echoes = u32::from(heard).saturating_sub(echoed).min(lost(edge));
+            are_echoes_lost.insert(self.path(edge.at), lost_echoes * 2 > lost(edge));
+            if let Some(problem) = &mut self.sweep.jobs[edge.at.0].edges[edge.at.1].tally.problem {
+                problem.lost_echoes += lost_echoes;
+            }
+        }
+        for edge in edges.iter().filter(|edge| edge.tries.last().is_some_and(Try::has_failed)) {
+            let is_tcp = self.sweep.jobs[edge.at.0].check == Check::Tcp;
+            let answer_lost = are_echoes_lost.get(&self.path(edge.at)).filter(|_| is_tcp);
+            let problem = self.sweep.jobs[edge.at.0].edges[edge.at.1].tally.problem.as_mut();
+            if let Some((problem, answer_lost)) = problem.zip(answer_lost) {
+                problem.answer_lost = *answer_lost && problem.failure.class == ErrorClass::Timeout;
             }
         }
     }
@@ -201,14 +164,14 @@ impl SweepRunner<'_> {
         let stalled = self.sweep.edges().filter(|(_, _, edge)| edge.tally.state == State::Failed);
         let brackets: Vec<_> = stalled
             .filter_map(|(at, _, edge)| Some((at, probes.bracket(at, edge.tally.class()?)?)))
-            .filter(|(at, _)| sources.insert(self.source(*at)))
+            .filter(|(at, _)| sources.insert(self.sweep.source(*at)))
             .take(MAX_BRACKETS)
             .collect();
         if brackets.is_empty() {
             return;
         }
         progress("Finding the largest packet size that gets through");
-        let agents: Vec<_> = brackets.iter().map(|(at, _)| self.source(*at)).collect();
+        let agents: Vec<_> = brackets.iter().map(|(at, _)| self.sweep.source(*at)).collect();
         let outcomes =
             dispatch::run(self.site, &agents, |index| brackets[index].1.clone(), self.options.timeout / 2)
                 .await;
@@ -222,27 +185,9 @@ impl SweepRunner<'_> {
         }
     }
 
-    fn source(&self, edge: EdgeRef) -> crate::model::End {
-        let (job, edge) = self.sweep.edge(edge);
-        (edge.src, job.from)
-    }
-}
-
-impl EdgeTries {
-    fn last_error(&self) -> Option<ErrorClass> {
-        self.tries.last()?.as_ref().err().map(|failure| failure.class)
-    }
-
-    fn is_failing(&self) -> bool {
-        self.last_error().is_some_and(|class| class != ErrorClass::CouldNotRun)
-    }
-
-    /// Whether the probe did not get through at all, as when the network is still coming up.
-    fn is_broken(&self) -> bool {
-        use ErrorClass::*;
-        matches!(
-            self.last_error(),
-            Some(Timeout | Refused | Unreachable | Reset | Blocked | NoAnswer | WrongPeer | Loss | Dns)
-        )
+    /// Edges of different checks have the same path if they join the same two agents in the same address family.
+    fn path(&self, at: EdgeRef) -> (End, Option<Mesh>, u32) {
+        let (job, edge) = self.sweep.edge(at);
+        (self.sweep.source(at), job.mesh(), edge.dest)
     }
 }

@@ -12,16 +12,10 @@ use crate::{
     Options,
     model::{EdgeRef, End, HostId, Sweep},
     site::SiteAgent,
-    tally::TryResult,
+    tally::{Grade, Try},
 };
 
-/// The first try is cheap, because every pair gets one. A retry sends enough datagrams to distinguish loss
-/// from chance.
-const FIRST_DATAGRAMS: u16 = 5;
-const FIRST_DATAGRAMS_IF_SMALL: u16 = 50;
-const SMALL_SWEEP_HOSTS: usize = 30;
-const RETRY_DATAGRAMS: u16 = 100;
-const MAX_LOSS_PERCENT: u32 = 4;
+pub const DATAGRAMS_PER_TRY: u8 = 5;
 
 pub struct Probes<'a> {
     pub sweep: &'a Sweep,
@@ -34,7 +28,7 @@ pub fn mark(salt: u32, job: usize, src: HostId) -> Mark {
 }
 
 impl Probes<'_> {
-    pub fn task(&self, at: EdgeRef, salt: u32, is_retry: bool) -> Task {
+    pub fn task(&self, at: EdgeRef, salt: u32) -> Task {
         let (job, edge) = self.sweep.edge(at);
         let Some((peer, to)) = self.peer(at) else {
             return job
@@ -44,7 +38,7 @@ impl Probes<'_> {
         };
         let mark = mark(salt, at.0, edge.src);
         match (job.check, job.mesh().and_then(|mesh| mesh.port)) {
-            (Check::Udp, _) => Task::Udp { to, mark, count: self.datagrams(is_retry) },
+            (Check::Udp, _) => Task::Udp { to, mark, count: DATAGRAMS_PER_TRY.into() },
             (Check::Ping, _) => Task::Ping { to: to.ip() },
             (_, Some(port)) => Task::Connect { host: to.ip().to_string(), port },
             (_, None) => Task::Peer { to, name: Some(peer.name.clone()), mark },
@@ -61,41 +55,49 @@ impl Probes<'_> {
         })
     }
 
-    pub fn judge(&self, at: EdgeRef, outcome: ProbeResult, is_retry: bool) -> TryResult {
+    pub fn judge(&self, at: EdgeRef, ProbeResult { failure, latency_us, reading }: ProbeResult) -> Try {
         let (job, edge) = self.sweep.edge(at);
-        let sent = u32::from(self.datagrams(is_retry));
-        let limit_us = self.options.max_latency.as_micros();
-        match outcome {
-            ProbeResult { failure: Some(ProbeFailure { class: ErrorClass::NoSuchName, detail }), .. }
+        let limit = self.options.max_latency * round_trips(job.check);
+        let tried = match (failure, reading, latency_us) {
+            (Some(ProbeFailure { class: ErrorClass::NoSuchName, detail }), ..)
                 if job.target(edge).is_some_and(|target| target.discovered) =>
             {
-                Err(ProbeFailure::new(
-                    ErrorClass::CouldNotRun,
-                    format!("{detail} here; give the API server's address with --api-server"),
-                ))
+                let detail = format!("{detail} here; give the API server's address with --api-server");
+                Try::graded(Grade::CouldNotRun, ErrorClass::CouldNotRun, detail)
             }
-            ProbeResult { failure: Some(failure), .. } => Err(ProbeFailure::new(
-                failure.class,
-                text::printable(&failure.detail).chars().take(200).collect::<String>(),
-            )),
-            ProbeResult { reading: Some(Reading::Datagrams(echoed)), .. }
-                if sent.saturating_sub(echoed.into()) * 100 > sent * MAX_LOSS_PERCENT =>
-            {
-                Err(ProbeFailure::new(
-                    ErrorClass::Loss,
-                    format!("{} of {sent} datagrams were lost", sent - u32::from(echoed)),
-                ))
+            (Some(ProbeFailure { class, detail }), ..) => {
+                let grade = if class == ErrorClass::CouldNotRun { Grade::CouldNotRun } else { Grade::Failed };
+                let lost_datagrams = if job.check == Check::Udp { DATAGRAMS_PER_TRY } else { 0 };
+                Try {
+                    lost_datagrams,
+                    ..Try::graded(grade, class, text::clipped(&text::printable(&detail), 200))
+                }
             }
-            ProbeResult { reading: Some(Reading::Attempts(attempts @ 2..)), .. } => {
-                Err(ProbeFailure::new(ErrorClass::Retried, format!("a query needed {attempts} attempts")))
+            (_, Some(Reading::Datagrams(echoed)), _) if echoed < DATAGRAMS_PER_TRY.into() => {
+                let (grade, detail) = match echoed {
+                    0 => (Grade::Failed, "no datagram was echoed"),
+                    _ => (Grade::Lossy, "some datagrams were lost"),
+                };
+                Try {
+                    lost_datagrams: DATAGRAMS_PER_TRY - echoed as u8,
+                    ..Try::graded(grade, ErrorClass::Loss, detail)
+                }
             }
-            ProbeResult { latency_us: Some(us), .. }
-                if job.check == Check::Tcp && job.mesh().is_some() && u128::from(us) > limit_us =>
-            {
-                Err(ProbeFailure::new(ErrorClass::Slow, format!("connecting took {}", text::latency(us))))
+            (_, Some(Reading::Attempts(2..)), _) => Try::graded(
+                Grade::Retried,
+                ErrorClass::Retried,
+                "a query was answered only when it was sent again",
+            ),
+            (_, Some(Reading::SynRetried), _) => {
+                Try::graded(Grade::Retried, ErrorClass::Retried, "the connection needed a retry of its SYN")
             }
-            ProbeResult { latency_us, .. } => Ok(latency_us),
-        }
+            (.., Some(us)) if u128::from(us) > limit.as_micros() => {
+                let limit = text::duration(limit.as_millis() as i64);
+                Try::graded(Grade::Slow, ErrorClass::Slow, format!("it took longer than {limit}"))
+            }
+            _ => Try::clean(None),
+        };
+        Try { latency_us, ..tried }
     }
 
     fn peer(&self, at: EdgeRef) -> Option<(&SiteAgent, SocketAddr)> {
@@ -104,12 +106,15 @@ impl Probes<'_> {
         let member = self.members.get(&(edge.dest, mesh.network))?;
         Some((member, member.address(mesh.family)?))
     }
+}
 
-    fn datagrams(&self, is_retry: bool) -> u16 {
-        match is_retry {
-            true => RETRY_DATAGRAMS,
-            false if self.sweep.hosts.len() <= SMALL_SWEEP_HOSTS => FIRST_DATAGRAMS_IF_SMALL,
-            false => FIRST_DATAGRAMS,
-        }
+/// How many times the limit on latency a check may take.
+fn round_trips(check: Check) -> u32 {
+    match check {
+        Check::Tcp | Check::Udp | Check::Ping => 1,
+        // A search asks for several names, and one may go upstream.
+        Check::Dns => 2,
+        // The TCP and TLS handshakes, the request, and the server's own time.
+        Check::Https => 4,
     }
 }

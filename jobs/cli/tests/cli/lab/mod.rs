@@ -9,6 +9,8 @@ mod gitops;
 mod install;
 mod mesh;
 mod network;
+mod network_agents;
+mod network_faults;
 mod rotation;
 mod rotation_plan;
 mod soak;
@@ -58,6 +60,6 @@ fn load_shell_image() {
 /// Those of a run that was killed before it reached them stay until their own deadline.
 fn wait_until_no_job_is_left() {
     wait_for("the runs' Jobs to go", 400, || {
-        kubectl("get jobs,pods,services -A -l keelwatch/run -o name").is_empty().then_some(())
+        kubectl("get jobs,daemonsets,pods,services -A -l keelwatch/run -o name").is_empty().then_some(())
     });
 }

@@ -21,7 +21,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::Prober;
+use super::{Handshake, Prober};
 use crate::{
     now_us,
     protocol::{Https, ProbeFailure, ProbeResult, Reading},
@@ -46,20 +46,22 @@ pub fn prepare_tls() {
 
 struct Connection {
     sender: http1::SendRequest<Empty<Bytes>>,
+    handshake: Handshake,
     _driver: JoinSet<hyper::Result<()>>,
 }
 
 impl Prober<'_> {
     pub(super) async fn https(&self, server: &Https) -> Result<ProbeResult, ProbeFailure> {
         let started = Instant::now();
-        let (status, _) = self.get(&mut self.open(server).await?, server).await?;
+        let mut connection = self.open(server).await?;
+        let (status, _) = self.get(&mut connection, server).await?;
         if !server.statuses.is_empty() && !server.statuses.contains(&status.as_u16()) {
             return Err(ProbeFailure::new(
                 ErrorClass::Status,
                 format!("it answered {status}, not one of {:?}", server.statuses),
             ));
         }
-        Ok(ProbeResult::after(started.elapsed()))
+        Ok(self.result_of(Handshake { took: started.elapsed(), ..connection.handshake }))
     }
 
     pub(super) async fn date(&self, server: &Https, at_us: i64) -> Result<ProbeResult, ProbeFailure> {
@@ -94,7 +96,7 @@ impl Prober<'_> {
         let connector = tokio_rustls::TlsConnector::from(Arc::new(
             tls_config(server).map_err(|error| tls_failure(&error))?,
         ));
-        let (tcp, _) = self.connect_to_host(&server.host, server.port).await?;
+        let (tcp, tcp_handshake) = self.connect_to_host(&server.host, server.port).await?;
         let handshake = async {
             let is_tls_error =
                 |error: &std::io::Error| error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>());
@@ -106,7 +108,7 @@ impl Prober<'_> {
         let tls =
             self.step(ErrorClass::NoAnswer, "connected, but the TLS handshake timed out", handshake).await?;
         let (sender, connection) = http1::handshake(TokioIo::new(tls)).await.map_err(http_failure)?;
-        Ok(Connection { sender, _driver: JoinSet::from_iter([connection]) })
+        Ok(Connection { sender, handshake: tcp_handshake, _driver: JoinSet::from_iter([connection]) })
     }
 
     async fn get(

@@ -1,7 +1,7 @@
 //! One function for each kind of probe. No probe uses a proxy, and only DNS retries.
 
 mod dns;
-mod handshake_time;
+mod handshake;
 mod https;
 mod peer;
 mod ping;
@@ -13,12 +13,13 @@ pub use dns::Resolver;
 pub use https::prepare_tls;
 use keelwatch_results::network::ErrorClass;
 use tokio::{
-    net::TcpStream,
+    net::{TcpSocket, TcpStream},
     time::{Instant, timeout},
 };
 
+use self::handshake::Handshake;
 use crate::{
-    AgentState,
+    AgentState, any_address_like,
     protocol::{ProbeFailure, ProbeResult, Reading, Task},
 };
 
@@ -27,6 +28,7 @@ pub struct Prober<'a> {
     pub resolver: Resolver,
     /// The timeout for each step.
     pub timeout: Duration,
+    pub reports_syn_retries: bool,
 }
 
 impl Prober<'_> {
@@ -39,9 +41,10 @@ impl Prober<'_> {
             Task::Time { to } => self.time(*to).await,
             Task::Ping { to } => self.ping(*to).await,
             Task::Connect { host, port } => {
-                self.connect_to_host(host, *port).await.map(|(_, took)| ProbeResult::after(took))
+                self.connect_to_host(host, *port).await.map(|(_, handshake)| self.result_of(handshake))
             }
-            Task::Lookup { name, expect } => self.lookup(name, *expect).await,
+            Task::Lookup { name, must_not_exist: true, .. } => self.lookup_missing_name(name).await,
+            Task::Lookup { name, expect, server, .. } => self.lookup(name, *expect, *server).await,
             // Boxed, since TLS state would make every other probe as large.
             Task::Https(server) => Box::pin(self.https(server)).await,
             Task::Date { server, at_us } => Box::pin(self.date(server, *at_us)).await,
@@ -49,21 +52,32 @@ impl Prober<'_> {
         outcome.unwrap_or_else(|failure| ProbeResult { failure: Some(failure), ..Default::default() })
     }
 
-    async fn connect(&self, to: SocketAddr) -> Result<(TcpStream, Duration), ProbeFailure> {
+    async fn connect(&self, to: SocketAddr) -> Result<(TcpStream, Handshake), ProbeFailure> {
+        let socket = if to.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // Linux gives even source ports to `connect` and odd ones to `bind`. ECMP and bonds may send them along
+        // different paths.
+        if fastrand::bool() {
+            socket.bind(any_address_like(to.ip()))?;
+        }
         let started = Instant::now();
         let stream =
-            self.step(ErrorClass::Timeout, "no answer to the connection", TcpStream::connect(to)).await?;
-        let took = handshake_time::of(&stream).unwrap_or(started.elapsed());
+            self.step(ErrorClass::Timeout, "no answer to the connection", socket.connect(to)).await?;
+        let handshake = Handshake::of(&stream, started.elapsed());
         stream.set_nodelay(true)?;
-        Ok((stream, took))
+        Ok((stream, handshake))
+    }
+
+    fn result_of(&self, Handshake { took, was_retried }: Handshake) -> ProbeResult {
+        let reading = (was_retried && self.reports_syn_retries).then_some(Reading::SynRetried);
+        ProbeResult { reading, ..ProbeResult::after(took) }
     }
 
     /// Succeeds if any of the host's addresses works, as a normal client would.
-    async fn connect_to_host(&self, host: &str, port: u16) -> Result<(TcpStream, Duration), ProbeFailure> {
+    async fn connect_to_host(&self, host: &str, port: u16) -> Result<(TcpStream, Handshake), ProbeFailure> {
         const MAX_ADDRESSES: usize = 3;
         let addresses = match host.parse() {
             Ok(address) => vec![address],
-            Err(_) => self.resolver.resolve(host, self.timeout).await?.addresses,
+            Err(_) => self.resolver.resolve(host, None, self.timeout).await?.addresses,
         };
         let mut first_failure = None;
         for address in addresses.into_iter().take(MAX_ADDRESSES) {

@@ -1,12 +1,12 @@
 //! Probing another agent over TCP.
 
-use std::{net::SocketAddr, time::Duration};
+use std::net::SocketAddr;
 
 use futures::future::join_all;
 use keelwatch_results::{network::ErrorClass, text};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 
-use super::Prober;
+use super::{Handshake, Prober};
 use crate::{
     protocol::{Mark, ProbeFailure, ProbeResult, Reading},
     wire::{self, ACK, FOR_PROBE, Greeting, PAYLOAD_BYTES, PeerIdentity},
@@ -26,7 +26,7 @@ impl Prober<'_> {
         name: Option<&str>,
         mark: Mark,
     ) -> Result<ProbeResult, ProbeFailure> {
-        self.exchange(to, name, mark, [PAYLOAD_BYTES; 2]).await.map(ProbeResult::after)
+        self.exchange(to, name, mark, [PAYLOAD_BYTES; 2]).await.map(|handshake| self.result_of(handshake))
     }
 
     pub(super) async fn bracket(&self, to: SocketAddr, mark: Mark, upload: bool) -> ProbeResult {
@@ -47,16 +47,15 @@ impl Prober<'_> {
         ProbeResult::of(Reading::Bracket { passes, stalls })
     }
 
-    /// Returns the time to connect.
     async fn exchange(
         &self,
         to: SocketAddr,
         name: Option<&str>,
         mark: Mark,
         [upload, download]: [u32; 2],
-    ) -> Result<Duration, ProbeFailure> {
+    ) -> Result<Handshake, ProbeFailure> {
         let key = &self.shared.config.key;
-        let (stream, took) = self.connect(to).await?;
+        let (stream, handshake) = self.connect(to).await?;
         let mut stream = BufReader::with_capacity(512, stream);
 
         let greeting = Greeting { purpose: FOR_PROBE, mark, nonce: fastrand::u64(..), upload, download };
@@ -92,6 +91,6 @@ impl Prober<'_> {
             receive,
         )
         .await?;
-        Ok(took)
+        Ok(handshake)
     }
 }

@@ -13,6 +13,7 @@ use self::cells::Cell;
 use crate::{RunData, data::NodeName, text};
 
 pub const JOB: &str = "network";
+pub const NODE_DOWN: &str = "network.node-down";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -21,6 +22,9 @@ pub struct NetworkData {
     pub observations: u64,
     /// The tries that failed, including those that a retry made good.
     pub failed: u64,
+    /// The tries that worked only because a SYN or a DNS query was sent again.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub retried: u64,
     pub rounds: u32,
     pub coverage: Coverage,
     /// How long it took until the last probe that failed at first began to work.
@@ -33,6 +37,17 @@ pub struct NetworkData {
     pub evidence: Vec<Evidence>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+    /// The subjects for which more probes failed than noise explains, whichever finding took the blame. The run
+    /// resolves no earlier finding about them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub failing_subjects: Vec<String>,
+    /// For an audit of manifests, which probes nothing: how many objects it checked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checked_objects: Option<usize>,
+}
+
+fn is_zero<T: Default + PartialEq>(number: &T) -> bool {
+    *number == T::default()
 }
 
 /// The start of a `NetworkData`, which is cheap to read even from a large sweep.
@@ -43,6 +58,7 @@ pub struct Overview<'a> {
     pub coverage: Coverage,
     #[serde(borrow)]
     pub nodes: Vec<NodeName<'a>>,
+    pub failing_subjects: Vec<String>,
 }
 
 impl<'a> Overview<'a> {
@@ -124,7 +140,7 @@ pub enum Network {
     Pod,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Check {
     Tcp,
@@ -143,12 +159,21 @@ pub struct Edge {
     pub status: EdgeStatus,
     pub observations: u32,
     pub failed: u32,
+    /// The tries that worked only because a SYN or a DNS query was sent again.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub retried: u32,
+    /// The tries that worked, but took longer than the limit.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub slow: u32,
     /// The most tries that one check needed, if more than one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub attempts: Option<u16>,
     /// The lowest that was seen.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub latency_us: Option<u32>,
+    /// The distribution of the tries' latency, in microseconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub latency_spread_us: Option<Latency>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<ErrorClass>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -186,7 +211,7 @@ pub enum ErrorClass {
     DownloadStalled,
     Loss,
     Slow,
-    /// A DNS query was answered only when it was sent again.
+    /// A SYN or a DNS query was answered only when it was sent again.
     Retried,
     Dns,
     NoSuchName,
@@ -208,6 +233,15 @@ pub struct Evidence {
     pub edges: Vec<usize>,
 }
 
+impl Latency {
+    pub fn of(mut samples: Vec<u32>) -> Option<Self> {
+        samples.sort_unstable();
+        let last = samples.len().checked_sub(1)?;
+        let [min, median, p95, max] = [0, 50, 95, 100].map(|percent| samples[last * percent / 100]);
+        Some(Self { min, median, p95, max })
+    }
+}
+
 impl JobData {
     /// Describes what the job probes.
     pub fn target(&self) -> String {
@@ -218,6 +252,9 @@ impl JobData {
 impl NetworkData {
     /// Describes what the sweep covered.
     pub fn summary(&self) -> String {
+        if let Some(objects) = self.checked_objects {
+            return format!("Checked {} in manifests", text::count(objects, "object"));
+        }
         let Coverage { nodes, covered_nodes, pairs, probed_pairs, sampled_peers } = self.coverage;
         let mut summary = format!(
             "Covered {covered_nodes} of {} and {probed_pairs} of {pairs} pairs",
@@ -227,6 +264,7 @@ impl NetworkData {
             .extend(sampled_peers.map(|peers| format!(", sampling {} for each", text::count(peers, "peer"))));
         summary.extend((self.rounds > 1).then(|| format!(", in {} rounds", self.rounds)));
         summary += &format!("; {} of {} tries failed", self.failed, self.observations);
+        summary.extend((self.retried > 0).then(|| format!(", and {} needed a retry", self.retried)));
         summary.extend(
             (self.warm_up_ms > 0)
                 .then(|| format!("; the warm-up took {}", text::duration(self.warm_up_ms as i64))),
