@@ -42,6 +42,21 @@ network:
   config: {}
   nwpdConfig: {} # network-problem-detector's agent config, as it stands, to run its jobs.
   resources: {requests: {cpu: 20m, memory: 64Mi}, limits: {memory: 1Gi}} # It holds every probe's outcome.
+  # Probes without a break, with the settings above. It takes the place of the sweep, whose CronJob is then suspended.
+  watch:
+    enabled: false
+    schedule: "37 * * * *"
+    timeZone: Etc/UTC
+    suspend: false
+    duration: 75m # Longer than the time between starts. A watch ends early once the next one has taken over.
+    activeDeadlineSeconds: 9600 # Twice the duration, for a pod that is replaced late in its run, and ten minutes.
+    backoffLimit: 6
+    metricsPort: 9090 # 0 for no metrics.
+    podMonitor: # It needs the Prometheus Operator.
+      enabled: false
+      labels: {} # Those that your Prometheus selects PodMonitors by.
+      interval: 30s
+      metricRelabelings: []
 
 certs:
   enabled: true
@@ -110,6 +125,8 @@ readers: []
 alerts:
   # An existing Secret with any of the keys `notify-url` and `heartbeat-url-JOB`, such as `heartbeat-url-clock`.
   secret: ""
+  notifyOn: fail # Or warn, or unknown.
+  alertmanagers: [] # Each replica, such as [http://alertmanager.monitoring:9093]. Or the Secret's key `alertmanager-url`.
   pushgateway: "" # Such as http://pushgateway.monitoring:9091.
 
 # The pods that run on each node, for the network audit, `clock.config.agents` and `certs.config.hosts`.
@@ -140,4 +157,8 @@ nodeSelector:
   kubernetes.io/os: linux
 tolerations: []
 priorityClassName: ""
+# With Default, pods use the node's resolver, and so reach Git and webhooks while the cluster's DNS is down.
+# If this is empty, that is used unless a host in these values looks like a Service. Set ClusterFirst for names
+# that only the cluster's DNS knows.
+dnsPolicy: ""
 env: [] # Extra variables.

@@ -57,7 +57,11 @@ impl Archive {
         let trends =
             self.trends.get(&latest.cluster).filter(|_| latest.job.as_str() == results::network::JOB);
         let tables = |Trends { network, .. }: &Trends| {
-            [Some(network.totals()), network::Strips::of(network).map(|strips| strips.table())]
+            [
+                Some(network.incidents.table()),
+                Some(network.totals()),
+                network::Strips::of(network).map(|strips| strips.table()),
+            ]
         };
         trends.into_iter().flat_map(tables).flatten().collect()
     }

@@ -24,7 +24,7 @@ mod zones;
 pub use archive::Archive;
 pub use filter::Filter;
 pub use junit::render_junit;
-pub use prometheus::{Edges, render_prometheus};
+pub use prometheus::{Edges, MAX_NODES_WITH_EDGES, render_prometheus, render_watch_metrics};
 pub use sarif::render_sarif;
 pub use section::{Section, Table};
 pub use site::{Unreadable, render_site};

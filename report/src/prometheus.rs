@@ -2,7 +2,12 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use keelwatch_results::{Run, Status, certs::CertsData, clock::ClockData, network::NetworkData};
+use keelwatch_results::{
+    Run, Status,
+    certs::CertsData,
+    clock::ClockData,
+    network::{Edge, NetworkData},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Metric {
@@ -28,8 +33,20 @@ const COVERAGE: Metric =
 const EXPIRY: Metric = gauge("keelwatch_certificate_expiry_timestamp_seconds", "When a certificate expires.");
 /// These two have the names and labels that NWPD uses, so that its dashboards keep working.
 const OBSERVATIONS: Metric =
-    Metric { name: "nwpd_aggregated_observations", kind: "counter", help: "Tries in this run." };
-const LATENCY: Metric = gauge("nwpd_aggregated_observations_latency_secs", "The lowest latency in this run.");
+    Metric { name: "nwpd_aggregated_observations", kind: "counter", help: "Tries since the run began." };
+const LATENCY: Metric = gauge(
+    "nwpd_aggregated_observations_latency_secs",
+    "The lowest latency of a sweep, or the latest of a watch.",
+);
+
+const INCIDENTS: Metric = Metric {
+    name: "keelwatch_network_incidents_total",
+    kind: "counter",
+    help: "Incidents since the watch began.",
+};
+
+/// Above this, a series for every edge would be more than a Pushgateway is meant to hold.
+pub const MAX_NODES_WITH_EDGES: usize = 50;
 
 /// All samples of a metric must be written together, whichever run they come from.
 #[derive(Default)]
@@ -60,15 +77,30 @@ pub fn render_prometheus(runs: &[Run], edges: Edges) -> String {
             }
         }
     }
-    out.0
-        .into_iter()
-        .map(|(Metric { name, kind, help }, samples)| {
-            format!("# HELP {name} {help}\n# TYPE {name} {kind}\n{samples}")
-        })
-        .collect()
+    out.into_text()
+}
+
+/// `edges` have their counts since the watch began. A watch that is not on duty has no `run`.
+pub fn render_watch_metrics(run: Option<&Run>, edges: &mut dyn Iterator<Item = Edge>) -> String {
+    let mut out = Exposition::default();
+    if let Some((run, data)) = run.and_then(|run| Some((run, run.data_of::<NetworkData>()?))) {
+        out.add_run(run);
+        out.add_coverage(run.cluster.as_str(), &data);
+        out.add(INCIDENTS, &[("cluster", run.cluster.as_str())], data.incidents.len());
+    }
+    // A counter that appears only with its first failure would hide that failure from `increase`.
+    edges.for_each(|edge| out.add_edge(&edge, None, true));
+    out.into_text()
 }
 
 impl Exposition {
+    fn into_text(self) -> String {
+        let family = |(Metric { name, kind, help }, samples)| {
+            format!("# HELP {name} {help}\n# TYPE {name} {kind}\n{samples}")
+        };
+        self.0.into_iter().map(family).collect()
+    }
+
     fn add_run(&mut self, run: &Run) {
         // The label is not called `job`, because Prometheus uses that for its scrape job.
         let cluster = ("cluster", run.cluster.as_str());
@@ -122,20 +154,22 @@ impl Exposition {
     }
 
     fn add_edges(&mut self, cluster: &str, is_one_cluster: bool, data: &NetworkData) {
-        data.for_each_edge(|edge, _| {
-            let mut labels = vec![("src", edge.src.as_str()), ("dest", &edge.dest), ("jobid", &edge.job)];
-            labels.extend((!is_one_cluster).then_some(("cluster", cluster)));
-            if let Some(us) = edge.latency_us {
-                self.add(LATENCY, &labels, f64::from(us) / 1e6);
+        data.for_each_edge(|edge, _| self.add_edge(edge, (!is_one_cluster).then_some(cluster), false));
+    }
+
+    fn add_edge(&mut self, edge: &Edge, cluster: Option<&str>, with_zeros: bool) {
+        let mut labels = vec![("src", edge.src.as_str()), ("dest", &edge.dest), ("jobid", &edge.job)];
+        labels.extend(cluster.map(|cluster| ("cluster", cluster)));
+        if let Some(us) = edge.latency_us {
+            self.add(LATENCY, &labels, f64::from(us) / 1e6);
+        }
+        for (status, count) in
+            [("ok", edge.observations.saturating_sub(edge.failed)), ("failed", edge.failed)]
+        {
+            if count > 0 || with_zeros {
+                self.add(OBSERVATIONS, &[&labels[..], &[("status", status)]].concat(), count);
             }
-            for (status, count) in
-                [("ok", edge.observations.saturating_sub(edge.failed)), ("failed", edge.failed)]
-            {
-                if count > 0 {
-                    self.add(OBSERVATIONS, &[&labels[..], &[("status", status)]].concat(), count);
-                }
-            }
-        });
+        }
     }
 
     fn add(&mut self, metric: Metric, labels: &[(&str, &str)], value: impl Display) {

@@ -1,6 +1,7 @@
 //! Servers and simulated kubelets for tests and benchmarks. Everything here panics when it cannot do its job.
 #![allow(clippy::unwrap_used)]
 
+pub mod alertmanager;
 pub mod browser;
 pub mod fake;
 pub mod forge;

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand, builder::NonEmptyStringValueParser};
+use clap::{Parser, Subcommand, ValueEnum, builder::NonEmptyStringValueParser};
+use keelwatch_input::{Parsed, Span};
+use keelwatch_network::NetworkSettings;
 
 use crate::{
     audits::{self, AuditFlags},
@@ -13,7 +15,7 @@ use crate::{
     },
     settings::{
         self, AgentSettings, AlertSettings, ForgeSettings, PruneSettings, ReportSettings, ReviewSettings,
-        Settings,
+        Settings, WatchSettings,
     },
 };
 
@@ -55,6 +57,21 @@ pub enum Command {
 
         #[command(flatten)]
         flags: Box<AuditFlags>,
+
+        #[command(flatten, next_help_heading = "Agents")]
+        agents: Box<AgentSettings>,
+
+        #[command(flatten, next_help_heading = "Alerts")]
+        alerts: AlertSettings,
+    },
+    /// Probe the network without a break, and report each incident as it begins and ends
+    #[command(after_help = EXIT_CODES)]
+    Watch {
+        #[command(flatten)]
+        watch: WatchSettings,
+
+        #[command(flatten, next_help_heading = "Probes")]
+        network: Box<NetworkSettings>,
 
         #[command(flatten, next_help_heading = "Agents")]
         agents: Box<AgentSettings>,
@@ -140,8 +157,22 @@ pub enum ResultsCommand {
         #[command(flatten)]
         prune: PruneSettings,
     },
+    /// Record in the cluster that a deploy or a rotation begins, so that findings which follow it say so
+    RecordChange {
+        kind: RecordedChange,
+
+        /// The commit, or the rotation's name
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        name: String,
+    },
     /// Print the JSON Schema of a result
     Schema,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum RecordedChange {
+    Deploy,
+    Rotation,
 }
 
 #[derive(Subcommand)]
@@ -170,6 +201,14 @@ impl Cli {
                 given.agents = *agents.clone();
                 given.alerts = alerts.clone();
             }
+            Command::Watch { watch, network, agents, alerts } => {
+                given.network = *network.clone();
+                // In the config file, `network.duration` is that of a sweep.
+                let duration = network.duration.map(|Parsed(span)| Parsed(Span(span.0)));
+                given.watch = WatchSettings { duration, ..watch.clone() };
+                given.agents = *agents.clone();
+                given.alerts = alerts.clone();
+            }
             Command::Rotate(command) => given.agents = command.agents().cloned().unwrap_or_default(),
             Command::Report { report, .. } => given.report = report.clone(),
             Command::Comment { report, forge, .. } => {
@@ -183,6 +222,7 @@ impl Cli {
             Command::Results(ResultsCommand::Prune { prune, .. }) => given.prune = prune.clone(),
             _ => {}
         }
+        given.report.url = given.report.url.or(given.alerts.report_url.clone());
         let is_of_files = matches!(&self.command, Command::Audit { files, .. } if !files.is_empty());
         let mut settings = match &self.config {
             Some(file) => given.or(settings::load(file)?),

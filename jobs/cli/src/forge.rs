@@ -1,6 +1,6 @@
 //! Finding the forge: from the settings, then from the CI's variables or the results repo's URL.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use keelwatch_forge::{Forge, ForgeType, Repo};
@@ -106,14 +106,15 @@ pub fn connect(repo: Repo, settings: &Settings, fallback_token: Option<SecretStr
     let token =
         read_secret(settings.forge.token_file.as_deref(), "KEELWATCH_FORGE_TOKEN")?.or(fallback_token);
     let token = token.context("give the forge's token in KEELWATCH_FORGE_TOKEN or --forge-token-file")?;
-    Ok(Forge::new(http(settings, span_or(settings.forge.timeout, DEFAULT_TIMEOUT))?, repo, &token)?)
+    Ok(Forge::new(http(settings, span_or(settings.forge.timeout, DEFAULT_TIMEOUT), None)?, repo, &token)?)
 }
 
 /// Webhooks trust the same private CA as the forge does.
-pub fn http(settings: &Settings, timeout: Duration) -> Result<Http> {
+pub fn http(settings: &Settings, timeout: Duration, known_host: Option<(&str, &[IpAddr])>) -> Result<Http> {
     match settings.forge.ca_file.as_ref().or(settings.git.ca_file.as_ref()) {
-        Some(file) => Http::new(Some(&read_text(file)?), timeout).with_context(|| file.display().to_string()),
-        None => Ok(Http::new(None, timeout)?),
+        Some(file) => Http::with_known_host(Some(&read_text(file)?), timeout, known_host)
+            .with_context(|| file.display().to_string()),
+        None => Ok(Http::with_known_host(None, timeout, known_host)?),
     }
 }
 

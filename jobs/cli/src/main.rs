@@ -3,6 +3,7 @@
 mod alerts;
 mod args;
 mod audits;
+mod changes;
 mod commands;
 mod files;
 mod forge;

@@ -47,6 +47,10 @@ impl Shutdown {
         self.asked_by.is_some()
     }
 
+    pub fn was_asked_by(&self, signal: &str) -> bool {
+        self.asked_by == Some(signal)
+    }
+
     /// Waits for a signal, and gives its name.
     pub async fn next(&mut self) -> &'static str {
         let name = tokio::select! {

@@ -17,6 +17,8 @@ metadata:
   namespace: {{ .root.Release.Namespace }}
   labels: {{- include "keelwatch.labels" .root | nindent 4 }}
 {{- $rules := list (dict "apiGroups" (list "") "resources" (list "configmaps") "resourceNames" (list $parked) "verbs" (list "get" "update")) }}
+{{- $changes := printf "%s-changes" (include "keelwatch.name" .root) }}
+{{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "configmaps") "resourceNames" (list $changes) "verbs" (list "get")) }}
 {{- include "keelwatch.grant" (dict "root" .root "job" .job "namespace" .root.Release.Namespace "rules" (toYaml $rules)) }}
 ---
 {{- /* Findings go to Git. Only a job that could not be done fails the Job. */}}
@@ -30,6 +32,8 @@ metadata:
 {{- with .root.Values.alerts.secret }}
 - name: KEELWATCH_NOTIFY_URL
   valueFrom: {secretKeyRef: {name: {{ quote . }}, key: notify-url, optional: true}}
+- name: KEELWATCH_ALERTMANAGER_URL
+  valueFrom: {secretKeyRef: {name: {{ quote . }}, key: alertmanager-url, optional: true}}
 - name: KEELWATCH_HEARTBEAT_URL
   valueFrom: {secretKeyRef: {name: {{ quote . }}, key: heartbeat-url-{{ $.job }}, optional: true}}
 {{- end }}

@@ -1,7 +1,7 @@
-{{/* A CronJob for a job. Takes what keelwatch.pod does. */}}
+{{/* A CronJob for a job. Takes what keelwatch.pod does, and `overlaps` if its runs may. */}}
 {{- define "keelwatch.cronJob" -}}
 {{- $values := .root.Values -}}
-{{- $own := get $values .job -}}
+{{- $own := .own | default (get $values .job) -}}
 {{- $name := printf "%s-%s" (include "keelwatch.name" .root) .job -}}
 apiVersion: batch/v1
 kind: CronJob
@@ -12,8 +12,8 @@ metadata:
 spec:
   schedule: {{ $own.schedule | quote }}
   timeZone: {{ $own.timeZone | quote }}
-  suspend: {{ $own.suspend }}
-  concurrencyPolicy: Forbid
+  suspend: {{ or $own.suspend (dig "watch" "enabled" false $own) }}
+  concurrencyPolicy: {{ if .overlaps }}Allow{{ else }}Forbid{{ end }}
   startingDeadlineSeconds: {{ int $values.startingDeadlineSeconds }}
   successfulJobsHistoryLimit: {{ int $values.successfulJobsHistoryLimit }}
   failedJobsHistoryLimit: {{ int $values.failedJobsHistoryLimit }}
@@ -22,6 +22,6 @@ spec:
       labels: {{- include "keelwatch.labels" .root | nindent 8 }}
     spec:
       activeDeadlineSeconds: {{ int $own.activeDeadlineSeconds }}
-      backoffLimit: {{ int $values.backoffLimit }}
+      backoffLimit: {{ int (dig "backoffLimit" $values.backoffLimit $own) }}
       template: {{- include "keelwatch.pod" . | nindent 8 }}
 {{- end -}}

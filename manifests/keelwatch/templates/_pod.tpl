@@ -1,7 +1,7 @@
-{{/* A pod with the config and the Git credentials. Takes root, job, args and, if it needs them, account, env and placement. */}}
+{{/* A pod with the config and the Git credentials. Takes root, job, args and, if it needs them, account, env, placement and own values. */}}
 {{- define "keelwatch.pod" -}}
 {{- $values := .root.Values -}}
-{{- $own := get $values .job -}}
+{{- $own := .own | default (get $values .job) -}}
 metadata:
   labels: {{- include "keelwatch.labels" .root | nindent 4 }}
     app.kubernetes.io/component: {{ .job }}
@@ -9,6 +9,10 @@ metadata:
   annotations:
     # A proxy would keep the Job from ending, and needs the very clocks and certificates under audit.
     linkerd.io/inject: disabled
+    {{- if .overlaps }}
+    # One such pod is always running, and would otherwise keep its node from being removed.
+    cluster-autoscaler.kubernetes.io/safe-to-evict: "true"
+    {{- end }}
 spec:
   {{- with .account }}
   serviceAccountName: {{ . }}
@@ -17,6 +21,7 @@ spec:
   {{- end }}
   restartPolicy: Never
   enableServiceLinks: false
+  dnsPolicy: {{ $values.dnsPolicy | default (include "keelwatch.pod.dnsPolicy" .) }}
   {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
   {{- with get ($.placement | default dict) $key | default (get $values $key) }}
   {{ $key }}: {{ toJson . }}
@@ -35,6 +40,9 @@ spec:
       image: {{ include "keelwatch.image" .root | quote }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
       args: {{ append .args "--config=/etc/keelwatch/config/config.yaml" | toJson }}
+      {{- with $own.metricsPort }}
+      ports: [{name: metrics, containerPort: {{ int . }}}]
+      {{- end }}
       env:
         {{- include "keelwatch.pod.env" .root | nindent 8 }}
         {{- with .env }}
@@ -73,6 +81,23 @@ spec:
     {{- with $values.review.caConfigMap }}
     - {name: forge-ca, configMap: {name: {{ quote . }}}}
     {{- end }}
+{{- end -}}
+
+{{/* The node's resolver, unless the job needs a host that may be a Service. Receivers of alerts are found through the API. */}}
+{{- define "keelwatch.pod.dnsPolicy" -}}
+{{- $values := .root.Values -}}
+{{- $needed := list $values.results.url $values.proxy.url (ternary "" "unknown-proxy" (empty $values.proxy.secret)) -}}
+{{- if eq .job "review" }}{{ $needed = append $needed (dig "apiUrl" "" $values.review.forge) }}{{ end -}}
+{{- if eq .job "clock" }}{{ $needed = append $needed (dig "ntp" "" $values.clock.config) }}{{ end -}}
+{{- if eq .job "certs" }}{{ $needed = concat $needed ($values.certs.config.endpoints | default list) }}{{ end -}}
+{{- $policy := "Default" -}}
+{{- range compact $needed -}}
+{{- $host := regexReplaceAll "^([a-z]+://)?([^@/]*@)?([^:/]*).*$" (lower .) "${3}" -}}
+{{- /* SERVICE.NAMESPACE looks like a domain, so two labels count as one only with a usual ending. */ -}}
+{{- $isOutside := regexMatch "^\\[|^[0-9.]+$|\\.(com|org|net|io|edu|gov|de|uk|fr|ch|nl|eu)\\.?$|\\..+\\." $host -}}
+{{- if or (not $isOutside) (regexMatch "\\.svc(\\.|$)|\\.cluster\\.local\\.?$" $host) }}{{ $policy = "ClusterFirst" }}{{ end -}}
+{{- end -}}
+{{- $policy -}}
 {{- end -}}
 
 {{/* The settings that hold only in a pod. */}}

@@ -31,8 +31,11 @@ spec:
   # Peers on the host network have node addresses, which no selector names.
   ingress:
     - ports:
-        - {protocol: TCP, port: {{ int .Values.agents.port }}}
-        - {protocol: UDP, port: {{ int .Values.agents.port }}}
+        {{- /* A watch takes one of the three ports above that of a sweep. */}}
+        {{- range $step := until 4 }}
+        - {protocol: TCP, port: {{ min 65535 (add $.Values.agents.port $step) }}}
+        - {protocol: UDP, port: {{ min 65535 (add $.Values.agents.port $step) }}}
+        {{- end }}
   # A policy that blocked a probe would be reported as a fault.
   egress: [{}]
 {{- end }}

@@ -20,7 +20,13 @@
 {{- range $job := include "keelwatch.jobs" . | splitList " " }}{{ $_ := set $config $job (get $.Values $job).config }}{{ end }}
 {{- with $results.branch }}{{ $_ := set $config "branch" . }}{{ end }}
 {{- with $results.user }}{{ $_ := set $config "git" (dict "user" .) }}{{ end }}
-{{- with .Values.alerts.pushgateway }}{{ $_ := set $config "alerts" (dict "pushgateway" .) }}{{ end }}
+{{- $alerts := dict }}
+{{- with .Values.alerts.pushgateway }}{{ $_ := set $alerts "pushgateway" . }}{{ end }}
+{{- with .Values.alerts.alertmanagers }}{{ $_ := set $alerts "alertmanagerUrl" (join "," .) }}{{ end }}
+{{- if ne .Values.alerts.notifyOn "fail" }}{{ $_ := set $alerts "notifyOn" .Values.alerts.notifyOn }}{{ end }}
+{{- with $alerts }}{{ $_ := set $config "alerts" . }}{{ end }}
+{{- $changes := printf "%s-changes" (include "keelwatch.name" .) }}
+{{- if and (ne $changes "keelwatch-changes") (not .Values.rotation.id) }}{{ $_ := set $config "changesIn" $changes }}{{ end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -3,7 +3,7 @@
 
 mod error;
 
-use std::{error::Error as _, sync::Arc, time::Duration};
+use std::{error::Error as _, net::IpAddr, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use keelwatch_results::text::{clipped, printable};
@@ -48,6 +48,15 @@ impl Http {
     /// `extra_cas` is PEM, trusted in addition to the system's CAs. Every request must end within `timeout`
     /// from now.
     pub fn new(extra_cas: Option<&str>, timeout: Duration) -> Result<Self, Error> {
+        Self::with_known_host(extra_cas, timeout, None)
+    }
+
+    /// The known host is reached at its addresses, with no DNS lookup.
+    pub fn with_known_host(
+        extra_cas: Option<&str>,
+        timeout: Duration,
+        known_host: Option<(&str, &[IpAddr])>,
+    ) -> Result<Self, Error> {
         let unusable = |cause: String| Error::Setting(format!("cannot set up TLS: {cause}"));
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -62,11 +71,15 @@ impl Http {
             .map_err(|error| unusable(error.to_string()))?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        let client = Client::builder()
+        let mut client = Client::builder()
             .tls_backend_preconfigured(tls)
             // A redirect would carry GitLab's token to any host, and turn a POST into a GET that seems to succeed.
             .redirect(redirect::Policy::none())
             .user_agent(concat!("keelwatch/", env!("CARGO_PKG_VERSION")));
+        if let Some((name, addresses)) = known_host {
+            client =
+                client.resolve_to_addrs(name, &Vec::from_iter(addresses.iter().map(|ip| (*ip, 0).into())));
+        }
         Ok(Self {
             client: client.build().map_err(|error| unusable(error.to_string()))?,
             deadline: Instant::now() + timeout,

@@ -1,18 +1,16 @@
-//! Chat messages, heartbeats and the Pushgateway.
+//! Chat messages, Alertmanager, heartbeats and the Pushgateway.
+
+mod alertmanager;
+mod chat;
 
 use std::{fmt, str::FromStr};
 
 use keelwatch_http::{Error, Http, Repeat};
-use keelwatch_results::{
-    Run,
-    announce::News,
-    text::{clipped, count, printable},
-};
+use keelwatch_results::Run;
 use reqwest::Method;
-use serde_json::json;
 use url::Url;
 
-const MAX_LINES: usize = 15;
+pub use crate::{alertmanager::post_alerts, chat::notify};
 
 /// A URL that is never shown in full, because anyone who knows it can use it.
 #[derive(Clone)]
@@ -28,6 +26,20 @@ impl FromStr for Hook {
     }
 }
 
+impl Hook {
+    /// It is `None` for an address.
+    pub fn host_name(&self) -> Option<&str> {
+        self.0.domain()
+    }
+
+    /// Adds `path` to the server's root. The user may have given the root with `usual_end` after it.
+    fn with_path(&self, usual_end: &str, path: &str) -> Url {
+        let mut url = self.0.clone();
+        url.set_path(&format!("{}{path}", self.0.path().trim_end_matches('/').trim_end_matches(usual_end)));
+        url
+    }
+}
+
 impl fmt::Debug for Hook {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.origin().ascii_serialization())
@@ -39,77 +51,10 @@ pub async fn ping(http: &Http, Hook(url): &Hook) -> Result<(), Error> {
 }
 
 /// Replaces the metrics of this cluster and job, so that a resolved finding leaves no series behind.
-pub async fn push_metrics(
-    http: &Http,
-    Hook(gateway): &Hook,
-    run: &Run,
-    metrics: String,
-) -> Result<(), Error> {
-    let mut url = gateway.clone();
-    let root = gateway.path().trim_end_matches('/').trim_end_matches("/metrics");
-    url.set_path(&format!("{root}/metrics/job/keelwatch/cluster/{}/audit/{}", run.cluster, run.job));
+pub async fn push_metrics(http: &Http, gateway: &Hook, run: &Run, metrics: String) -> Result<(), Error> {
+    let url = gateway
+        .with_path("/metrics", &format!("/metrics/job/keelwatch/cluster/{}/audit/{}", run.cluster, run.job));
     let request =
         http.request(Method::PUT, url).header("content-type", "text/plain; version=0.0.4").body(metrics);
     http.send(request, Repeat::Safe).await.map(drop)
-}
-
-/// The request is not retried here. After a failure, the next run sends the notification.
-pub async fn notify(http: &Http, Hook(url): &Hook, run: &Run, news: &News) -> Result<(), Error> {
-    let request = http.request(Method::POST, url.clone()).json(&json!({"text": message(run, news)}));
-    http.send(request, Repeat::Unsafe).await.map(drop)
-}
-
-fn message(run: &Run, News { started, ended }: &News) -> String {
-    let parts = [(started.len(), "new failure"), (ended.len(), "resolved failure")];
-    let parts: Vec<_> =
-        parts.iter().filter(|(number, _)| *number > 0).map(|(number, noun)| count(*number, noun)).collect();
-    let mut lines = vec![format!("keelwatch: *{}* {}: {}", run.cluster, run.job, parts.join(", "))];
-    let failing = started.iter().map(|f| {
-        format!(
-            "❌ `{}` `{}` {}",
-            escape_mentions(&f.subject),
-            escape_mentions(&f.code),
-            escape_mentions(&f.message)
-        )
-    });
-    let over = ended.iter().map(|key| {
-        format!("✅ `{}` `{}` no longer fails", escape_mentions(&key.subject), escape_mentions(&key.code))
-    });
-    lines.extend(failing.chain(over).take(MAX_LINES));
-    lines.extend(
-        (started.len() + ended.len())
-            .checked_sub(MAX_LINES)
-            .filter(|more| *more > 0)
-            .map(|more| format!("and {more} more")),
-    );
-    lines.join("\n")
-}
-
-/// Escapes mentions and links. Slack uses `<…>` for them, and Slack-compatible servers also use `@name` and
-/// `[…](…)`.
-fn escape_mentions(text: &str) -> String {
-    let escaped =
-        printable(&clipped(text, 400)).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    escaped.replace('@', "@\u{200b}").replace("](", "]\u{200b}(").replace('`', "'")
-}
-
-#[cfg(test)]
-mod tests {
-    use keelwatch_results::testing::{finding, run};
-
-    use super::*;
-
-    #[test]
-    fn a_message_is_bounded_and_can_wake_no_channel() {
-        let news = News { started: vec![finding("fail clock.step <!channel>\n@here"); 20], ended: vec![] };
-        let message = message(&run(0, &[]), &news);
-        assert!(
-            message.starts_with("keelwatch: *prod* clock: 20 new failures\n")
-                && message.ends_with("\nand 5 more")
-        );
-        assert!(
-            !message.contains("<!") && !message.contains("@here") && message.lines().count() == 17,
-            "{message}"
-        );
-    }
 }

@@ -10,6 +10,7 @@ use keelwatch_results::{
     text::count,
 };
 
+use super::incidents::Incidents;
 use crate::{
     Filter,
     filter::takes,
@@ -25,6 +26,7 @@ pub struct Aggregate {
     pub(super) names: Vec<String>,
     positions: HashMap<String, u32>,
     jobs: BTreeMap<String, Totals>,
+    pub(crate) incidents: Incidents,
 }
 
 #[derive(Default)]
@@ -48,6 +50,7 @@ impl Aggregate {
     pub fn add(&mut self, run: &Run, filter: &Filter) {
         let Some(data) = run.data_of::<NetworkData>() else { return };
         self.runs.push([run.started, run.finished]);
+        self.incidents.add(run, &data, filter);
         let is_narrowed = filter.src.is_some() || filter.dest.is_some();
         let mut totals: HashMap<&str, Totals> =
             data.jobs.iter().map(|job| (&*job.id, Totals::default())).collect();

@@ -2,6 +2,7 @@
 
 mod aggregate;
 mod heat_map;
+mod incidents;
 mod strips;
 
 use std::collections::HashMap;
@@ -35,7 +36,8 @@ pub fn section(latest: &Run, aggregate: &Aggregate, filter: &Filter) -> Result<S
     );
     let strips = Strips::of(aggregate);
 
-    let mut figures = Vec::from_iter(heat_maps(&data, &by_zone, &statuses, filter)?);
+    let mut figures = Vec::from_iter(aggregate.incidents.figure()?);
+    figures.extend(heat_maps(&data, &by_zone, &statuses, filter)?);
     figures.extend(strips.as_ref().map(Strips::figure).transpose()?);
     let not_covered = data
         .nodes
@@ -48,7 +50,7 @@ pub fn section(latest: &Run, aggregate: &Aggregate, filter: &Filter) -> Result<S
     Ok(Section {
         summary: Some(data.summary()),
         figures,
-        aggregates: vec![aggregate.totals()],
+        aggregates: vec![aggregate.incidents.table(), aggregate.totals()],
         strips,
         tables,
         notes: data.notes.clone(),

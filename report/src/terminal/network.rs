@@ -2,7 +2,7 @@
 
 use keelwatch_results::{
     Run,
-    network::{JobData, NetworkData},
+    network::{Incident, JobData, NetworkData},
     text,
 };
 
@@ -31,7 +31,19 @@ pub fn measurements(run: &Run) -> Option<String> {
         false => table::columns(header, &[2, 3, 4, 5], data.jobs.iter().map(row)),
     };
     out += &format!("{}.\n", data.summary());
-    Some(out + &table::notes(&data.notes))
+    Some(out + &table::notes(&data.notes) + &incidents(&data))
+}
+
+fn incidents(data: &NetworkData) -> String {
+    let row =
+        |it: &Incident| [it.severity.as_str().to_owned(), it.code.clone(), it.subject.clone(), it.times()];
+    match data.incidents.is_empty() {
+        true => String::new(),
+        false => format!(
+            "\n{}",
+            table::columns(["WORST", "INCIDENT", "SUBJECT", "UTC"], &[], data.incidents.iter().map(row))
+        ),
+    }
 }
 
 pub fn edges(rows: &[EdgeRow]) -> String {

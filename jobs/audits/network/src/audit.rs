@@ -8,7 +8,7 @@ use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{DataSchema, Outcome, network::NetworkData};
 
-use crate::{NetworkSettings, audit_peers, manifests, parse_peers};
+use crate::{NetworkSettings, Peer, audit_peers, manifests, parse_peers};
 
 #[async_trait(?Send)]
 impl Audit for NetworkSettings {
@@ -57,11 +57,18 @@ impl Audit for NetworkSettings {
     }
 
     async fn audit_standalone(&self, Context { shared, progress }: &Context) -> Result<Outcome> {
-        let file = self.peers.as_deref().context("name the hosts with --peers")?;
+        let options = self.options(shared)?;
+        let (peers, key) = self.read_peers(shared)?.context("name the hosts with --peers")?;
+        Ok(audit_peers(&peers, &key, &options, progress).await)
+    }
+}
+
+impl NetworkSettings {
+    /// Returns the hosts of `--peers`, and the key of their agents.
+    pub fn read_peers(&self, shared: &SharedSettings) -> Result<Option<(Vec<Peer>, Key)>> {
+        let Some(file) = &self.peers else { return Ok(None) };
         let peers = parse_peers(&read_text(file)?, shared.agent_port)
             .map_err(|problem| anyhow!("{}:{problem}", file.display()))?;
-        let options = self.options(shared)?;
-        let key = Key::read(shared.agent_token_file.as_deref())?;
-        Ok(audit_peers(&peers, &key, &options, progress).await)
+        Ok(Some((peers, Key::read(shared.agent_token_file.as_deref())?)))
     }
 }

@@ -12,21 +12,16 @@ use crate::{blame::Explained, model::Sweep};
 const CONDITIONS: [(Network, &str); 2] =
     [(Network::Pod, "ClusterNetworkProblem"), (Network::Host, "HostNetworkProblem")];
 
-struct ConditionChange<'a> {
+pub struct ConditionChange<'a> {
     node: &'a Node,
     condition: &'static str,
     /// `None` clears the condition.
-    problem: Option<&'a str>,
+    problem: Option<String>,
 }
 
-pub async fn update(
-    cluster: &Cluster,
-    nodes: &[Node],
-    sweep: &Sweep,
-    verdict: &[Explained],
-) -> Result<(), String> {
+pub async fn apply_all(cluster: &Cluster, changes: Vec<ConditionChange<'_>>) -> Result<(), String> {
     let mut first_error = None;
-    for change in changes(nodes, sweep, verdict) {
+    for change in changes {
         if let Err(error) = apply(cluster, &change).await {
             first_error.get_or_insert(format!(
                 "cannot update {} on {}: {error}",
@@ -39,7 +34,7 @@ pub async fn update(
 }
 
 /// A condition is cleared only if this sweep measured that network of that node.
-fn changes<'a>(nodes: &'a [Node], sweep: &Sweep, verdict: &'a [Explained]) -> Vec<ConditionChange<'a>> {
+pub fn changes<'a>(nodes: &'a [Node], sweep: &Sweep, verdict: &[Explained]) -> Vec<ConditionChange<'a>> {
     let mut changes = Vec::new();
     for node in nodes {
         let Ok(id) =
@@ -55,7 +50,7 @@ fn changes<'a>(nodes: &'a [Node], sweep: &Sweep, verdict: &'a [Explained]) -> Ve
                 .iter()
                 .filter(is_at_fault)
                 .find(|e| e.finding.severity == Severity::Fail)
-                .map(|e| e.finding.message.as_str());
+                .map(|e| e.finding.message.clone());
             let was_measured = || {
                 let edges = sweep.jobs.iter().filter(|job| job.from == network).flat_map(|job| &job.edges);
                 edges.into_iter().any(|edge| edge.src == id && edge.tally.observations > 0)
@@ -77,8 +72,8 @@ async fn apply(
     ConditionChange { node, condition, problem }: &ConditionChange<'_>,
 ) -> Result<(), Error> {
     let (status, reason, kind, message) = match problem {
-        Some(message) => ("True", "FailedNetworkChecks", "Warning", *message),
-        None => ("False", "NoNetworkProblems", "Normal", "The last sweep found no fault with this node"),
+        Some(message) => ("True", "FailedNetworkChecks", "Warning", message.as_str()),
+        None => ("False", "NoNetworkProblems", "Normal", "The latest probes show no fault with this node"),
     };
     let now = Timestamp::now();
     let time = format!("{now:.0}");

@@ -1,13 +1,14 @@
 //! The connectivity sweep: agents probe each other, and their failures are reduced to the fewest causes.
 //!
 //! `site` finds the agents, `plan` says who probes what, `sweep` runs it, and `blame` explains it.
-//! `nodes` judges what the API says of the nodes, and `manifests` audits files. docs/network.md describes the method.
+//! `watch` does the same without a break. `nodes` judges what the API says of the nodes, and `manifests` audits files. docs/network.md describes the method.
 
 mod audit;
 mod blame;
 mod checks;
 mod conditions;
 pub mod fuzzing;
+mod incidents;
 mod manifests;
 mod model;
 mod nodes;
@@ -23,6 +24,7 @@ mod site;
 mod sweep;
 mod tally;
 mod targets;
+pub mod watch;
 
 use std::time::Duration;
 
@@ -87,7 +89,7 @@ async fn audit_cluster(
     let verdict = blame::explain(&sweep);
     let mut trouble = None;
     if options.node_conditions {
-        trouble = conditions::update(cluster, &nodes, &sweep, &verdict).await.err();
+        trouble = conditions::apply_all(cluster, conditions::changes(&nodes, &sweep, &verdict)).await.err();
     }
     let scope =
         Scope { sources: vec!["agents".to_owned()], node_selector: options.node_selector.clone(), at: None };

@@ -2,8 +2,10 @@
 
 use std::{net::IpAddr, time::Duration};
 
+use jiff::Timestamp;
 use keelwatch_results::{
     Finding,
+    changes::NodeSystem,
     network::{Check, Network},
 };
 
@@ -31,6 +33,8 @@ pub struct Sweep {
     /// Why there are no agents on the host network, if they were wanted.
     pub host_network_refused: Option<String>,
     pub rounds: u32,
+    /// When the first round ended, if probing went on after it. Then its findings have incidents.
+    pub began: Option<Timestamp>,
     /// If peers were sampled, this is how many each host probed, and the order of the ring.
     pub ring: Option<(usize, Vec<HostId>)>,
     pub warm_up: Duration,
@@ -44,6 +48,7 @@ pub struct Host {
     /// Hosts in different pools are not meant to reach each other.
     pub pool: Option<String>,
     pub warm_up: Option<Duration>,
+    pub system: NodeSystem,
 }
 
 /// A host, or one of its agents, that the sweep did not cover.
@@ -166,6 +171,18 @@ impl Sweep {
 
     pub fn edge(&self, (job, edge): EdgeRef) -> (&Job, &Edge) {
         (&self.jobs[job], &self.jobs[job].edges[edge])
+    }
+
+    /// The agent that is probed, unless it is an endpoint.
+    pub fn far_end(&self, at: EdgeRef) -> Option<End> {
+        let (job, edge) = self.edge(at);
+        Some((edge.dest, job.mesh()?.network))
+    }
+
+    /// Edges of different checks have the same path if they join the same two agents in the same address family.
+    pub fn path(&self, at: EdgeRef) -> (End, Option<Mesh>, u32) {
+        let (job, edge) = self.edge(at);
+        (self.source(at), job.mesh(), edge.dest)
     }
 
     pub fn source(&self, at: EdgeRef) -> End {

@@ -117,7 +117,9 @@ fn is_down(node: &Node, now: Timestamp) -> Finding {
     let ready = node.condition("Ready");
     let since = ready.and_then(|ready| ready.last_transition_time).or(node.created());
     let mut message = format!("{name} is not Ready");
-    message.extend(since.map(|since| format!(" since {}, for {}", to_the_second(since), length(since, now))));
+    message.extend(
+        since.map(|since| format!(" since {}, for {}", text::time_to_the_second(since), length(since, now))),
+    );
     message.extend(
         ready
             .and_then(|ready| ready.message.as_deref())
@@ -135,11 +137,11 @@ fn is_down(node: &Node, now: Timestamp) -> Finding {
 
 fn was_down(node: &Node, &Outage { since, until, .. }: &Outage) -> Finding {
     let name = node.name();
-    let end = to_the_second(until);
+    let end = text::time_to_the_second(until);
     let message = match since {
         Some(since) => format!(
             "{name} was not Ready from {} to {end}, for {}, and is Ready again",
-            to_the_second(since),
+            text::time_to_the_second(since),
             length(since, until)
         ),
         None => format!(
@@ -150,10 +152,6 @@ fn was_down(node: &Node, &Outage { since, until, .. }: &Outage) -> Finding {
         format!("Look for the cause on {name}: `journalctl --list-boots` and `journalctl -u kubelet`.");
     let finding = Finding::new(NODE_DOWN, Severity::Warn, format!("node/{name}"), message, remedy);
     Finding { since, until: Some(until), ..finding }
-}
-
-fn to_the_second(time: Timestamp) -> String {
-    time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
 }
 
 fn length(from: Timestamp, to: Timestamp) -> String {

@@ -1,7 +1,8 @@
 //! Decides which agent probes what. It does no I/O.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, hash::BuildHasher};
 
+use foldhash::quality::FixedState;
 use keelwatch_results::network::Network;
 
 use crate::{
@@ -15,7 +16,7 @@ use crate::{
 
 /// Above this many hosts, each probes a sample of its peers.
 const ALL_PAIRS_UP_TO: usize = 300;
-const SAMPLED_PEERS: usize = 32;
+pub const SAMPLED_PEERS: usize = 32;
 /// DNS is scaled with the cluster, so each source probes only some of its pods.
 const SAMPLED_BACKENDS: u32 = 8;
 /// NWPD's exponent for `--scale-period`.
@@ -88,8 +89,9 @@ pub fn plan(
 pub fn choose_peers(hosts: &[Host], limit: Option<usize>, seed: u64) -> Peers {
     let limit = limit.unwrap_or(if hosts.len() > ALL_PAIRS_UP_TO { SAMPLED_PEERS } else { usize::MAX });
     let mut order: Vec<HostId> = (0..hosts.len() as HostId).collect();
-    fastrand::Rng::with_seed(seed).shuffle(&mut order);
-    order.sort_by_key(|id| &hosts[*id as usize].pool);
+    // A host's place follows from its name, so one that joins a watch changes only its neighbours' peers.
+    let shuffle = FixedState::with_seed(seed);
+    order.sort_by_cached_key(|id| (&hosts[*id as usize].pool, shuffle.hash_one(&hosts[*id as usize].name)));
     let mut of = vec![Vec::new(); hosts.len()];
     let mut sampled = false;
     for ring in order.chunk_by(|a, b| hosts[*a as usize].pool == hosts[*b as usize].pool) {
@@ -122,7 +124,7 @@ mod tests {
     use super::*;
 
     fn hosts(count: usize) -> Vec<Host> {
-        vec![Host::default(); count]
+        (0..count).map(|number| Host { name: format!("n{number}"), ..Host::default() }).collect()
     }
 
     #[test]

@@ -15,6 +15,7 @@ use keelwatch_results::{
 
 use crate::{
     blame::{self, Explained},
+    incidents,
     model::{Destinations, EdgeRef, HostId, Job, Sweep},
     tally::State,
 };
@@ -26,13 +27,18 @@ const MIN_EVIDENCE: usize = 2;
 /// Above this, `node/*` stands for the nodes that had failures.
 const MAX_FAILING_NODES: usize = 50;
 
-pub fn outcome(
+pub fn outcome(sweep: &Sweep, mut verdict: Vec<Explained>, scope: Scope, span: [Timestamp; 2]) -> Outcome {
+    let incidents = incidents::of_sweep(sweep, &mut verdict);
+    outcome_with(sweep, NetworkData { incidents, ..data(sweep, &verdict) }, verdict, scope, span)
+}
+
+pub fn outcome_with(
     sweep: &Sweep,
+    data: NetworkData,
     verdict: Vec<Explained>,
     scope: Scope,
     [started, finished]: [Timestamp; 2],
 ) -> Outcome {
-    let data = data(sweep, &verdict);
     let trouble = match (data.observations, sweep.hosts.len()) {
         (0, 0) => Some("there is no node to sweep"),
         (0, _) => Some("nothing could be probed"),
@@ -51,7 +57,7 @@ pub fn outcome(
     .unknown_if_in_trouble("network.not-covered", "Sweep two hosts or more, or name an endpoint to probe.")
 }
 
-fn data(sweep: &Sweep, verdict: &[Explained]) -> NetworkData {
+pub fn data(sweep: &Sweep, verdict: &[Explained]) -> NetworkData {
     // In ring order a sampled host's peers are side by side, which keeps its row short.
     let order: Vec<HostId> = sweep
         .ring
@@ -69,6 +75,7 @@ fn data(sweep: &Sweep, verdict: &[Explained]) -> NetworkData {
             zone: host.zone.clone(),
             warm_up_ms: host.warm_up.map(|time| time.as_millis() as u64),
             not_covered,
+            system: host.system.clone(),
         }
     };
     let nodes: Vec<_> = order.iter().map(node).collect();
@@ -88,7 +95,7 @@ fn data(sweep: &Sweep, verdict: &[Explained]) -> NetworkData {
         evidence,
         notes: sweep.notes.iter().cloned().chain(could_not_run(sweep)).collect(),
         failing_subjects: failing_subjects(sweep, verdict),
-        checked_objects: None,
+        ..NetworkData::default()
     }
 }
 
@@ -97,7 +104,7 @@ fn data(sweep: &Sweep, verdict: &[Explained]) -> NetworkData {
 fn failing_subjects(sweep: &Sweep, verdict: &[Explained]) -> Vec<String> {
     let mut subjects = BTreeSet::new();
     let mut nodes = BTreeSet::new();
-    for Explained { finding, edges, node } in
+    for Explained { finding, edges, node, .. } in
         verdict.iter().filter(|it| it.finding.counts() && !it.edges.is_empty())
     {
         subjects.insert(finding.subject.clone());

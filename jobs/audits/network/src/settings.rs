@@ -86,11 +86,11 @@ pub struct NetworkSettings {
     #[arg(hide_short_help = true)]
     all_pairs: Option<bool>,
 
-    /// Repeat the sweep for this long, to catch intermittent faults
+    /// Keep probing for this long [default: one round for an audit, and 1h for a watch]
     #[arg(long, env = "KEELWATCH_DURATION", value_name = "DURATION")]
-    duration: Option<Parsed<SpanOrZero>>,
+    pub duration: Option<Parsed<SpanOrZero>>,
 
-    /// The time between rounds [default: 5s]
+    /// The time between rounds, or in a watch between probes of an endpoint [default: 5s]
     #[arg(long, env = "KEELWATCH_PERIOD", value_name = "DURATION")]
     #[arg(hide_short_help = true)]
     period: Option<Parsed<Span>>,

@@ -8,6 +8,8 @@ pub const OUTAGE_TRIES: usize = 3;
 /// An outage that ended within its round needs more, because a high rate of loss gives short ones by chance.
 const ENDED_OUTAGE_TRIES: usize = 6;
 const MAX_LATENCIES: usize = 200;
+/// Further failures lengthen the last spell.
+const MAX_SPELLS: usize = 60;
 
 #[derive(Debug, Clone, Default)]
 pub struct Tally {
@@ -49,6 +51,9 @@ pub struct EdgeProblem {
     /// Unix seconds of the first and the last error.
     pub between: [i64; 2],
     pub ongoing: bool,
+    /// Oldest first.
+    pub spells: Vec<Spell>,
+    has_open_spell: bool,
     /// The most failures in one outage.
     pub longest_outage: u32,
     pub lost_datagrams: u32,
@@ -58,6 +63,14 @@ pub struct EdgeProblem {
     pub answer_lost: bool,
     /// The largest payload that passes, and the smallest that stalls.
     pub bracket: Option<(u32, u32)>,
+}
+
+/// Tries that were not clean, with no recovery between them.
+#[derive(Debug, Clone, Copy)]
+pub struct Spell {
+    /// Unix seconds of the first and the last.
+    pub between: [i64; 2],
+    pub tries: u32,
 }
 
 /// One connection, lookup or ping, or one burst of datagrams.
@@ -115,6 +128,16 @@ fn outages(tries: &[Try]) -> Vec<usize> {
     outages
 }
 
+impl EdgeProblem {
+    fn add_to_spell(&mut self, now: i64) {
+        let continues = std::mem::replace(&mut self.has_open_spell, true) || self.spells.len() == MAX_SPELLS;
+        match self.spells.last_mut().filter(|_| continues) {
+            Some(spell) => *spell = Spell { between: [spell.between[0], now], tries: spell.tries + 1 },
+            None => self.spells.push(Spell { between: [now; 2], tries: 1 }),
+        }
+    }
+}
+
 impl Tally {
     pub fn of(tries: &[Try]) -> Self {
         let mut tally = Self::default();
@@ -144,12 +167,13 @@ impl Tally {
             State::Failed => passes(tries).next_back().into_iter().flatten().any(Try::has_failed),
             _ => tries.iter().any(|tried| tried.grade >= Grade::Slow),
         };
+        problem.has_open_spell = problem.ongoing;
         let streaks = tries.split(|tried| tried.grade < Grade::Retried).map(<[Try]>::len);
         let attempts = streaks.max().map_or(1, |longest| (longest + 1).min(made));
         self.attempts = self.attempts.max(attempts.try_into().unwrap_or(u16::MAX));
     }
 
-    fn count(&mut self, tried: &Try, now: i64) {
+    pub fn count(&mut self, tried: &Try, now: i64) {
         if let Some(failure) = &tried.failure {
             self.note(failure, tried.grade, now).lost_datagrams += u32::from(tried.lost_datagrams);
         }
@@ -176,6 +200,8 @@ impl Tally {
                 grade,
                 between: [now; 2],
                 ongoing: true,
+                spells: Vec::new(),
+                has_open_spell: false,
                 longest_outage: 0,
                 lost_datagrams: 0,
                 lost_echoes: 0,
@@ -193,7 +219,18 @@ impl Tally {
         if grade >= problem.grade || grade >= Grade::Retried {
             problem.between[1] = now;
         }
+        if grade >= Grade::Slow {
+            problem.add_to_spell(now);
+        }
         problem
+    }
+
+    /// For tries that are counted one by one: whether the latest was not clean.
+    pub fn set_ongoing(&mut self, is_ongoing: bool) {
+        if let Some(problem) = &mut self.problem {
+            problem.ongoing = is_ongoing;
+            problem.has_open_spell = is_ongoing;
+        }
     }
 
     pub fn class(&self) -> Option<ErrorClass> {

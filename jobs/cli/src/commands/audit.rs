@@ -156,7 +156,7 @@ fn runnable<'a>(named: &[String], settings: &'a Settings) -> Result<Vec<&'a dyn 
     Ok(audits)
 }
 
-async fn remove(fleet: &Fleet, shutdown: &mut Shutdown) {
+pub async fn remove(fleet: &Fleet, shutdown: &mut Shutdown) {
     let removing = async { Ok(tokio::time::timeout(CLEAN_UP_TIME, fleet.remove()).await??) };
     if let Err(error) = shutdown.drain(CLEAN_UP_TIME, removing).await {
         tracing::warn!("Could not delete the agents, which will expire by themselves: {error:#}");

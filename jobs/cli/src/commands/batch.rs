@@ -1,15 +1,22 @@
-//! New runs on their way out: printed, stored, and then announced.
+//! New runs on their way out: printed, announced, and then stored.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use keelwatch_kube::Cluster;
-use keelwatch_results::{ClusterStatus, Name, Outcome, Run, pipeline, text::printable};
+use keelwatch_results::{
+    ClusterStatus, Finding, Name, Outcome, Run, announce::Notified, changes::note as note_changes, network,
+    pipeline, text::printable,
+};
 
 use crate::{
-    alerts::{Alerts, Memory},
-    logging, reading,
+    alerts::{Alerts, commit_notified},
+    changes, logging,
+    reading::{
+        self,
+        earlier::{self, Earlier, Wanted},
+    },
     settings::{FailOn, Settings},
     shutdown::Shutdown,
     storage::Storage,
@@ -57,15 +64,10 @@ impl<'a> Batch<'a> {
         logging::end_progress();
         let settings = self.settings;
         let mut statuses = Vec::new();
+        let mut notified = Vec::new();
         if let Some(first) = self.runs.first().map(|run| run.cluster.clone()) {
-            let dropping = reading::drop_old_news(&mut self.runs, settings, self.storage);
-            let dropped = shutdown
-                .interrupt(async {
-                    dropping.await;
-                    Ok(())
-                })
-                .await;
-            self.record_error(dropped);
+            let read = shutdown.interrupt(async { Ok(self.compare_with_earlier().await) }).await;
+            notified = self.record_error(read).unwrap_or_default();
             let waivers = settings.waivers();
             self.runs.iter_mut().for_each(|run| waivers.apply(run, Timestamp::now()));
             let mut baselines = BTreeMap::new();
@@ -80,8 +82,9 @@ impl<'a> Batch<'a> {
         }
         if !self.runs.is_empty() {
             self.record_error(print(&self.runs, &statuses, settings));
-            self.store_and_notify(shutdown).await;
+            self.announce_and_store(&notified, shutdown).await;
         }
+        self.errors.dedup();
         if !self.errors.is_empty() {
             bail!(self.errors.join("; "));
         }
@@ -111,18 +114,95 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    async fn store_and_notify(&mut self, shutdown: &mut Shutdown) {
-        let mut memory = Memory::default();
+    /// Drops old news, and notes what has changed in the cluster. Returns what Git says has been announced.
+    async fn compare_with_earlier(&mut self) -> Vec<Notified> {
+        // A watch has done this itself.
+        if self.runs.iter().any(|run| run.updated.is_some()) {
+            return Vec::new();
+        }
+        let mut recorded = Vec::new();
+        if let Some(cluster) = &self.cluster {
+            recorded = changes::recorded(cluster, self.settings).await.unwrap_or_default();
+        }
+        let may_follow_a_change = |run: &Run| {
+            let has_nodes = self.cluster.is_some() && run.job.as_str() == network::JOB;
+            (has_nodes || !recorded.is_empty()) && run.findings.iter().any(Finding::counts)
+        };
+        let wanted = |run: &Run| Wanted {
+            cluster: run.cluster.clone(),
+            job: run.job.clone(),
+            with_latest: earlier::has_old_news(run) || may_follow_a_change(run),
+        };
+        let wanted: Vec<_> = self.runs.iter().map(wanted).collect();
+        let needs_git =
+            wanted.iter().any(|it| it.with_latest) || self.alerts.as_ref().is_some_and(Alerts::has_receiver);
+        let found = match needs_git && self.settings.no_store != Some(true) {
+            true => earlier::read(wanted, self.storage).await,
+            false => vec![Earlier::default(); self.runs.len()],
+        };
+        for (run, earlier) in self.runs.iter_mut().zip(&found) {
+            earlier.drop_old_news(run);
+            if self.cluster.is_some() {
+                note_changes(run, &recorded, earlier.latest.as_ref());
+            }
+        }
+        found.into_iter().map(|earlier| earlier.notified).collect()
+    }
+
+    /// `in_git` is what each run's job had announced before.
+    async fn announce_and_store(&mut self, in_git: &[Notified], shutdown: &mut Shutdown) {
+        let mut alerts = self.alerts.take();
+        let mut announced = Vec::new();
+        if let Some(alerts) = &mut alerts {
+            alerts.find_services_in(self.cluster.as_ref());
+            let sent = shutdown.interrupt(async { Ok(self.announce(alerts, in_git).await) }).await;
+            announced = self.record_error(sent).unwrap_or_default();
+        }
+        let mut is_stored = false;
         if self.settings.no_store != Some(true) {
             let kept = self.storage.keep(&self.runs, self.cluster.as_ref(), shutdown).await;
-            memory.git = self.record_error(kept).map(|()| self.storage);
-            memory.cluster = self.storage.parking(self.cluster.as_ref());
+            is_stored = self.record_error(kept).is_some();
         }
-        if let Some(alerts) = self.alerts.take() {
-            let failures = shutdown.interrupt(async { Ok(alerts.send(&self.runs, &memory).await) }).await;
-            let failures = self.record_error(failures).unwrap_or_default();
-            self.errors.extend(failures.iter().map(|error| format!("{error:#}")));
+        for (index, notified) in announced.iter().filter(|_| is_stored) {
+            let committed =
+                shutdown.interrupt(commit_notified(self.storage, &self.runs[*index], notified)).await;
+            self.record_error(committed);
         }
+        if let Some(alerts) = &alerts {
+            let beaten = shutdown.interrupt(alerts.beat(is_stored)).await;
+            self.record_error(beaten);
+        }
+    }
+
+    /// Returns the position of each run whose record in Git is now out of date, and the new record.
+    async fn announce(&mut self, alerts: &Alerts<'_>, in_git: &[Notified]) -> Vec<(usize, Notified)> {
+        let can_remember = self.settings.no_store != Some(true);
+        if alerts.has_receiver() && !can_remember {
+            tracing::warn!("No notification is sent with --no-store, since every run would repeat it");
+        }
+        let parking = self.storage.parking(self.cluster.as_ref());
+        let mut announced = Vec::new();
+        let mut errors = Vec::new();
+        for (index, (run, in_git)) in
+            self.runs.iter().zip(in_git).enumerate().filter(|(_, (run, _))| Alerts::is_for(run))
+        {
+            if alerts.has_receiver() && can_remember {
+                let in_cluster = match &parking {
+                    Some(parking) => parking.notified(&run.job).await,
+                    None => Notified::default(),
+                };
+                let (after, failures) =
+                    alerts.announce(run, &in_git.clone().or_later(in_cluster.clone())).await;
+                errors.extend(failures);
+                if let Some(parking) = parking.as_ref().filter(|_| after != in_cluster) {
+                    parking.remember_notified(&run.job, &after).await;
+                }
+                announced.extend((after != *in_git).then_some((index, after)));
+            }
+            errors.extend(alerts.push_metrics(run).await.err());
+        }
+        self.errors.extend(errors.iter().map(|error| format!("{error:#}")));
+        announced
     }
 
     fn record_error<T>(&mut self, result: Result<T>) -> Option<T> {

@@ -15,16 +15,17 @@ pub mod report;
 pub mod review;
 pub mod rotate;
 pub mod stages;
+mod watch;
 mod window;
 
 use anyhow::{Context, Result, bail};
 use clap::CommandFactory;
-use keelwatch_results::{manual, to_reviewable_json};
+use keelwatch_results::{changes::ChangeKind, manual, to_reviewable_json};
 
 use self::{rotate::RotateCommand, stages::StagesCommand};
 use crate::{
-    args::{Cli, Command, ConfigCommand, ResultsCommand},
-    audits,
+    args::{Cli, Command, ConfigCommand, RecordedChange, ResultsCommand},
+    audits, changes,
     gate::Gate,
     output,
     settings::{self, Settings},
@@ -39,6 +40,7 @@ pub fn run(cli: &Cli, settings: &Settings) -> Result<Gate> {
             let storage = Storage::open_for_audit(settings)?;
             return block_on(audit::run(audits, files, override_reason.as_deref(), settings, &storage));
         }
+        Command::Watch { .. } => return block_on(watch::run(settings, &Storage::open_for_audit(settings)?)),
         Command::Report { args, .. } => return block_on(report::run(args, settings, &storage()?)),
         Command::Query(args) => return block_on(query::run(args, settings, &storage()?)),
         Command::Diff(args) => return block_on(diff::run(args, settings, &storage()?)),
@@ -49,6 +51,9 @@ pub fn run(cli: &Cli, settings: &Settings) -> Result<Gate> {
         }
         Command::Results(ResultsCommand::Prune { dry_run, .. }) => {
             return block_on(prune::run(*dry_run, settings, &storage()?));
+        }
+        Command::Results(ResultsCommand::RecordChange { kind, name }) => {
+            return block_on(record_change(*kind, name, settings));
         }
         Command::Mesh(command) => return block_on(mesh::run(command, settings)),
         Command::Agent(args) => return block_on(agent::run(args)),
@@ -97,6 +102,15 @@ fn block_on(command: impl Future<Output = Result<Gate>>) -> Result<Gate> {
     // A Git call or a name lookup that outlived its deadline must not hold up the exit.
     runtime.shutdown_background();
     result
+}
+
+async fn record_change(kind: RecordedChange, name: &str, settings: &Settings) -> Result<Gate> {
+    let kind = match kind {
+        RecordedChange::Deploy => ChangeKind::Deploy,
+        RecordedChange::Rotation => ChangeKind::Rotation,
+    };
+    tracing::info!("Recorded {}", changes::record(kind, name, settings).await?.describe());
+    Ok(Gate::Open)
 }
 
 fn explain(code: Option<&str>) -> Result<String> {

@@ -1,6 +1,6 @@
 //! Reading results back: from the repo, or from files that `-o json` wrote.
 
-mod old_news;
+pub mod earlier;
 mod side;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -10,7 +10,6 @@ use jiff::Timestamp;
 use keelwatch_report::{Archive, Filter};
 use keelwatch_results::{Baseline, ClusterStatus, History, Name, Policy, Run, text::printable};
 use keelwatch_store::Skipped;
-pub use old_news::drop_old_news;
 pub use side::{Sides, read_runs_file};
 
 use crate::{logging, settings::Settings, storage::Storage};

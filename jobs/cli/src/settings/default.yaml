@@ -18,6 +18,7 @@ results: keelwatch-results          # a path, or an HTTPS or SSH URL
 # branch: audits                    # by default, the repo's default branch
 noStore: false
 # parkIn: keelwatch-parked          # the ConfigMap that holds results while Git is down
+# changesIn: keelwatch-changes      # the ConfigMap in which pipelines record their deploys
 
 git:
   timeout: 2m
@@ -42,7 +43,13 @@ agents:
   # startTimeout: 3m                # by default 90s, and 150ms more for each agent
   # tokenFile: /etc/keelwatch/agent-token   # with peers; or set KEELWATCH_AGENT_TOKEN
 
+watch:
+  duration: 1h
+  # metricsAddress: 127.0.0.1:9090
+
 alerts:
+  notifyOn: fail                    # fail, warn or unknown
+  # alertmanagerUrl: http://alertmanager.monitoring:9093
   # notifyUrl: https://chat.example.com/hooks/SECRET     # better in KEELWATCH_NOTIFY_URL
   # heartbeatUrl: https://ping.example.com/SECRET        # better in KEELWATCH_HEARTBEAT_URL
   # pushgateway: http://pushgateway.monitoring:9091

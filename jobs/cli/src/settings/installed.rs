@@ -9,9 +9,13 @@ const USUAL_NAMESPACE: &str = "keelwatch";
 const SELECTOR: &str = "app.kubernetes.io/name=keelwatch,app.kubernetes.io/component=config";
 
 impl Settings {
+    pub fn chart_namespace(&self) -> String {
+        self.namespace.as_ref().map_or(USUAL_NAMESPACE.to_owned(), |name| name.to_string())
+    }
+
     /// Only one namespace is asked: whoever could plant a config in any would choose what runs on the nodes.
     pub async fn with_installed_image(&self, cluster: &Cluster) -> Self {
-        let namespace = self.namespace.as_ref().map_or(USUAL_NAMESPACE.to_owned(), |name| name.to_string());
+        let namespace = self.chart_namespace();
         let mut settings = self.clone();
         if let Some(installed) = read(cluster, &namespace).await {
             tracing::info!(

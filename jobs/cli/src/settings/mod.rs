@@ -6,6 +6,7 @@ mod file;
 mod installed;
 
 mod reports;
+mod watch;
 
 use std::path::PathBuf;
 
@@ -25,6 +26,8 @@ use reports::WaiverSetting;
 pub use reports::{AlertSettings, ForgeKind, ForgeSettings, PruneSettings, ReportSettings, ReviewSettings};
 use schemars::JsonSchema;
 use serde::Deserialize;
+
+pub use watch::{ListenAddress, WatchSettings};
 
 use crate::{audits::with_the_audits, logging};
 
@@ -119,6 +122,10 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
         #[arg(long, global = true, env = "KEELWATCH_PARK_IN", value_name = "NAME", help_heading = "Results")]
         pub park_in: Option<Parsed<ObjectName>>,
 
+        /// The ConfigMap in which deploys and rotations are recorded [default: keelwatch-changes]
+        #[arg(skip)]
+        pub changes_in: Option<Parsed<ObjectName>>,
+
         #[command(flatten, next_help_heading = "Results")]
         #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
         pub git: GitSettings,
@@ -132,6 +139,10 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
         #[arg(skip)]
         #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
         pub agents: AgentSettings,
+
+        #[arg(skip)]
+        #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
+        pub watch: WatchSettings,
 
         #[arg(skip)]
         #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
@@ -161,7 +172,7 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
     impl Settings {
         pub fn or(self, fallback: Self) -> Self {
             fall_back!(self, fallback: output, fail_on, log_format, log_level, kubeconfig, context, namespace,
-                node_selector, cluster, image, results, branch, no_store, park_in, baseline, git, agents, alerts,
+                node_selector, cluster, image, results, branch, no_store, park_in, changes_in, baseline, git, agents, watch, alerts,
                 report, review, forge, prune, waivers $(, $audit)*)
         }
     }

@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, path::PathBuf, str::FromStr, time::Duration};
 use clap::{Args, ValueEnum};
 use jiff::{Timestamp, civil::Date};
 use keelwatch_input::{Parsed, Span, closest, span_or};
-use keelwatch_results::{Policy, Waived, Waiver, Waivers, manual, retention::Retention};
+use keelwatch_results::{Policy, Status, Waived, Waiver, Waivers, manual, retention::Retention};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -23,7 +23,7 @@ pub struct ReportSettings {
     #[arg(long, env = "KEELWATCH_MAX_AGE", value_name = "DURATION")]
     max_age: Option<Parsed<Span>>,
 
-    /// Where the report is published, for comments and commit statuses to link to
+    /// Where the report is published, for comments, commit statuses and notifications to link to
     #[arg(id = "report-url", long, env = "KEELWATCH_REPORT_URL", value_name = "URL")]
     pub url: Option<Parsed<url::Url>>,
 }
@@ -99,10 +99,26 @@ pub enum ForgeKind {
 #[schemars(description = "Where an audit sends notifications and metrics.")]
 #[command(about = None, long_about = None)]
 pub struct AlertSettings {
-    /// A Slack-compatible webhook, notified when a failure starts and when it ends
+    /// A Slack-compatible webhook, notified when a finding starts and when it ends
     #[arg(long, env = "KEELWATCH_NOTIFY_URL", hide_env_values = true, value_name = "URL")]
     #[arg(hide_short_help = true)]
     pub notify_url: Option<String>,
+
+    /// An Alertmanager to send findings to as alerts; for its replicas, several with commas between them
+    #[arg(long, env = "KEELWATCH_ALERTMANAGER_URL", hide_env_values = true, value_name = "URL")]
+    #[arg(hide_short_help = true)]
+    pub alertmanager_url: Option<String>,
+
+    /// Notify of findings of this level or worse [default: fail]
+    #[arg(long, env = "KEELWATCH_NOTIFY_ON", value_name = "LEVEL")]
+    #[arg(hide_short_help = true)]
+    notify_on: Option<NotifyOn>,
+
+    /// Where the report is published, for notifications to link to
+    #[arg(id = "alerts-report-url", long = "report-url", env = "KEELWATCH_REPORT_URL", value_name = "URL")]
+    #[arg(hide_short_help = true)]
+    #[serde(skip)]
+    pub report_url: Option<Parsed<url::Url>>,
 
     /// Fetched after each stored run, for a service that alerts when that stops
     #[arg(long, env = "KEELWATCH_HEARTBEAT_URL", hide_env_values = true, value_name = "URL")]
@@ -113,6 +129,14 @@ pub struct AlertSettings {
     #[arg(long, env = "KEELWATCH_PUSHGATEWAY", hide_env_values = true, value_name = "URL")]
     #[arg(hide_short_help = true)]
     pub pushgateway: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum NotifyOn {
+    Fail,
+    Warn,
+    Unknown,
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
@@ -199,7 +223,15 @@ impl ForgeSettings {
 
 impl AlertSettings {
     pub(super) fn or(self, fallback: Self) -> Self {
-        fall_back!(self, fallback: notify_url, heartbeat_url, pushgateway)
+        fall_back!(self, fallback: notify_url, alertmanager_url, notify_on, report_url, heartbeat_url, pushgateway)
+    }
+
+    pub fn level(&self) -> Status {
+        match self.notify_on {
+            Some(NotifyOn::Fail) | None => Status::Fail,
+            Some(NotifyOn::Warn) => Status::Warn,
+            Some(NotifyOn::Unknown) => Status::Unknown,
+        }
     }
 }
 

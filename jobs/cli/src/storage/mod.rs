@@ -85,7 +85,7 @@ impl Storage {
         Err(anyhow!("the result was not stored in {}: {failure:#}{fate}", self.location()))
     }
 
-    async fn save(&self, runs: &[Run], parking: Option<&Parking>) -> Result<()> {
+    pub async fn save(&self, runs: &[Run], parking: Option<&Parking>) -> Result<()> {
         match parking {
             Some(parking) => parking.commit_with_parked(self.store(), runs).await?,
             None => {

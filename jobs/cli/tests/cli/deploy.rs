@@ -62,6 +62,45 @@ fn each_environment_renders_a_valid_config_and_asks_only_for_what_its_platform_a
 
 #[test]
 #[ignore = "needs helmfile"]
+fn the_watch_overlaps_itself_and_takes_the_place_of_the_sweep() {
+    let user =
+        user_with("keelwatch/network/watch", json!({"enabled": true, "podMonitor": {"enabled": true}}));
+    let rendered = user.helmfile("template").exits(0).stdout;
+    let jobs = of_kind(&rendered, "CronJob");
+    let spec = |name: &str| &jobs.iter().find(|job| job["metadata"]["name"] == name).unwrap()["spec"];
+    let [watch, sweep] = [spec("keelwatch-watch"), spec("keelwatch-network")];
+    assert!(watch["concurrencyPolicy"] == "Allow" && watch["suspend"] == false && sweep["suspend"] == true);
+
+    let pod = &watch["jobTemplate"]["spec"]["template"];
+    let monitor = &of_kind(&rendered, "PodMonitor")[0]["spec"];
+    assert_eq!(monitor["podMetricsEndpoints"][0]["port"], pod["spec"]["containers"][0]["ports"][0]["name"]);
+    let selector = monitor["selector"]["matchLabels"].as_object().unwrap();
+    assert!(selector.iter().all(|(key, value)| pod["metadata"]["labels"][key] == *value), "{selector:?}");
+}
+
+#[test]
+#[ignore = "needs helmfile"]
+fn pods_do_without_the_clusters_dns_unless_git_may_be_a_service() {
+    for (url, policy) in [
+        ("https://github.com/platform/results.git", "Default"),
+        ("git@git.corp.example:platform/results.git", "Default"),
+        ("http://gitea.tools:3000/results.git", "ClusterFirst"),
+        ("ssh://git@gitea.tools.svc.cluster.local/results.git", "ClusterFirst"),
+    ] {
+        let rendered = user_with("keelwatch/results/url", json!(url)).helmfile("template").exits(0).stdout;
+        let clock = of_kind(&rendered, "CronJob")
+            .into_iter()
+            .find(|job| job["metadata"]["name"] == "keelwatch-clock");
+        assert_eq!(
+            clock.unwrap()["spec"]["jobTemplate"]["spec"]["template"]["spec"]["dnsPolicy"],
+            policy,
+            "{url}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs helmfile"]
 fn a_mistake_in_the_values_is_refused_before_it_reaches_a_cluster() {
     for (pointer, value, complaint) in [
         ("keelwatch/clock/schedul", json!("@daily"), "schedul"),

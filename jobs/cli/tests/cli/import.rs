@@ -42,6 +42,11 @@ fn an_import_has_nwpds_totals_and_names_the_culprit_in_every_hour() {
             findings(result),
             ["fail network.node-unreachable node/node-0008.eu-west-1.compute.internal"]
         );
+        let incidents = &result["data"]["incidents"];
+        assert!(
+            incidents[0]["subject"] == result["findings"][0]["subject"] && incidents[1].is_null(),
+            "{incidents}"
+        );
     }
     user.run(IMPORT).exits(0);
     assert_eq!(user.stored_runs("keelwatch-results", "main").len(), 2);

@@ -1,6 +1,7 @@
 //! The real binary, in a scratch folder. Ignored tests need programs or the lab, which ci/test provides.
 #![allow(clippy::unwrap_used)]
 
+mod alerts;
 mod certs;
 mod clock;
 mod comment;
@@ -27,3 +28,4 @@ mod settings;
 mod site;
 mod stages;
 mod support;
+mod watch;

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// An example with one of these needs a real cluster, a server or files of the reader's, and is only parsed.
-const NEEDS_MORE: [&str; 12] = [
+const NEEDS_MORE: [&str; 13] = [
     "example.com",
     "--image",
     "--pr ",
@@ -26,6 +26,7 @@ const NEEDS_MORE: [&str; 12] = [
     "mesh restart",
     "agent",
     "import-nwpd",
+    "record-change",
     "Z-",
     "k8s/",
     "demo",
@@ -117,7 +118,14 @@ fn every_yaml_example_is_accepted_by_what_reads_it() {
         let checked = match block.trim_start().split(':').next().unwrap() {
             "name" => user.run("stages graph example.yaml"),
             "keelwatch" => {
-                user.fork(&keelwatch_input::manifests::only_document(&block).unwrap());
+                let mut values = keelwatch_input::manifests::only_document(&block).unwrap();
+                // An example may show only what it adds to an installation.
+                if values["keelwatch"]["image"].is_null() {
+                    values["keelwatch"]["cluster"] = "prod".into();
+                    values["keelwatch"]["image"]["repository"] = "registry.example.com/keelwatch".into();
+                    values["keelwatch"]["results"]["url"] = "git@git.example.com:platform/results.git".into();
+                }
+                user.fork(&values);
                 user.helmfile("template")
             }
             _ => user.run("config check example.yaml"),

@@ -1,21 +1,16 @@
-//! Other tools' formats, webhooks, and the shipped alert rules and dashboard.
+//! Other tools' formats, the Pushgateway, and the shipped alert rules and dashboard.
 
 use std::{
     fs,
     net::TcpStream,
     path::Path,
     process::{Command, Stdio},
-    sync::{
-        Arc,
-        atomic::{AtomicU16, Ordering},
-    },
 };
 
 use keelwatch_results::Location;
 use keelwatch_testkit::{
     fake::Scenario,
     process::{Background, free_port, stdout_of, wait_for},
-    web::{Reply, WebServer},
 };
 use serde_json::{Value, json};
 
@@ -24,8 +19,8 @@ use crate::{
     support::{User, source_root},
 };
 
-const AUDIT: &str = "audit clock --quick --fail-on never";
-const LENIENT: &str = "--max-skew 1h --warn-skew 1h";
+pub const AUDIT: &str = "audit clock --quick --fail-on never";
+pub const LENIENT: &str = "--max-skew 1h --warn-skew 1h";
 
 fn user_with_awkward_findings() -> User {
     let user = User::new();
@@ -66,41 +61,6 @@ fn junit_is_well_formed_and_agrees_with_the_exit_code() {
             "concat(count(//testcase), ' ', count(//failure), ' ', count(//skipped), ' ', //testcase/@line)";
         assert_eq!(stdout_of(user.command("xmllint").args(["--xpath", counts, "junit.xml"])), expected);
     }
-}
-
-#[test]
-fn a_failure_is_notified_once_at_each_end_and_every_stored_run_beats() {
-    let cluster = Scenario::with_offsets(&[0, 45_000]).start();
-    let status = Arc::new(AtomicU16::new(500));
-    let answer = Arc::clone(&status);
-    let hooks = WebServer::start(move |asked| {
-        Reply::new(if asked.method == "POST" { answer.load(Ordering::SeqCst) } else { 200 }, json!("ok"))
-    });
-    let user = User::of(&cluster);
-    let audit = |flags: &str, code| {
-        user.run(&format!("{AUDIT} --notify-url {0}/s3cret --heartbeat-url {0}/beat {flags}", hooks.url))
-            .exits(code)
-            .never_shows("s3cret");
-        let heard = hooks.take().into_iter().map(|asked| {
-            asked.body["text"].as_str().map_or(asked.path, |text| text.lines().next().unwrap().to_owned())
-        });
-        heard.collect::<Vec<_>>()
-    };
-    let started = "keelwatch: *fake* clock: 1 new failure";
-    let ended = "keelwatch: *fake* clock: 1 resolved failure";
-    assert_eq!(audit("", 2), [started, "/beat"]);
-    status.store(200, Ordering::SeqCst);
-    assert_eq!(audit("", 0), [started, "/beat"]);
-    assert_eq!(audit("", 0), ["/beat"]);
-    assert_eq!(audit(&format!("{LENIENT} --no-store"), 0), [""; 0]);
-    user.write("full/file", "");
-    assert_eq!(audit("--results full", 2), [""; 0]);
-    assert_eq!(audit(LENIENT, 0), [ended, "/beat"]);
-    assert_eq!(audit(LENIENT, 0), ["/beat"]);
-    user.run(&format!("{AUDIT} --notify-url hooks/s3cret"))
-        .exits(2)
-        .says("--notify-url")
-        .never_shows("s3cret");
 }
 
 #[test]

@@ -30,8 +30,8 @@ static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 /// Hosts a, b, c and so on.
 pub struct Hosts {
-    user: User,
-    agents: Vec<(Agent, SocketAddr)>,
+    pub user: User,
+    pub agents: Vec<(Agent, SocketAddr)>,
     /// For each host, what the peers file says after its name.
     lines: Vec<String>,
     relays: Vec<Relay>,
@@ -62,7 +62,7 @@ impl Hosts {
         }
     }
 
-    fn plant(mut self, host: usize, faults: Faults) -> Self {
+    pub fn plant(mut self, host: usize, faults: Faults) -> Self {
         let _in_runtime = RUNTIME.enter();
         let agent = self.agents[host].1;
         self.relays.push(Relay::start(agent, faults).unwrap());
@@ -305,6 +305,11 @@ fn rounds_catch_a_fault_that_comes_and_goes() {
     assert!(
         message(&ran).contains("the latest probes succeeded")
             && ran.result()["data"]["rounds"].as_u64() > Some(2)
+    );
+    let incidents = ran.result()["data"]["incidents"].clone();
+    assert!(
+        incidents[0]["severity"] == "fail" && incidents[0]["ended"].is_string() && incidents[1].is_null(),
+        "{incidents}"
     );
 }
 

@@ -133,6 +133,7 @@ pub async fn datagrams(socket: UdpSocket, shared: Arc<AgentState>) {
             // A reply that cannot be sent is packet loss, which the sender counts.
             let _ = socket.send_to(&reply.encode(&tag), peer).await;
             shared.heard.note(request.mark);
+            shared.patrols.note_datagram(request.mark);
         }
     }
 }

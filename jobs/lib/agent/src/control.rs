@@ -1,6 +1,6 @@
 //! Runs the tasks that the coordinator sends.
 
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use tokio::{
@@ -27,25 +27,37 @@ const IN_FLIGHT: usize = 400;
 pub async fn execute(
     from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
-    shared: &AgentState,
+    shared: &Arc<AgentState>,
 ) -> io::Result<()> {
     let mut from = BufReader::new(from);
-    while let Some(request) = read_message(&mut from).await? {
-        let resolver = Resolver::read(&shared.config.etc);
+    let resolver = || Resolver::read(&shared.config.etc);
+    let mut is_watching = false;
+    loop {
+        let request = match read_message(&mut from).await {
+            Ok(Some(request)) => request,
+            Ok(None) => return Ok(()),
+            // A watch's connection to stdin can break in the middle of a line, and is then made again.
+            Err(error) if is_watching && error.kind() == io::ErrorKind::InvalidData => continue,
+            Err(error) => return Err(error),
+        };
         match request {
             Request::Hello => {
                 let name = shared.config.name.clone();
-                let search_domains = resolver.search_domains().to_vec();
+                let search_domains = resolver().search_domains().to_vec();
                 write_message(&mut to, &Hello { version: VERSION, revision: REVISION, name, search_domains })
                     .await?;
             }
             Request::Run(batch) if batch.tasks.len() > MAX_TASKS => {
                 return Err(io::Error::other("too many tasks"));
             }
-            Request::Run(batch) => write_message(&mut to, &run(batch, resolver, shared).await).await?,
+            Request::Run(batch) => write_message(&mut to, &run(batch, resolver(), shared).await).await?,
+            Request::Watch(poll) => {
+                is_watching = true;
+                write_message(&mut to, &shared.patrols.poll(poll, shared)).await?
+            }
+            Request::EndWatch(watch) => shared.patrols.stop(watch),
         }
     }
-    Ok(())
 }
 
 async fn run(batch: Batch, resolver: Resolver, shared: &AgentState) -> Vec<ProbeResult> {

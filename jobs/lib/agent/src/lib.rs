@@ -9,6 +9,7 @@ pub mod faults;
 pub mod fuzzing;
 mod key;
 mod link;
+pub mod patrol;
 mod probe;
 pub mod protocol;
 mod wire;
@@ -29,7 +30,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::answer::Heard;
+use crate::{answer::Heard, patrol::Patrols};
 
 pub const DEFAULT_PORT: u16 = 12990;
 
@@ -51,6 +52,7 @@ pub struct AgentConfig {
 struct AgentState {
     config: AgentConfig,
     heard: Heard,
+    patrols: Patrols,
 }
 
 /// Answers on its sockets until it is dropped.
@@ -61,7 +63,8 @@ pub struct Agent {
 
 impl Agent {
     pub fn new(config: AgentConfig) -> Self {
-        Self { shared: Arc::new(AgentState { config, heard: Heard::default() }), listeners: JoinSet::new() }
+        let state = AgentState { config, heard: Heard::default(), patrols: Patrols::default() };
+        Self { shared: Arc::new(state), listeners: JoinSet::new() }
     }
 
     /// Listens on TCP and UDP, and returns the address. With port 0, the kernel picks a free port.
@@ -76,6 +79,12 @@ impl Agent {
     /// Runs the coordinator's tasks from a stream that needs no key, such as stdin, until the stream closes.
     pub async fn execute(&self, from: impl AsyncRead + Unpin, to: impl AsyncWrite + Unpin) -> io::Result<()> {
         control::execute(from, to, &self.shared).await
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        self.shared.patrols.stop_all();
     }
 }
 

@@ -11,6 +11,7 @@ use tokio::{
 
 use crate::{
     Key,
+    patrol::{Poll, Report},
     protocol::{
         Batch, Hello, MAX_TASKS, ProbeResult, REVISION, Request, Task, VERSION, read_message, write_message,
     },
@@ -19,6 +20,7 @@ use crate::{
 
 /// An agent may be waiting for its port to be free before it answers.
 const HELLO_TIME: Duration = Duration::from_secs(30);
+const POLL_TIME: Duration = Duration::from_secs(5);
 const ANSWER_SLACK: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +31,8 @@ pub enum LinkError {
     TimedOut,
     #[error("it closed the connection")]
     Closed,
+    #[error("it answered an earlier request")]
+    OutOfStep,
     #[error("it is not a keelwatch agent")]
     NotAnAgent,
     #[error("it has another token")]
@@ -114,6 +118,18 @@ impl Link {
             outcomes.extend(answers);
         }
         Ok(outcomes)
+    }
+
+    /// After an error, drop the link.
+    pub async fn poll(&mut self, poll: Poll) -> Result<Report, LinkError> {
+        let serial = poll.serial;
+        let report: Report = self.ask(&Request::Watch(poll), POLL_TIME).await?;
+        if report.serial == serial { Ok(report) } else { Err(LinkError::OutOfStep) }
+    }
+
+    /// An agent that does not get this ends the patrol by itself, later.
+    pub async fn end_watch(mut self, watch: u32) {
+        let _ = timeout(POLL_TIME, write_message(&mut self.to, &Request::EndWatch(watch))).await;
     }
 
     async fn ask<T: DeserializeOwned>(

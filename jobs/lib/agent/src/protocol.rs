@@ -9,11 +9,13 @@ use keelwatch_results::network::ErrorClass;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use crate::patrol::Poll;
+
 /// Raised whenever an agent and a coordinator of different versions could misunderstand each other.
 pub const VERSION: u32 = 1;
 /// Raised when agents learn something that an older one would ignore. During an upgrade, the new command sweeps
 /// with the installed image.
-pub const REVISION: u32 = 1;
+pub const REVISION: u32 = 2;
 pub const MAX_TASKS: usize = 1_000;
 const MAX_LINE_BYTES: u64 = 4 << 20;
 
@@ -22,6 +24,10 @@ const MAX_LINE_BYTES: u64 = 4 << 20;
 pub enum Request {
     Hello,
     Run(Batch),
+    /// The answer is a `patrol::Report`. It needs revision 2.
+    Watch(Poll),
+    /// Ends this watch's patrol. There is no answer.
+    EndWatch(u32),
 }
 
 /// The answer to `Request::Hello`.
@@ -192,7 +198,7 @@ pub(crate) async fn read_message<T: DeserializeOwned>(
     if from.take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await? == 0 {
         return Ok(None);
     }
-    serde_json::from_slice(&line).map(Some).map_err(io::Error::other)
+    serde_json::from_slice(&line).map(Some).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 
 pub(crate) async fn write_message(

@@ -113,6 +113,11 @@ impl NodeJobs {
         Ok(Owner { name: name.to_owned(), uid: self.create_job(name, spec).await? })
     }
 
+    pub async fn has_job(&self, name: &str) -> Result<bool, Error> {
+        let job = Collection::namespaced::<Job>(&self.namespace).object(name);
+        Ok(self.cluster.get::<IgnoredAny>(&job).await?.is_some())
+    }
+
     /// `lifetime` counts from the owner's creation.
     pub async fn set_lifetime(&self, owner: &Owner, lifetime: Duration) -> Result<(), Error> {
         let job = Collection::namespaced::<Job>(&self.namespace).object(&owner.name);

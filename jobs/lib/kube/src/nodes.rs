@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use async_recursion::async_recursion as boxed;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
+use keelwatch_results::changes::NodeSystem;
 use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{Cluster, Collection, Error, ObjectRef};
@@ -55,8 +56,19 @@ struct Taint {
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Status {
     conditions: Option<Vec<Condition>>,
+    node_info: Option<NodeInfo>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct NodeInfo {
+    kubelet_version: String,
+    kernel_version: String,
+    #[serde(rename = "bootID")]
+    boot_id: String,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -101,6 +113,11 @@ impl Node {
 
     pub fn label(&self, key: &str) -> Option<&str> {
         self.metadata.labels.as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub fn system(&self) -> NodeSystem {
+        let info = self.status.node_info.clone().unwrap_or_default();
+        NodeSystem { kubelet: info.kubelet_version, kernel: info.kernel_version, boot_id: info.boot_id }
     }
 
     pub fn is_owned_by_cluster_api(&self) -> bool {

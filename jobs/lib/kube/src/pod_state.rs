@@ -15,6 +15,8 @@ pub struct NodePod {
     pub is_deleted: bool,
     pub exit_code: Option<i32>,
     pub state: PodState,
+    /// Its addresses while its container runs, even if that has been restarted. Otherwise it is empty.
+    pub running_at: Vec<IpAddr>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -67,6 +69,7 @@ impl From<SlimPod> for NodePod {
             node: pod.node(),
             is_deleted: pod.is_deleted(),
             exit_code: pod.exit_code(),
+            running_at: pod.running_at(),
             state: state_of(pod),
         }
     }
@@ -86,6 +89,13 @@ impl SlimPod {
     pub fn exit_code(&self) -> Option<i32> {
         let ended = first_end(self.status.container_statuses.as_ref()?.first()?)?;
         (ended.reason.as_deref() != Some("StartError")).then_some(ended.exit_code)
+    }
+
+    fn running_at(&self) -> Vec<IpAddr> {
+        let container = self.status.container_statuses.iter().flatten().next();
+        let is_running = container.and_then(|it| it.state.as_ref()).is_some_and(|it| it.running.is_some());
+        let addresses = self.status.pod_ips.iter().flatten().filter_map(|ip| ip.ip.parse().ok());
+        addresses.filter(|_| is_running && !self.is_deleted()).collect()
     }
 
     /// Until a pod is scheduled, only its affinity names its node.

@@ -39,7 +39,7 @@ pub enum Agent {
 }
 
 /// A node's name, and one of its networks.
-type Place = (String, Network);
+pub type Place = (String, Network);
 
 impl Fleet {
     /// Starts an agent on each network of each wanted node. They run for at most `working_time` after the start
@@ -51,22 +51,8 @@ impl Fleet {
         working_time: Duration,
         progress: &dyn Fn(&str),
     ) -> Result<HashMap<(String, Network), Agent>, Error> {
-        let agents = plan.wanted.len() * plan.networks.len();
-        let start_time = self.start_time(agents);
-        progress(&format!("Starting {} in the namespace {}", count(agents, "agent"), self.options.namespace));
-        let mut startups = HashMap::new();
-        for network in plan.networks.iter().filter(|_| agents > 0) {
-            match self.create_agents(plan, *network, start_time + working_time, progress).await {
-                Ok(created) => startups.extend(created),
-                // GKE Autopilot, and admission policies, refuse the Job itself.
-                Err(error) if *network == Network::Host && error.cause.is_admission_refusal() => {
-                    let refused = |node: &&Node| (place(node, *network), Startup::refused(&error.cause));
-                    startups.extend(plan.wanted.iter().map(refused));
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        self.wait_for_start(&mut startups, start_time).await?;
+        let mut startups = self.create_all_agents(plan, working_time, progress).await?;
+        self.wait_for_start(&mut startups, self.start_time(plan.wanted.len() * plan.networks.len())).await?;
 
         progress("Attaching to the agents");
         let reach = async |(place, startup): (Place, Startup)| {
@@ -91,6 +77,30 @@ impl Fleet {
             }) => Some(reason),
         };
         Ok(names.iter().map(reason).collect())
+    }
+
+    pub(crate) async fn create_all_agents(
+        &self,
+        plan: &AgentPlan<'_>,
+        working_time: Duration,
+        progress: &dyn Fn(&str),
+    ) -> Result<HashMap<Place, Startup>, Error> {
+        let agents = plan.wanted.len() * plan.networks.len();
+        let lifetime = self.start_time(agents) + working_time;
+        progress(&format!("Starting {} in the namespace {}", count(agents, "agent"), self.options.namespace));
+        let mut startups = HashMap::new();
+        for network in plan.networks.iter().filter(|_| agents > 0) {
+            match self.create_agents(plan, *network, lifetime, progress).await {
+                Ok(created) => startups.extend(created),
+                // GKE Autopilot, and admission policies, refuse the Job itself.
+                Err(error) if *network == Network::Host && error.cause.is_admission_refusal() => {
+                    let refused = |node: &&Node| (place(node, *network), Startup::refused(&error.cause));
+                    startups.extend(plan.wanted.iter().map(refused));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(startups)
     }
 
     async fn create_agents(
@@ -131,7 +141,7 @@ impl Fleet {
     ) -> Result<(), Error> {
         let jobs = self.jobs_on(group.network);
         let labels = pod::labels(&self.options, group.network, group.in_service);
-        let pod = pod::spec(&self.options, group.network, &self.secret, lifetime);
+        let pod = self.agent_pod(group.network, lifetime);
         let created = jobs.create_daemon_set(name, owner, labels, pod, &group.node_terms).await;
         created.map_err(cannot("create DaemonSets", jobs))
     }
@@ -147,7 +157,7 @@ impl Fleet {
         let create = async |(index, node): (usize, &&Node)| {
             let name = format!("{prefix}-{index}");
             let labels = pod::labels(&self.options, group.network, group.in_service);
-            let pod = pod::spec(&self.options, group.network, &self.secret, lifetime);
+            let pod = self.agent_pod(group.network, lifetime);
             let created =
                 jobs.create(NodeJob { name: &name, node: node.name(), labels, pod, lifetime }).await;
             created.map(|()| name).map_err(cannot("create Jobs", jobs))
@@ -172,13 +182,10 @@ impl Fleet {
             let mut pods: HashMap<_, _> =
                 pods.into_iter().filter_map(|pod| Some((place_of(&pod)?, pod))).collect();
 
-            let mut refusals = HashMap::new();
-            let mut warnings = HashMap::new();
-            // If Events cannot be read, the only effects are a vaguer reason and a longer wait.
-            for jobs in self.in_use().filter(|_| began.elapsed() >= EVENTS_AFTER) {
-                refusals.extend(jobs.refusals().await.unwrap_or_default());
-                warnings.extend(jobs.pod_warnings().await.unwrap_or_default());
-            }
+            let (refusals, warnings) = match began.elapsed() >= EVENTS_AFTER {
+                true => self.refusals_and_warnings().await,
+                false => Default::default(),
+            };
             for (place, startup) in startups.iter_mut() {
                 startup.update(pods.remove(place), &refusals, &warnings, began.elapsed());
             }
@@ -186,7 +193,18 @@ impl Fleet {
         Ok(())
     }
 
-    async fn pods(&self) -> Result<Vec<NodePod>, Error> {
+    /// If Events cannot be read, the only effects are a vaguer reason and a longer wait.
+    pub(crate) async fn refusals_and_warnings(&self) -> (HashMap<String, PodState>, HashMap<String, String>) {
+        let mut refusals = HashMap::new();
+        let mut warnings = HashMap::new();
+        for jobs in self.in_use() {
+            refusals.extend(jobs.refusals().await.unwrap_or_default());
+            warnings.extend(jobs.pod_warnings().await.unwrap_or_default());
+        }
+        (refusals, warnings)
+    }
+
+    pub(crate) async fn pods(&self) -> Result<Vec<NodePod>, Error> {
         let mut pods = Vec::new();
         for jobs in self.in_use() {
             pods.extend(jobs.pods().await.map_err(cannot("list pods", jobs))?);
@@ -208,7 +226,8 @@ impl Fleet {
         }
     }
 
-    async fn attach(&self, pod: &str, network: Network) -> Result<Link, String> {
+    #[boxed(?Send)]
+    pub async fn attach(&self, pod: &str, network: Network) -> Result<Link, String> {
         let mut problem = String::new();
         for _ in 0..ATTACH_TRIES {
             problem = match timeout(ATTACH_TIME, self.jobs_on(network).attach(pod)).await {
@@ -226,11 +245,11 @@ impl Fleet {
     }
 }
 
-fn place(node: &Node, network: Network) -> Place {
+pub(crate) fn place(node: &Node, network: Network) -> Place {
     (node.name().to_owned(), network)
 }
 
-fn place_of(pod: &NodePod) -> Option<Place> {
+pub(crate) fn place_of(pod: &NodePod) -> Option<Place> {
     let label = pod.labels.get(NETWORK_LABEL)?;
     let network = [Network::Host, Network::Pod].into_iter().find(|network| network.as_str() == label)?;
     Some((pod.node.clone()?, network))

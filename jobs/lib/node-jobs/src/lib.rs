@@ -8,6 +8,7 @@ mod owners;
 mod placement;
 mod pod;
 mod services;
+mod standing;
 mod startup;
 mod task;
 
@@ -18,10 +19,11 @@ use futures::future::join_all;
 use keelwatch_agent::Key;
 use keelwatch_kube::{Cluster, Error as ApiError, NodeJobs};
 use keelwatch_results::network::Network;
-pub use launch::Agent;
+pub use launch::{Agent, Place};
 pub use on_node::{HOST_MOUNT, ORDER_VARIABLE, OnNode, SECRET_MOUNT};
 pub use placement::{AgentPlan, NodeLabel};
 pub use services::{Backend, KubernetesService};
+pub use standing::{Presence, StandingAgents};
 pub use task::NodeTask;
 
 const BASE_START_TIME: Duration = Duration::from_secs(90);
@@ -67,6 +69,8 @@ pub struct Fleet {
     host_jobs: NodeJobs,
     run: String,
     secret: String,
+    /// Its agents belong to a watch, and outlive their connections.
+    is_standing: bool,
     owners: RefCell<Vec<owners::NetworkOwner>>,
 }
 
@@ -82,6 +86,7 @@ impl Fleet {
             host_jobs,
             run,
             secret: Key::random_secret(),
+            is_standing: false,
             owners: RefCell::default(),
         }
     }

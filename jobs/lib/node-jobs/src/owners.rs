@@ -12,6 +12,8 @@ use crate::{Error, Fleet, cannot, pod};
 
 /// An owner expires this long after its last renewal.
 const EXPIRY: Duration = Duration::from_secs(60);
+/// The agents of a watch must outlast a restart of the API server.
+const STANDING_EXPIRY: Duration = Duration::from_secs(300);
 const RENEWAL: Duration = Duration::from_secs(10);
 /// This allows time for the owner of a killed sweep to be deleted after its deadline.
 const TURN_MARGIN: Duration = Duration::from_secs(40);
@@ -22,6 +24,10 @@ pub struct NetworkOwner {
     job: Owner,
     created: Instant,
     lifetime: Duration,
+}
+
+pub fn port_lock(port: u16) -> String {
+    format!("keelwatch-agent-port-{port}")
 }
 
 impl Fleet {
@@ -51,7 +57,7 @@ impl Fleet {
     ) -> Result<Owner, Error> {
         let port = self.options.port;
         let name = match network {
-            Network::Host => format!("keelwatch-agent-port-{port}"),
+            Network::Host => port_lock(port),
             Network::Pod => self.object_name("owner"),
         };
         let jobs = self.jobs_on(network);
@@ -59,7 +65,7 @@ impl Fleet {
         let mut has_waited = false;
         let job = loop {
             let labels = pod::labels(&self.options, network, false);
-            let pod = pod::spec(&self.options, network, &self.secret, lifetime);
+            let pod = self.agent_pod(network, lifetime);
             match jobs.create_owner(&name, labels, pod, lifetime).await {
                 Ok(job) => break job,
                 Err(cause) if !cause.is_status(409) => return Err(cannot("create Jobs", jobs)(cause)),
@@ -88,7 +94,8 @@ impl Fleet {
 
     /// Without the right to patch Jobs, the owner keeps the whole lifetime with which it was created.
     async fn renew(&self, NetworkOwner { network, job, created, lifetime }: &NetworkOwner) {
-        let lifetime = (created.elapsed() + EXPIRY).min(*lifetime);
+        let expiry = if self.is_standing { STANDING_EXPIRY } else { EXPIRY };
+        let lifetime = (created.elapsed() + expiry).min(*lifetime);
         if let Err(error) = self.jobs_on(*network).set_lifetime(job, lifetime).await {
             tracing::debug!("cannot renew the agents' owner: {error}");
         }

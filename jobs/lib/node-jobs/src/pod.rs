@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use keelwatch_results::network::Network;
 use serde_json::{Value, json};
 
-use crate::{AgentOptions, agent_name};
+use crate::{AgentOptions, Fleet, agent_name};
 
 pub const NETWORK_LABEL: &str = "keelwatch/network";
 pub const IN_SERVICE_LABEL: &str = "keelwatch/in-service";
@@ -18,7 +18,16 @@ pub fn labels(options: &AgentOptions, network: Network, in_service: bool) -> BTr
     labels
 }
 
-pub fn spec(options: &AgentOptions, network: Network, secret: &str, lifetime: Duration) -> Value {
+impl Fleet {
+    pub(crate) fn agent_pod(&self, network: Network, lifetime: Duration) -> Value {
+        let mut pod = spec(&self.options, network, &self.secret, lifetime);
+        // In a sweep, stdin closes with the coordinator's connection, however that ends, and the agent exits.
+        pod["containers"][0]["stdinOnce"] = (!self.is_standing).into();
+        pod
+    }
+}
+
+fn spec(options: &AgentOptions, network: Network, secret: &str, lifetime: Duration) -> Value {
     let on_host = network == Network::Host;
     let container = json!({
         "name": "agent",
@@ -37,8 +46,7 @@ pub fn spec(options: &AgentOptions, network: Network, secret: &str, lifetime: Du
             // The token only lets this run's agents recognise each other. It does not authorise tasks.
             {"name": "KEELWATCH_AGENT_TOKEN", "value": secret},
         ],
-        // Stdin closes with the coordinator's connection, however that ends, and the agent exits.
-        "stdin": true, "stdinOnce": true,
+        "stdin": true,
         "resources": options.resources("128Mi"),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},

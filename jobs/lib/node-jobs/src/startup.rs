@@ -18,6 +18,7 @@ const CNI_FAILED: [&str; 3] =
 /// A pod that is terminating frees its address within this time.
 const FULL_RANGE_WAIT: Duration = Duration::from_secs(8);
 
+#[derive(Clone)]
 pub struct Startup {
     /// The name of its DaemonSet or Job.
     controller: String,
@@ -88,6 +89,7 @@ mod tests {
 
     fn after_event(message: &str) -> Startup {
         let pod = NodePod {
+            running_at: Vec::new(),
             name: "agent-x".to_owned(),
             uid: "uid".to_owned(),
             labels: HashMap::new(),

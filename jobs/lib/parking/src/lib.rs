@@ -1,4 +1,4 @@
-//! The ConfigMap in which a Job saves results that could not be pushed to Git, and what it has notified.
+//! The ConfigMap in which a Job saves results that could not be pushed to Git, and records for the next Job.
 
 mod entries;
 
@@ -10,7 +10,10 @@ use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::O
 use keelwatch_kube::{Cluster, Collection, Error, ObjectRef};
 use keelwatch_results::{Name, Run, announce::Notified, decode_document, text};
 use keelwatch_store::{AsyncStore, Error as StoreError};
-use serde::de::IgnoredAny;
+use serde::{
+    Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use serde_json::json;
 
 use crate::entries::Entries;
@@ -29,7 +32,11 @@ impl Parking {
     pub fn of(cluster: &Cluster, name: Option<&str>) -> Option<Self> {
         let is_in_a_pod = cluster.context().is_none();
         let name = name.or(is_in_a_pod.then_some(DEFAULT_NAME))?;
-        Some(Self { cluster: cluster.clone(), name: name.to_owned() })
+        Some(Self::named(cluster, name))
+    }
+
+    pub fn named(cluster: &Cluster, name: &str) -> Self {
+        Self { cluster: cluster.clone(), name: name.to_owned() }
     }
 
     /// Commits `runs` together with those that earlier Jobs parked, and then clears the parked ones.
@@ -37,11 +44,16 @@ impl Parking {
         let Some(first) = runs.first() else { return Ok(()) };
         let parked = self.runs().await;
         // The parked runs belong to this cluster, even if it had another name then.
-        let renamed = parked.iter().map(|run| Run { cluster: first.cluster.clone(), ..run.clone() });
+        let others =
+            parked.iter().filter(|run| runs.iter().all(|new| entries::key(new) != entries::key(run)));
+        let renamed = others.map(|run| Run { cluster: first.cluster.clone(), ..run.clone() });
         let all: Vec<_> = renamed.chain(runs.iter().cloned()).collect();
+        let earlier = all.len() - runs.len();
         store.call(move |store| store.save(&all)).await?;
+        if earlier > 0 {
+            tracing::info!("Committed {}", text::count(earlier, "parked result"));
+        }
         if !parked.is_empty() {
-            tracing::info!("Committed {}", text::count(parked.len(), "parked result"));
             self.release(&parked).await;
         }
         Ok(())
@@ -93,22 +105,39 @@ impl Parking {
 
     /// If the record cannot be read, the worst that happens is a repeated message.
     pub async fn notified(&self, job: &Name) -> Notified {
-        let map = self
-            .read()
-            .await
-            .inspect_err(|error| tracing::warn!("cannot read the ConfigMap {self}: {error}"));
-        let text = map.ok().flatten().and_then(|map| map.data?.remove(&notified_key(job)));
-        text.and_then(|text| decode_document(text.as_bytes()).ok()).unwrap_or_default()
+        let record = self.record(&notified_key(job)).await;
+        let record = record.inspect_err(|error| tracing::warn!("cannot read the ConfigMap {self}: {error}"));
+        record.ok().flatten().unwrap_or_default()
     }
 
     pub async fn remember_notified(&self, job: &Name, notified: &Notified) {
-        let text = json!(notified).to_string();
-        let write = |map: &mut ConfigMap| {
-            drop(map.data.get_or_insert_default().insert(notified_key(job), text.clone()))
-        };
-        if let Err(error) = self.update(write).await {
+        if let Err(error) = self.change_record(&notified_key(job), |_| notified.clone()).await {
             tracing::warn!("cannot record the notification in the ConfigMap {self}: {error}");
         }
+    }
+
+    pub async fn exists(&self) -> Result<bool> {
+        Ok(self.read().await?.is_some())
+    }
+
+    /// A record that is damaged counts as missing.
+    pub async fn record<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        Ok(self.read().await?.and_then(|map| record_in(&map, key)))
+    }
+
+    /// `change` gets the record as it is. Returns that too.
+    pub async fn change_record<T: Serialize + DeserializeOwned>(
+        &self,
+        key: &str,
+        change: impl Fn(Option<T>) -> T,
+    ) -> Result<Option<T>> {
+        self.update(|map| {
+            let old = record_in(map, key);
+            let new = json!(change(record_in(map, key))).to_string();
+            map.data.get_or_insert_default().insert(key.to_owned(), new);
+            old
+        })
+        .await
     }
 
     /// Runs that stay parked do no harm: saving a run twice changes nothing.
@@ -158,6 +187,10 @@ impl Parking {
     fn object(&self) -> ObjectRef {
         self.collection().object(&self.name)
     }
+}
+
+fn record_in<T: DeserializeOwned>(map: &ConfigMap, key: &str) -> Option<T> {
+    decode_document(map.data.as_ref()?.get(key)?.as_bytes()).ok()
 }
 
 fn notified_key(job: &Name) -> String {

@@ -50,6 +50,9 @@ pub struct Finding {
     /// When it ended, if it has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub until: Option<Timestamp>,
+    /// The sentence of `message` that names a change in the cluster shortly before it began. It claims no cause.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub coincidence: Option<String>,
     /// Where in the audited files it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub location: Option<Location>,
@@ -125,6 +128,7 @@ impl Finding {
             docs: manual::link(code),
             since: None,
             until: None,
+            coincidence: None,
             location: None,
             waiver: None,
         }

@@ -46,7 +46,7 @@ impl History {
 
     pub fn has(&self, run: &Run) -> bool {
         let job = self.clusters.get(&run.cluster).and_then(|jobs| jobs.get(&run.job));
-        job.is_some_and(|job| job.sightings.contains_key(&(run.started, run.run.clone())))
+        job.is_some_and(|job| job.sightings.contains_key(&(run.order().0, run.run.clone())))
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = &JobHistory> {
@@ -70,7 +70,7 @@ impl JobHistory {
         {
             sighting.coverage = Arc::clone(&last.coverage);
         }
-        self.sightings.entry((run.started, run.run.clone())).or_insert(sighting);
+        self.sightings.entry((run.order().0, run.run.clone())).or_insert(sighting);
         self.links_found
             .extend(run.findings.iter().map(|f| &f.subject).filter(|s| s.starts_with("link/")).cloned());
         if (!run.scope.is_partial(), run.order()) > (!self.latest.scope.is_partial(), self.latest.order()) {

@@ -3,6 +3,7 @@
 pub mod announce;
 mod baseline;
 pub mod certs;
+pub mod changes;
 pub mod clock;
 mod cluster_status;
 mod codec;

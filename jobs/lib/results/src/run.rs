@@ -6,7 +6,10 @@ use jiff::{Timestamp, tz::TimeZone};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Data, Finding, Name, RunData, Severity, Status, rotation::RotationData};
+use crate::{
+    Data, Finding, Name, RunData, Severity, Status, changes::ClusterChange, network::NetworkData,
+    rotation::RotationData,
+};
 
 /// Raised only when an older reader would misread a result. New fields do not raise it.
 pub const SCHEMA_VERSION: u32 = 1;
@@ -28,6 +31,9 @@ pub struct Run {
     pub run: Name,
     pub started: Timestamp,
     pub finished: Timestamp,
+    /// Set for a watch, which is stored again as it goes on. It takes the place of `started` in the order of runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub updated: Option<Timestamp>,
     pub status: Status,
     #[serde(default)]
     pub scope: Scope,
@@ -36,6 +42,9 @@ pub struct Run {
     pub measured: Vec<String>,
     /// Worst first, and those that are waived last.
     pub findings: Vec<Finding>,
+    /// The deploys, rotations and changes of nodes during this run and shortly before it, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub changes: Vec<ClusterChange>,
     /// The job's own measurements.
     #[serde(default)]
     #[schemars(with = "serde_json::Value")]
@@ -113,10 +122,12 @@ impl Run {
             run: run_id(outcome.started, random),
             started: whole_seconds(outcome.started),
             finished: whole_seconds(outcome.finished),
+            updated: None,
             status: Status::Unknown,
             scope: outcome.scope,
             measured: outcome.measured,
             findings: outcome.findings,
+            changes: Vec::new(),
             data: outcome.data.into(),
         };
         run.tidy();
@@ -134,6 +145,25 @@ impl Run {
         self.tidy();
     }
 
+    /// A fault that has ended is at most a warning in `findings`. Here it has the severity of its worst incident.
+    pub fn findings_at_their_worst(&self) -> Vec<Finding> {
+        let incidents = NetworkData::incidents_of(self);
+        let at_its_worst = |finding: &Finding| {
+            let own = incidents.iter().filter(|it| finding.until.is_some() && it.key() == finding.key());
+            Finding {
+                severity: own.map(|it| it.severity).fold(finding.severity, Severity::max),
+                ..finding.clone()
+            }
+        };
+        self.findings.iter().map(at_its_worst).collect()
+    }
+
+    pub fn with_findings(&self, findings: Vec<Finding>) -> Self {
+        let mut run = Self { findings, ..self.clone() };
+        run.tidy();
+        run
+    }
+
     /// An audit runs repeatedly. The other jobs are procedures, whose records are never pruned.
     pub fn is_audit(&self) -> bool {
         ![crate::stages::JOB, crate::rotation::JOB, crate::pipeline::JOB].contains(&self.job.as_str())
@@ -147,7 +177,7 @@ impl Run {
 
     /// Sorts runs from oldest to newest.
     pub fn order(&self) -> (Timestamp, &Name) {
-        (self.started, &self.run)
+        (self.updated.unwrap_or(self.started), &self.run)
     }
 
     pub fn path(&self) -> String {

@@ -85,6 +85,15 @@ pub fn time(time: Timestamp) -> String {
     time.strftime("%Y-%m-%d %H:%M UTC").to_string()
 }
 
+/// The time from one moment to a later one, in whole seconds.
+pub fn time_between(from: Timestamp, to: Timestamp) -> String {
+    duration(to.duration_since(from).as_secs().max(1) * 1_000)
+}
+
+pub fn time_to_the_second(time: Timestamp) -> String {
+    time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
+}
+
 /// Truncates the text to `max_chars`, with an ellipsis.
 pub fn clipped(text: &str, max_chars: usize) -> String {
     match text.char_indices().nth(max_chars) {

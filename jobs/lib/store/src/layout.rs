@@ -14,10 +14,12 @@ struct Owner {
     uid: String,
 }
 
-/// The part of `latest.json` that orders it, which every schema shares.
+/// The part of a result that orders it, which every schema shares.
 #[derive(Deserialize)]
 struct Position {
     started: Timestamp,
+    finished: Option<Timestamp>,
+    updated: Option<Timestamp>,
     run: Name,
 }
 
@@ -30,7 +32,7 @@ pub fn add_runs(
     for run in runs {
         draft.claim_folder(run)?;
         // A push can succeed while its answer is lost, so the run may be there already.
-        if draft.get(&run.path())?.is_some() {
+        if draft.get(&run.path())?.is_some_and(|stored| !is_an_update_of(&stored, run)) {
             continue;
         }
         let json = encode(run)?;
@@ -41,6 +43,13 @@ pub fn add_runs(
         added.push(run);
     }
     Ok(Change { files: draft.files, message: commit_message(&added), ..Change::default() })
+}
+
+/// Only a watch is stored more than once.
+fn is_an_update_of(stored: &[u8], run: &Run) -> bool {
+    let is_older =
+        |position: Position| position.finished <= Some(run.finished) && stored != run.encode().as_bytes();
+    run.updated.is_some() && parse(stored).is_ok_and(is_older)
 }
 
 /// Nothing is stored that could not be read back.
@@ -110,7 +119,8 @@ impl<R: Fn(&str) -> Result<Option<Vec<u8>>, Error>> Draft<R> {
         // A damaged copy is replaced: the run that it copied has its own file.
         let latest = self.get(&run.latest_path())?.and_then(|bytes| parse::<Position>(&bytes).ok());
         Ok(!run.scope.is_partial()
-            && latest.is_none_or(|latest| (latest.started, &latest.run) <= run.order()))
+            && latest
+                .is_none_or(|latest| (latest.updated.unwrap_or(latest.started), &latest.run) <= run.order()))
     }
 }
 

@@ -22,7 +22,7 @@ mod wording;
 use std::collections::BTreeMap;
 
 use keelwatch_results::{
-    Finding,
+    Finding, Severity,
     network::{ErrorClass, Network},
 };
 
@@ -36,6 +36,8 @@ use crate::{
 #[derive(Debug)]
 pub struct Explained {
     pub finding: Finding,
+    /// The severity while the fault lasted. The finding has a lower one once it has ended.
+    pub worst: Severity,
     pub edges: Vec<EdgeRef>,
     /// The node at fault and its networks, if the cause is one node.
     pub node: Option<(HostId, Vec<Network>)>,
@@ -43,7 +45,7 @@ pub struct Explained {
 
 impl From<Finding> for Explained {
     fn from(finding: Finding) -> Self {
-        Self { finding, edges: Vec::new(), node: None }
+        Self { worst: finding.severity, finding, edges: Vec::new(), node: None }
     }
 }
 

@@ -337,7 +337,7 @@ pub fn finish(
         finding.since = Some(first);
         finding.until = Some(last);
     }
-    Explained { finding, edges, node: None }
+    Explained { finding, worst: severity, edges, node: None }
 }
 
 /// Only the first and the last failure of each edge are recorded.

@@ -156,15 +156,13 @@ impl Hour {
                 _ => 1,
             };
         }
-        if let Some(problem) = &mut tally.problem {
-            problem.ongoing = !seen.ok;
-        }
+        tally.set_ongoing(!seen.ok);
         tally.state = tally.state.max(if *streak >= LASTING_STREAK { State::Failed } else { State::Ok });
     }
 
     fn into_outcome(self, notes: Vec<String>) -> Option<Outcome> {
         let span = self.span_ms?.map(|ms| Timestamp::from_millisecond(ms).unwrap_or_default());
-        let sweep = Sweep { notes, ..self.into_sweep() };
+        let sweep = Sweep { notes, began: Some(span[0]), ..self.into_sweep() };
         Some(publish::outcome(
             &sweep,
             blame::explain(&sweep),

@@ -77,7 +77,7 @@ pub fn sweep(hosts: u32, faults: &[Fault], seed: u64) -> (Sweep, Duration) {
     (sweep, world.now)
 }
 
-fn site(hosts: u32) -> Site {
+pub fn site(hosts: u32) -> Site {
     let address = |last: u32| SocketAddr::from(([10, 0, 0, last as u8], 1));
     let host =
         |id| Host { name: format!("n{id}"), zone: Some(format!("z{}", id % ZONES)), ..Default::default() };

@@ -8,10 +8,10 @@ use std::{
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
 use keelwatch_kube::{Cluster, Collection, Node};
-use keelwatch_node_jobs::{Agent, AgentPlan, Fleet, agent_name};
+use keelwatch_node_jobs::{Agent, AgentPlan, Fleet, NodeLabel, agent_name};
 use keelwatch_results::{network::Network, text::some_of};
 
-use super::{Site, SiteAgent, endpoints};
+use super::{Site, SiteAgent, endpoints::Lookups};
 use crate::{
     Error, Options,
     model::{End, Gap, GapKind, Host},
@@ -33,9 +33,7 @@ pub async fn start(
     progress: &dyn Fn(&str),
 ) -> Result<Site, Error> {
     let (mut site, wanted) = site_without_agents(nodes, now, options);
-    let networks =
-        Vec::from_iter(options.host_network.then_some(Network::Host).into_iter().chain([Network::Pod]));
-    let isolated: Vec<_> = options.isolated.iter().map(|pool| pool.0.clone()).collect();
+    let (networks, isolated) = placement(options);
     let plan = AgentPlan { listed: nodes, wanted: &wanted, networks: &networks, isolated: &isolated };
     let working_time = options.warm_up
         + options.duration
@@ -50,12 +48,23 @@ pub async fn start(
             }
         }
     }
-    site.services = endpoints::find(cluster, fleet, options, &mut site).await;
+    let hellos = Vec::from_iter(site.links.values().map(|link| link.hello().clone()));
+    Lookups::make(cluster, fleet).await.add_to(&mut site, &hellos, options);
     Ok(site)
 }
 
+/// Returns the networks that get agents, and the labels of the isolated nodes.
+pub fn placement(options: &Options) -> (Vec<Network>, Vec<NodeLabel>) {
+    let networks = options.host_network.then_some(Network::Host).into_iter().chain([Network::Pod]);
+    (networks.collect(), options.isolated.iter().map(|pool| pool.0.clone()).collect())
+}
+
 /// Also returns the nodes that get agents.
-fn site_without_agents<'a>(nodes: &'a [Node], now: Timestamp, options: &Options) -> (Site, Vec<&'a Node>) {
+pub fn site_without_agents<'a>(
+    nodes: &'a [Node],
+    now: Timestamp,
+    options: &Options,
+) -> (Site, Vec<&'a Node>) {
     let mut site = Site::default();
     let mut wanted = Vec::new();
     for node in nodes.iter().filter(|node| node.takes_node_pods()) {
@@ -70,6 +79,7 @@ fn site_without_agents<'a>(nodes: &'a [Node], now: Timestamp, options: &Options)
                 zone: node.zone().map(str::to_owned),
                 pool: options.isolated.iter().find_map(|pool| pool.name_for(node)),
                 warm_up: None,
+                system: node.system(),
             });
         }
     }

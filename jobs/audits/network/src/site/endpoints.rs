@@ -1,11 +1,14 @@
 //! Finds the cluster's own endpoints: the API server, DNS, and a Service in front of the agents.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::{
+    collections::HashMap,
+    net::{IpAddr, SocketAddr},
+};
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use keelwatch_agent::protocol::REVISION;
+use keelwatch_agent::protocol::Hello;
 use keelwatch_kube::{Cluster, ObjectRef};
-use keelwatch_node_jobs::{Backend, Fleet};
+use keelwatch_node_jobs::{Backend, Fleet, KubernetesService};
 use keelwatch_results::network::{Check, Network};
 
 use super::{ClusterEndpoints, ServiceBackend, Site};
@@ -15,16 +18,60 @@ use crate::{
     model::{End, HostId},
 };
 
-/// An endpoint that cannot be found is not checked, and a note says so.
-pub async fn find(cluster: &Cluster, fleet: &Fleet, options: &Options, site: &mut Site) -> ClusterEndpoints {
-    let (api_internal, agents_service, api, dns, advertised) = tokio::join!(
-        fleet.kubernetes_service(),
-        fleet.expose(),
-        fleet.backends("default", "kubernetes"),
-        fleet.backends("kube-system", "kube-dns"),
-        advertised_address(cluster),
-    );
-    let has_old_agents = site.links.values().any(|link| link.hello().revision < REVISION);
+/// The revision of the agent protocol that added lookups at one server, and of a name that must not exist.
+const DNS_CHECKS_REVISION: u32 = 1;
+
+/// What the API says about the cluster's endpoints.
+#[derive(Clone)]
+pub struct Lookups {
+    api_internal: Result<KubernetesService, String>,
+    agents_service: Result<Vec<SocketAddr>, String>,
+    api: Option<Vec<Backend>>,
+    dns: Option<Vec<Backend>>,
+    advertised: Option<Endpoint>,
+}
+
+impl Lookups {
+    /// It also creates the Service in front of the agents.
+    pub async fn make(cluster: &Cluster, fleet: &Fleet) -> Self {
+        let (api_internal, agents_service, [api, dns], advertised) = tokio::join!(
+            fleet.kubernetes_service(),
+            fleet.expose(),
+            backends(fleet),
+            advertised_address(cluster)
+        );
+        Self {
+            api_internal,
+            agents_service: agents_service.map_err(|error| error.to_string()),
+            api,
+            dns,
+            advertised,
+        }
+    }
+
+    /// Reads again what can change: the backends, and the CA during a rotation. What cannot be read stays as it was.
+    pub async fn refresh(&mut self, fleet: &Fleet) {
+        let (api_internal, [api, dns]) = tokio::join!(fleet.kubernetes_service(), backends(fleet));
+        if api_internal.is_ok() {
+            self.api_internal = api_internal;
+        }
+        self.api = api.or(self.api.take());
+        self.dns = dns.or(self.dns.take());
+    }
+
+    /// An endpoint that could not be found is not checked, and a note says so.
+    pub fn add_to(self, site: &mut Site, hellos: &[Hello], options: &Options) {
+        site.services = endpoints(self, site, hellos, options);
+    }
+}
+
+async fn backends(fleet: &Fleet) -> [Option<Vec<Backend>>; 2] {
+    tokio::join!(fleet.backends("default", "kubernetes"), fleet.backends("kube-system", "kube-dns")).into()
+}
+
+fn endpoints(lookups: Lookups, site: &mut Site, hellos: &[Hello], options: &Options) -> ClusterEndpoints {
+    let Lookups { api_internal, agents_service, api, dns, advertised } = lookups;
+    let has_old_agents = hellos.iter().any(|hello| hello.revision < DNS_CHECKS_REVISION);
     let not_checked = [
         api_internal.as_ref().err().map(|why| format!("The API server and the cluster's DNS were not checked: {why}.")),
         agents_service.as_ref().err().map(|why| format!("No ClusterIP was checked: {why}.")),
@@ -43,8 +90,8 @@ pub async fn find(cluster: &Cluster, fleet: &Fleet, options: &Options, site: &mu
         Endpoint::new(Check::Https, &address.to_string(), &address.ip().to_string(), address.port())
     };
     let named = options.api_server.clone().or(advertised);
-    let pod_links = site.links.iter().filter(|((_, network), _)| *network == Network::Pod);
-    let mut search_domains = pod_links.flat_map(|(_, link)| &link.hello().search_domains);
+    let in_pods = hellos.iter().filter(|hello| hello.name.ends_with(Network::Pod.as_str()));
+    let mut search_domains = in_pods.flat_map(|hello| &hello.search_domains);
     ClusterEndpoints {
         api_internal: api_internal.ok(),
         api_external: named.map_or_else(|| api.iter().map(by_backend).collect(), |one| vec![one]),

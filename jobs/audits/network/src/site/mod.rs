@@ -1,7 +1,7 @@
 //! Where the agents are: on a cluster's nodes, or on plain hosts.
 
 pub mod cluster;
-mod endpoints;
+pub mod endpoints;
 pub mod hosts;
 
 use std::{
@@ -97,7 +97,7 @@ impl Site {
         self.links.extend(link.ok().map(|link| (end, link)));
     }
 
-    fn add_gap(&mut self, (host, network): End, kind: GapKind, reason: String) {
+    pub fn add_gap(&mut self, (host, network): End, kind: GapKind, reason: String) {
         self.gaps.push(Gap {
             host: self.hosts[host as usize].name.clone(),
             network: Some(network),

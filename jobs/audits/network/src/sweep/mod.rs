@@ -19,14 +19,11 @@ use keelwatch_results::{
 };
 use tokio::time::{Instant, sleep_until};
 
-pub use self::probes::DATAGRAMS_PER_TRY;
-use self::{
-    probes::Probes,
-    round::{EdgeRound, Round},
-};
+pub use self::probes::{DATAGRAMS_PER_TRY, Probes};
+use self::round::{EdgeRound, Round};
 use crate::{
     Options,
-    model::{EdgeRef, End, Mesh, Sweep},
+    model::Sweep,
     plan,
     site::Site,
     tally::{State, Try},
@@ -99,9 +96,12 @@ impl SweepRunner<'_> {
             }
             round.record(&mut self.sweep, tries.into_iter());
         }
-        let now = (Timestamp::now() + self.correction).as_second();
+        let now = Timestamp::now() + self.correction;
+        if !self.options.duration.is_zero() {
+            self.sweep.began.get_or_insert(now);
+        }
         for EdgeRound { at: (job, edge), tries, .. } in &round.edges {
-            self.sweep.jobs[*job].edges[*edge].tally.add_round(tries, now);
+            self.sweep.jobs[*job].edges[*edge].tally.add_round(tries, now.as_second());
         }
         self.find_directions(&round.edges).await;
     }
@@ -143,14 +143,14 @@ impl SweepRunner<'_> {
             let Some(Reading::Datagrams(heard)) = answer.and_then(|answer| answer.reading) else { continue };
             let echoed = edge.tries.len() as u32 * u32::from(DATAGRAMS_PER_TRY) - lost(edge);
             let lost_echoes = u32::from(heard).saturating_sub(echoed).min(lost(edge));
-            are_echoes_lost.insert(self.path(edge.at), lost_echoes * 2 > lost(edge));
+            are_echoes_lost.insert(self.sweep.path(edge.at), lost_echoes * 2 > lost(edge));
             if let Some(problem) = &mut self.sweep.jobs[edge.at.0].edges[edge.at.1].tally.problem {
                 problem.lost_echoes += lost_echoes;
             }
         }
         for edge in edges.iter().filter(|edge| edge.tries.last().is_some_and(Try::has_failed)) {
             let is_tcp = self.sweep.jobs[edge.at.0].check == Check::Tcp;
-            let answer_lost = are_echoes_lost.get(&self.path(edge.at)).filter(|_| is_tcp);
+            let answer_lost = are_echoes_lost.get(&self.sweep.path(edge.at)).filter(|_| is_tcp);
             let problem = self.sweep.jobs[edge.at.0].edges[edge.at.1].tally.problem.as_mut();
             if let Some((problem, answer_lost)) = problem.zip(answer_lost) {
                 problem.answer_lost = *answer_lost && problem.failure.class == ErrorClass::Timeout;
@@ -183,11 +183,5 @@ impl SweepRunner<'_> {
                 problem.bracket = Some((passes, stalls));
             }
         }
-    }
-
-    /// Edges of different checks have the same path if they join the same two agents in the same address family.
-    fn path(&self, at: EdgeRef) -> (End, Option<Mesh>, u32) {
-        let (job, edge) = self.sweep.edge(at);
-        (self.sweep.source(at), job.mesh(), edge.dest)
     }
 }

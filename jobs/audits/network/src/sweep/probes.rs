@@ -1,6 +1,6 @@
 //! Builds the task for an edge, and evaluates its result. It does no I/O.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use keelwatch_agent::protocol::{Mark, ProbeFailure, ProbeResult, Reading, Task};
 use keelwatch_results::{
@@ -57,7 +57,7 @@ impl Probes<'_> {
 
     pub fn judge(&self, at: EdgeRef, ProbeResult { failure, latency_us, reading }: ProbeResult) -> Try {
         let (job, edge) = self.sweep.edge(at);
-        let limit = self.options.max_latency * round_trips(job.check);
+        let limit = self.latency_limit(job.check);
         let tried = match (failure, reading, latency_us) {
             (Some(ProbeFailure { class: ErrorClass::NoSuchName, detail }), ..)
                 if job.target(edge).is_some_and(|target| target.discovered) =>
@@ -98,6 +98,10 @@ impl Probes<'_> {
             _ => Try::clean(None),
         };
         Try { latency_us, ..tried }
+    }
+
+    pub fn latency_limit(&self, check: Check) -> Duration {
+        self.options.max_latency * round_trips(check)
     }
 
     fn peer(&self, at: EdgeRef) -> Option<(&SiteAgent, SocketAddr)> {

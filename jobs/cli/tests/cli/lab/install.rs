@@ -38,12 +38,7 @@ impl Install {
     /// Jobs reach Gitea through a Service, and so need the cluster's DNS to push.
     pub fn with_git_by_name(values: Value) -> Self {
         Self::start(|url| {
-            let user = User::new();
-            let port = url.split([':', '/']).find_map(|part| part.parse::<u16>().ok()).unwrap();
-            let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "gitea"}, "spec": {"clusterIP": "None", "ports": [{"port": port}]}});
-            let endpoints = json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": {"name": "gitea"}, "subsets": [{"addresses": [{"ip": GATEWAY}], "ports": [{"port": port}]}]});
-            user.write("gitea.json", format!("{service}\n{endpoints}"));
-            kubectl(&format!("apply -f {}", user.path("gitea.json").display()));
+            expose("gitea", url.split([':', '/']).find_map(|part| part.parse().ok()).unwrap());
             vec![json!({"results": {"url": url.replace(GATEWAY, "gitea.default.svc.cluster.local")}}), values]
         })
     }
@@ -53,7 +48,7 @@ impl Install {
         self.helmfile("sync");
     }
 
-    fn start(values_for: impl FnOnce(&str) -> Vec<Value>) -> Self {
+    pub fn start(values_for: impl FnOnce(&str) -> Vec<Value>) -> Self {
         let mut install = Self::prepare();
         install.values.extend(values_for(&install.url));
         install.helmfile("sync");
@@ -135,6 +130,15 @@ impl Install {
         }
         helmfile
     }
+}
+
+/// Makes a headless Service in `default` for a server that the test has started.
+pub fn expose(name: &str, port: u16) {
+    let user = User::new();
+    let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": {"clusterIP": "None", "ports": [{"port": port}]}});
+    let endpoints = json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": {"name": name}, "subsets": [{"addresses": [{"ip": GATEWAY}], "ports": [{"port": port}]}]});
+    user.write("service.json", format!("{service}\n{endpoints}"));
+    kubectl(&format!("apply -f {}", user.path("service.json").display()));
 }
 
 impl Drop for Install {

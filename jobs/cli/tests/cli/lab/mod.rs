@@ -15,6 +15,7 @@ mod rotation;
 mod rotation_plan;
 mod soak;
 mod stages;
+mod watch;
 
 use std::{env, process::Command};
 

@@ -11,10 +11,10 @@ use super::{
 use crate::support::{Finish, NONE, Ran, source_root};
 
 /// It is cleared when this is dropped.
-struct Fault(&'static str);
+pub struct Fault(&'static str);
 
 impl Fault {
-    fn plant(name: &'static str) -> Self {
+    pub fn plant(name: &'static str) -> Self {
         let fault = Self(name);
         fault.run("plant");
         fault

@@ -1,16 +1,18 @@
 //! The `data` of a connectivity sweep.
 
 pub mod cells;
+mod incidents;
 
 use std::collections::{BTreeMap, HashMap};
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use self::cells::Cell;
-use crate::{RunData, data::NodeName, text};
+pub use self::incidents::{Incident, WatchGap};
+use crate::{Run, RunData, changes::NodeSystem, data::NodeName, text};
 
 pub const JOB: &str = "network";
 pub const NODE_DOWN: &str = "network.node-down";
@@ -35,6 +37,15 @@ pub struct NetworkData {
     /// Edges in full: each finding's evidence, then the others that were not clean. All of them in a small sweep.
     pub edges: Vec<Edge>,
     pub evidence: Vec<Evidence>,
+    /// Oldest first. A watch, a sweep with a duration and an import have them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub incidents: Vec<Incident>,
+    /// For a watch, the times that nobody watched: during it, and since the watch before.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gaps: Vec<WatchGap>,
+    /// For a watch that samples peers, what its sample is drawn from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sample_seed: Option<u32>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
     /// The subjects for which more probes failed than noise explains, whichever finding took the blame. The run
@@ -99,6 +110,8 @@ pub struct NodeInfo {
     pub warm_up_ms: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub not_covered: Option<String>,
+    #[serde(flatten)]
+    pub system: NodeSystem,
 }
 
 /// One check from one network, such as `tcp-p2p`.
@@ -250,6 +263,14 @@ impl JobData {
 }
 
 impl NetworkData {
+    pub fn nodes_of(run: &Run) -> Vec<NodeInfo> {
+        list_in(run, "nodes")
+    }
+
+    pub fn incidents_of(run: &Run) -> Vec<Incident> {
+        list_in(run, "incidents")
+    }
+
     /// Describes what the sweep covered.
     pub fn summary(&self) -> String {
         if let Some(objects) = self.checked_objects {
@@ -301,6 +322,12 @@ impl NetworkData {
             }
         }
     }
+}
+
+/// Reads one list, which costs much less than reading the whole of a large sweep.
+fn list_in<T: DeserializeOwned>(run: &Run, field: &str) -> Vec<T> {
+    let list = run.data.get(field).filter(|_| run.job.as_str() == JOB);
+    list.and_then(|list| Vec::deserialize(list).ok()).unwrap_or_default()
 }
 
 fn fill_in<'a>(edge: &'a mut Edge, job: &JobData, dest: &str, cell: Cell) -> &'a Edge {

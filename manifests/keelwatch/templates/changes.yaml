@@ -1,0 +1,9 @@
+{{- if not .Values.rotation.id }}
+# `keelwatch results record-change` fills it, and the audits read it.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "keelwatch.name" . }}-changes
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "keelwatch.labels" . | nindent 4 }}
+{{- end }}
