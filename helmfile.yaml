@@ -19,12 +19,12 @@ releases:
     chart: ./manifests/keelwatch
     values: [manifests/helmfile/keelwatch.yaml.gotmpl]
 
-  # Off until `rotation.id` is set. Its record and keys are not the release's, so to uninstall it deletes no key.
+  # Off until `rotation.id` or `renewal.enabled` is set. Its record and keys are not the release's, so to uninstall it deletes no key.
   - name: keelwatch-rotation
     namespace: keelwatch
     chart: ./manifests/keelwatch
     needs: [keelwatch/keelwatch]
-    installedTemplate: '{{ .Values.rotation.id | empty | not }}'
+    installedTemplate: '{{ or .Values.rotation.id .Values.renewal.enabled | empty | not }}'
     values: [manifests/helmfile/rotation.yaml.gotmpl]
 
   # The mesh stack. `condition` passes a release over, where `installed: false` would uninstall one of the same name.

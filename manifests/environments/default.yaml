@@ -17,9 +17,14 @@ keelwatch:
 mesh:
   enabled: false
 
-# docs/rotation.md explains these. Leave `id` empty until you mean to rotate the root CA.
+# docs/rotation.md explains these. Leave `id` empty until you mean to rotate.
 rotation:
   id: ""
-  until: pods-trust-both-cas
+  kind: root-ca
+  until: ""
   action: run
   attempt: 1
+
+# Renews the cluster's certificates when they are due. docs/renewal.md explains it.
+renewal:
+  enabled: false

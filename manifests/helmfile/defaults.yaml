@@ -8,9 +8,14 @@ platform:
 # docs/rotation.md explains these.
 rotation:
   id: ""
-  until: pods-trust-both-cas
+  kind: root-ca
+  until: ""
   action: run
   attempt: 1
+
+# docs/renewal.md explains these.
+renewal:
+  enabled: false
 
 # docs/mesh.md explains these.
 mesh:

@@ -105,14 +105,28 @@ prune:
 # The root CA rotation. helmfile.yaml makes it a release of its own, in which the jobs above are off.
 rotation:
   id: "" # Its name. With none, there is no rotation.
+  kind: root-ca # Or leaves, etcd-ca, front-proxy-ca or service-account-key.
   namespace: "" # For its record, its keys and the Jobs on the hosts. By default the release's with `-rotation` added.
-  until: pods-trust-both-cas # To advance this is the approval. A rollback always goes to the end.
+  until: "" # By default the last stage that no outside client notices. To advance this is the approval. A rollback always goes to the end.
   action: run # Or rollback, or abort.
   attempt: 1 # Raise it to try again after a failure, or to continue after a pause.
   args: [] # More flags of `keelwatch rotate run` or `rollback`, such as [--max-parallel=5, --exclude-namespace=batch].
   runArgs: [] # Those that only `run` has, such as [--ca-secret=new-root].
   activeDeadlineSeconds: 86400
   resources: {requests: {cpu: 20m, memory: 128Mi}, limits: {memory: 1Gi}} # It reads every pod.
+
+# Renews the leaves when they are due. Like a rotation, it needs a release of its own, which it may share with one.
+renewal:
+  enabled: false
+  schedule: 0 2 * * 2-4 # Inside the window.
+  timeZone: Etc/UTC
+  suspend: false
+  window: Tue-Thu 02:00-05:00 # A renewal that does not finish within it continues in the next.
+  expiringWithin: 60d
+  args: [] # More flags of `keelwatch rotate run leaves`.
+  activeDeadlineSeconds: 14400
+  backoffLimit: 1
+  resources: {requests: {cpu: 20m, memory: 128Mi}, limits: {memory: 1Gi}}
 
 report: {} # The `report:` section, such as {maxAge: 6h}.
 

@@ -3,6 +3,7 @@
 
 pub mod alertmanager;
 pub mod browser;
+pub mod effort;
 pub mod fake;
 pub mod forge;
 pub mod gitea;

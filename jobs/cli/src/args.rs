@@ -11,7 +11,8 @@ use crate::{
     audits::{self, AuditFlags},
     commands::{
         agent::AgentArgs, comment::CommentArgs, diff::DiffArgs, mesh::MeshCommand, on_node, query::QueryArgs,
-        report::ReportArgs, review::ReviewArgs, rotate::RotateCommand, stages::StagesCommand,
+        report::ReportArgs, rescue::RescueArgs, review::ReviewArgs, rotate::RotateCommand,
+        stages::StagesCommand,
     },
     settings::{
         self, AgentSettings, AlertSettings, ForgeSettings, PruneSettings, ReportSettings, ReviewSettings,
@@ -117,9 +118,11 @@ pub enum Command {
     /// Run, draw or export a plan of ordered stages
     #[command(subcommand)]
     Stages(StagesCommand),
-    /// Rotate a kubeadm cluster's root CA, in stages that can be resumed and rolled back
+    /// Renew or rotate a kubeadm cluster's credentials, in stages that can be resumed and rolled back
     #[command(subcommand)]
     Rotate(RotateCommand),
+    /// Bring back a kubeadm cluster whose certificates have expired
+    Rescue(RescueArgs),
     /// Make Linkerd's trust anchor, or restart workloads to pick up changes to the mesh
     #[command(subcommand)]
     Mesh(MeshCommand),

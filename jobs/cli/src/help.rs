@@ -114,6 +114,7 @@ const PAGES: &[(&str, &[Group], &str)] = &[
         "rotate abort --id 2027",
     ),
     ("rotate restore", &[], "rotate restore"),
+    ("rescue", &[OUTPUT], "rescue --host cp1 w1 w2 --kubeconfig-out ~/.kube/config"),
     ("mesh", &[], "mesh restart --stale"),
     ("mesh init", &[CONFIG, OUTPUT, KUBECONFIG], "mesh init --backup anchor.pem"),
     ("mesh restart", &[CONFIG, OUTPUT, KUBECONFIG, NAMESPACE], "mesh restart shop --stale --dry-run"),

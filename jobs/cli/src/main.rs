@@ -5,6 +5,7 @@ mod args;
 mod audits;
 mod changes;
 mod commands;
+mod confirm;
 mod files;
 mod forge;
 mod gate;

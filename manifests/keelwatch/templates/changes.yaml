@@ -1,4 +1,4 @@
-{{- if not .Values.rotation.id }}
+{{- if not (include "keelwatch.rotates" .) }}
 # `keelwatch results record-change` fills it, and the audits read it.
 apiVersion: v1
 kind: ConfigMap

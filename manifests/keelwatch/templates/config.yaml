@@ -26,14 +26,14 @@
 {{- if ne .Values.alerts.notifyOn "fail" }}{{ $_ := set $alerts "notifyOn" .Values.alerts.notifyOn }}{{ end }}
 {{- with $alerts }}{{ $_ := set $config "alerts" . }}{{ end }}
 {{- $changes := printf "%s-changes" (include "keelwatch.name" .) }}
-{{- if and (ne $changes "keelwatch-changes") (not .Values.rotation.id) }}{{ $_ := set $config "changesIn" $changes }}{{ end }}
+{{- if and (ne $changes "keelwatch-changes") (not (include "keelwatch.rotates" .)) }}{{ $_ := set $config "changesIn" $changes }}{{ end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ include "keelwatch.name" . }}-config
   namespace: {{ .Release.Namespace }}
   labels: {{- include "keelwatch.labels" . | nindent 4 }}
-    app.kubernetes.io/component: {{ .Values.rotation.id | empty | ternary "config" "rotation-config" }}
+    app.kubernetes.io/component: {{ include "keelwatch.rotates" . | empty | ternary "config" "rotation-config" }}
 data:
   # The pipelines use it too. It therefore names no file of the pod's, and is JSON for jq to read.
   config.yaml: | {{- toPrettyJson $config | nindent 4 }}

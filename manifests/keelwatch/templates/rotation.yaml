@@ -5,15 +5,24 @@
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}
 - {apiGroups: [""], resources: [pods, persistentvolumeclaims, configmaps], verbs: [list]}
 - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
-{{- if has "--secrets" (concat .Values.rotation.args .Values.rotation.runArgs) }}
+{{- $kind := .Values.rotation.id | empty | ternary "leaves" .Values.rotation.kind }}
+{{- if or (has "--secrets" (concat .Values.rotation.args .Values.rotation.runArgs .Values.renewal.args)) (not (has $kind (list "root-ca" "leaves"))) }}
 - {apiGroups: [""], resources: [secrets], verbs: [list]}
 {{- end }}
-- {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
-- {apiGroups: [apps], resources: [deployments, daemonsets, statefulsets], verbs: [list, patch]}
+- {apiGroups: [apps], resources: [deployments, daemonsets, statefulsets], verbs: [list]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [kube-controller-manager], verbs: [patch]}
+{{- if eq $kind "front-proxy-ca" }}
+- {apiGroups: [""], resources: [services], verbs: [get]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
+{{- end }}
+{{- if ne $kind "leaves" }}
+- {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+- {apiGroups: [apps], resources: [deployments, daemonsets, statefulsets], verbs: [patch]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [cluster-info], verbs: [get, patch]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [extension-apiserver-authentication], verbs: [get, delete]}
 - {apiGroups: [""], resources: [secrets], resourceNames: [kubeadm-certs], verbs: [delete]}
+{{- end }}
 {{- end -}}
 
 {{- define "keelwatch.rotation.ownRules" -}}
@@ -24,9 +33,23 @@
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, update, delete]}
 {{- end -}}
 
+{{- /* Whether this release holds a rotation or the renewal. It is empty if not. */}}
+{{- define "keelwatch.rotates" -}}
+{{- if or .Values.rotation.id .Values.renewal.enabled }}true{{ end -}}
+{{- end -}}
+
+{{- /* The rotation's values, with a root CA's as they were before there were kinds, so that an upgrade starts no Job. */}}
+{{- define "keelwatch.rotation.values" -}}
+{{- $values := deepCopy .Values.rotation -}}
+{{- if eq $values.kind "root-ca" -}}
+{{- $values = omit (set $values "until" ($values.until | default "pods-trust-both-cas")) "kind" -}}
+{{- end -}}
+{{ toJson $values }}
+{{- end -}}
+
 {{- /* Only the rotation's own values start a Job: no other change may replace a runner, or retry a failed stage. */}}
 {{- define "keelwatch.rotation.job" -}}
-{{ include "keelwatch.name" . }}-{{ .Values.rotation.action }}-{{ toJson .Values.rotation | sha256sum | trunc 8 }}
+{{ include "keelwatch.name" . }}-{{ .Values.rotation.action }}-{{ include "keelwatch.rotation.values" . | sha256sum | trunc 8 }}
 {{- end -}}
 
 {{- define "keelwatch.rotation.installedPod" -}}
@@ -35,18 +58,15 @@
 {{- end -}}
 {{- end -}}
 
-{{- with .Values.rotation }}
-{{- if .id }}
+{{- with include "keelwatch.rotation.values" . | fromJson }}
+{{- if include "keelwatch.rotates" $ }}
 {{- range $job := include "keelwatch.jobs" $ | splitList " " }}
 {{- if (get $.Values $job).enabled }}{{ fail (printf "a rotation needs a release of its own, with %s.enabled false" $job) }}{{ end }}
 {{- end }}
 {{- $namespace := include "keelwatch.rotation.namespace" $ }}
-{{- $flags := dict "run" (concat (list "--yes" (printf "--until=%s" .until)) .args .runArgs) "rollback" (prepend .args "--yes") "abort" list }}
-{{- $args := concat (list "rotate" .action (printf "--id=%s" .id) (printf "--namespace=%s" $namespace)) (get $flags .action) }}
 {{- $name := printf "%s-rotation" (include "keelwatch.name" $) }}
-{{- /* The runner holds the CA's key, so it stays on the control plane. */}}
+{{- /* The runner amounts to root on every node, so it stays on the control plane. */}}
 {{- $placement := dict "nodeSelector" (dict "node-role.kubernetes.io/control-plane" "") "tolerations" (list (dict "operator" "Exists" "effect" "NoSchedule")) }}
-{{- $pod := include "keelwatch.pod" (dict "root" $ "job" "rotation" "account" $name "args" $args "placement" $placement) }}
 {{- /* It holds the record and the keys, so it is kept. One that `keelwatch rotate` made is left as it is. */}}
 {{- $owner := lookup "v1" "Namespace" "" $namespace | dig "metadata" "labels" (dict "app.kubernetes.io/instance" $.Release.Name) }}
 {{- if and $.Values.agents.createNamespace (eq (get $owner "app.kubernetes.io/instance") $.Release.Name) }}
@@ -62,6 +82,24 @@ metadata:
   labels: {{- include "keelwatch.labels" $ | nindent 4 }}
 {{- include "keelwatch.grant" (dict "root" $ "job" "rotation" "rules" (include "keelwatch.rotation.clusterRules" $)) }}
 {{- include "keelwatch.grant" (dict "root" $ "job" "rotation" "namespace" $namespace "rules" (include "keelwatch.rotation.ownRules" $)) }}
+{{- if eq (.kind | default "") "service-account-key" }}
+{{- /* The runner's own token is from the key that it drops. */}}
+{{- $rule := printf "- {apiGroups: [\"\"], resources: [serviceaccounts/token], resourceNames: [%s], verbs: [create]}" $name }}
+{{- include "keelwatch.grant" (dict "root" $ "job" "rotation" "namespace" $.Release.Namespace "rules" $rule) }}
+{{- end }}
+{{- with $.Values.renewal }}
+{{- if .enabled }}
+{{- $args := list "rotate" "run" "leaves" "--yes" (printf "--namespace=%s" $namespace) (printf "--if-expiring-within=%s" .expiringWithin) }}
+{{- $args = concat $args (.window | empty | ternary list (list (printf "--window=%s" .window))) .args }}
+---
+{{ include "keelwatch.cronJob" (dict "root" $ "job" "renewal" "account" $name "args" $args "placement" $placement) }}
+{{- end }}
+{{- end }}
+{{- if .id }}
+{{- $until := .until | empty | ternary list (list (printf "--until=%s" .until)) }}
+{{- $flags := dict "run" (concat (list "--yes") $until .args .runArgs) "rollback" (prepend .args "--yes") "abort" list }}
+{{- $args := concat (compact (list "rotate" .action .kind)) (list (printf "--id=%s" .id) (printf "--namespace=%s" $namespace)) (get $flags .action) }}
+{{- $pod := include "keelwatch.pod" (dict "root" $ "job" "rotation" "account" $name "args" $args "placement" $placement) }}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -79,5 +117,6 @@ spec:
     rules:
       - {action: FailJob, onExitCodes: {operator: In, values: [1]}}
   template: {{- include "keelwatch.rotation.installedPod" $ | default $pod | nindent 4 }}
+{{- end }}
 {{- end }}
 {{- end }}

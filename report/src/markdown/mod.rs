@@ -246,7 +246,11 @@ impl Summary {
     }
 
     fn add_rotation(&mut self, data: &RotationData) {
-        let mut text = format!("#### Root CA\n\n{}.\n\n", plain(&crate::rotation::summary(data)));
+        let mut text = format!(
+            "#### {}\n\n{}.\n\n",
+            plain(crate::rotation::title(data)),
+            plain(&crate::rotation::summary(data))
+        );
         for blocker in data.plan.iter().flat_map(|plan| &plan.blockers).take(MAX_ADVICE) {
             text += &format!(
                 "- {} blocks {}: {}\n",

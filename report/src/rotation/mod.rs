@@ -29,8 +29,24 @@ pub fn section(latest: &Run) -> Result<Section, Error> {
     })
 }
 
+pub fn title(data: &RotationData) -> &str {
+    match data.kind.as_deref() {
+        None | Some("root-ca") => "Root CA",
+        Some("leaves") => "Leaf certificates",
+        Some("etcd-ca") => "etcd CA",
+        Some("front-proxy-ca") => "Front-proxy CA",
+        Some("service-account-key") => "ServiceAccount key",
+        Some(other) => other,
+    }
+}
+
 pub fn summary(data: &RotationData) -> String {
-    let kind = if data.rollback { "rollback of" } else { "rotation" };
+    let action = if data.rollback { "rollback of" } else { "rotation" };
+    let kind = data
+        .kind
+        .as_deref()
+        .filter(|kind| *kind != "root-ca")
+        .map_or(String::new(), |kind| format!(" ({kind})"));
     let ids = [("from", &data.from_name, &data.from_id), ("to", &data.to_name, &data.to_id)]
         .map(|(word, name, id)| {
             name.as_ref().or(id.as_ref()).map_or(String::new(), |id| format!(" {word} {id}"))
@@ -38,13 +54,13 @@ pub fn summary(data: &RotationData) -> String {
         .concat();
     match (&data.plan, &data.id) {
         (Some(Forecast { stages, estimate_seconds, .. }), _) => format!(
-            "A rotation{ids} would take roughly {} for these stages: {}",
+            "A rotation{kind}{ids} would take roughly {} for these stages: {}",
             text::duration(estimate_seconds.div_ceil(60) as i64 * 60_000),
             stages.join(", ")
         ),
         (None, Some(id)) => {
             let activity = data.progress.as_ref().map_or(String::new(), activity);
-            format!("The {kind} {id} is at {},{ids}{activity}", data.state)
+            format!("The {action} {id}{kind} is at {},{ids}{activity}", data.state)
         }
         (None, None) => "There is no rotation".to_owned(),
     }

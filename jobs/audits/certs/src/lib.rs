@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use keelwatch_input::Source;
-use keelwatch_kube::Cluster;
+use keelwatch_kube::{Cluster, Error as ApiError};
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{Outcome, Scope, Severity, certs::JOB};
 pub use settings::CertsSettings;
@@ -60,6 +60,13 @@ async fn audit_cluster(
     let asked = [("api", true), ("secrets", options.secrets), ("hosts", fleet.is_some())];
     let mut outcome = conclude(seen, &asked, options, [started, Timestamp::now() + correction]);
     outcome.scope.node_selector = options.node_selector.clone().filter(|_| fleet.is_some());
+    // With a server that works, a kubeconfig's expired certificate is only its owner's problem.
+    if refusal
+        .as_ref()
+        .is_some_and(|error| error.is_transient() || matches!(error, ApiError::CertificateDates(_)))
+    {
+        outcome.findings = verdict::locked_out::as_one_finding(outcome.findings);
+    }
     let is_explained = outcome.findings.iter().any(|finding| finding.severity == Severity::Fail);
     outcome.trouble = refusal
         .filter(|_| !is_explained)

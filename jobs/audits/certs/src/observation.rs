@@ -32,6 +32,8 @@ pub struct RunningProcess {
 /// A root CA rotation that has not completed.
 pub struct UnfinishedRotation {
     pub description: String,
+    /// The CA that it replaces, if it replaces one.
+    pub ca_kind: Option<CaKind>,
     /// The CAs that the rotation may have installed anywhere. It is empty if they are not known.
     pub cas: Bundle,
 }

@@ -7,7 +7,7 @@ use keelwatch_audit::{Audit, NodeJobs, Standalone};
 use keelwatch_input::files::read_source;
 use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
-use keelwatch_results::{Name, Outcome};
+use keelwatch_results::{Name, Outcome, lockout};
 use tokio::task::spawn_blocking;
 
 use super::batch::Batch;
@@ -134,6 +134,12 @@ async fn audit_cluster(
         if shutdown.was_asked() {
             break;
         }
+    }
+    if !shutdown.was_asked() && lockout::keep_only_the_cause(&mut batch.runs) {
+        batch
+            .errors
+            .drain(..)
+            .for_each(|error| tracing::warn!("Left out, because the cluster has expired: {error}"));
     }
     Ok(cluster)
 }

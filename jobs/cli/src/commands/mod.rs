@@ -12,6 +12,7 @@ pub mod on_node;
 mod prune;
 pub mod query;
 pub mod report;
+pub mod rescue;
 pub mod review;
 pub mod rotate;
 pub mod stages;
@@ -64,6 +65,7 @@ pub fn run(cli: &Cli, settings: &Settings) -> Result<Gate> {
         Command::Stages(StagesCommand::Run(args)) => {
             return block_on(stages::run(args, settings, &storage()?));
         }
+        Command::Rescue(args) => return block_on(rescue::run(args, settings)),
         Command::Rotate(RotateCommand::Restore) => rotate::restore()?,
         Command::Rotate(command) => return block_on(rotate::run(command, settings, &storage()?)),
         Command::Stages(StagesCommand::Graph { plan }) => stages::graph(plan)?,

@@ -11,15 +11,18 @@ pub enum TaskName {
     Certs,
     Survey,
     Rotate,
+    /// It runs on the host itself, and not in a Job.
+    Rescue,
 }
 
 pub fn run(task: TaskName) -> Result<Gate> {
-    let node = OnNode::from_environment().context("this command is for the Jobs that keelwatch starts")?;
+    let node = || OnNode::from_environment().context("this command is for the Jobs that keelwatch starts");
     match task {
-        TaskName::Certs => keelwatch_certs::answer_on_node(&node)?,
+        TaskName::Certs => keelwatch_certs::answer_on_node(&node()?)?,
         TaskName::Survey | TaskName::Rotate => {
-            keelwatch_kubeadm::host::answer_on_node(&node).map_err(anyhow::Error::msg)?
+            keelwatch_kubeadm::host::answer_on_node(&node()?).map_err(anyhow::Error::msg)?
         }
+        TaskName::Rescue => keelwatch_kubeadm::host::rescue::answer().map_err(anyhow::Error::msg)?,
     }
     Ok(Gate::Open)
 }

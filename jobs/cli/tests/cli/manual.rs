@@ -117,7 +117,7 @@ fn every_yaml_example_is_accepted_by_what_reads_it() {
         user.write("example.yaml", &block);
         let checked = match block.trim_start().split(':').next().unwrap() {
             "name" => user.run("stages graph example.yaml"),
-            "keelwatch" => {
+            "keelwatch" | "renewal" => {
                 let mut values = keelwatch_input::manifests::only_document(&block).unwrap();
                 // An example may show only what it adds to an installation.
                 if values["keelwatch"]["image"].is_null() {

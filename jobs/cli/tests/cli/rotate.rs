@@ -78,7 +78,7 @@ fn bad_flags_and_a_bad_ca_name_their_cause() {
 fn a_pull_requests_plan_gets_the_flags_of_the_run_however_they_are_written() {
     let cluster = with_no_control_plane().start();
     let user = User::of(&cluster);
-    let flags = "--id=a --namespace=n --yes --until=complete --exclude-namespace batch --secrets --exclude=secret/a/* \
+    let flags = "etcd-ca --id=a --namespace=n --yes --until=complete --exclude-namespace batch --secrets --exclude=secret/a/* \
         --ca-file /etc/passwd --new-keys --max-parallel 5 --hosts";
     let args = Vec::from_iter(["rotate", "run"].into_iter().chain(flags.split_whitespace()));
     user.write("job.json", json!({"args": args}).to_string());
@@ -95,7 +95,42 @@ fn a_pull_requests_plan_gets_the_flags_of_the_run_however_they_are_written() {
         .replace('\n', " ");
     assert_eq!(
         plan,
-        "plan --namespace=n --until=complete --exclude-namespace=batch --secrets --exclude=secret/a/* --new-keys --max-parallel=5"
+        "plan etcd-ca --namespace=n --until=complete --exclude-namespace=batch --secrets --exclude=secret/a/* --new-keys --max-parallel=5"
     );
     user.run(&format!("rotate {plan}")).exits(2).says("the control plane is managed");
+}
+
+#[test]
+fn a_flag_or_a_stage_of_another_kind_is_refused_and_never_ignored() {
+    let cluster = with_no_control_plane().start();
+    let user = User::of(&cluster);
+    for (arguments, complaint) in [
+        ("run", "--id"),
+        ("run etcd-ca", "--id"),
+        ("run leaves --new-keys", "--new-keys is for the rotation of a CA"),
+        ("plan service-account-key --subject CN=x", "--subject is for the rotation of a CA"),
+        ("run --id a --if-expiring-within 60d", "is for `keelwatch rotate run leaves`"),
+        ("run leaves --until new-ca", "whose stages are start, hosts-update-certs, complete"),
+        ("run leaves --if-expiring-within 60d", "the control plane is managed"),
+        ("plan front-proxy-ca", "the control plane is managed"),
+    ] {
+        user.run(&format!("rotate {arguments} --image i")).exits(2).says(complaint);
+    }
+    assert!(cluster.requests().iter().all(|request| request.method == "GET"));
+}
+
+#[test]
+fn a_rescue_names_what_is_wrong_with_its_way_to_the_hosts() {
+    let user = User::new();
+    for (host, via, complaint) in [
+        ("a", "ssh root@a", "must have {host} in it"),
+        ("a", "ssh 'root@{host}", "a quote that is not closed"),
+        ("a;b", "ssh {host}", "is not a host's name"),
+        ("a", "no-such-program {host}", "a: `no-such-program a sh` cannot be run"),
+        ("a", "sh -c 'echo refused >&2; exit 255' {host}", "refused"),
+        ("a", "true {host}", "did not run a command there"),
+        ("a", "sh -c 'echo Linux; echo 1000' {host}", "must run commands as root"),
+    ] {
+        user.keelwatch("rescue --yes").args(["--host", host, "--via", via]).ran().exits(2).says(complaint);
+    }
 }

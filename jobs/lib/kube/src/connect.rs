@@ -5,7 +5,7 @@ use std::{
     fs::File,
     io::Read,
     path::{Path, PathBuf},
-    sync::{Arc, PoisonError, RwLock, atomic::AtomicBool},
+    sync::{Arc, OnceLock, PoisonError, RwLock, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -61,6 +61,7 @@ pub struct Cluster {
     pub(crate) client: Arc<RwLock<kube::Client>>,
     pub(crate) config: Config,
     pub(crate) has_answered: Arc<AtomicBool>,
+    expected_outage: Arc<OnceLock<Duration>>,
     context: Option<String>,
 }
 
@@ -113,7 +114,23 @@ impl Cluster {
         context: Option<String>,
     ) -> Result<Self, Error> {
         let client = build_client(Arc::clone(&connector), config.clone()).await?;
-        Ok(Self { connector, client: Arc::new(client.into()), config, has_answered: Arc::default(), context })
+        Ok(Self {
+            connector,
+            client: Arc::new(client.into()),
+            config,
+            has_answered: Arc::default(),
+            expected_outage: Arc::default(),
+            context,
+        })
+    }
+
+    /// Makes this client, its clones and their Leases wait this long for an API server that is being restarted.
+    pub fn expect_outages_of(&self, length: Duration) {
+        self.expected_outage.get_or_init(|| length);
+    }
+
+    pub(crate) fn expected_outage(&self) -> Duration {
+        self.expected_outage.get().copied().unwrap_or_default()
     }
 
     pub fn in_namespace(&self, namespace: &str) -> Self {

@@ -48,6 +48,25 @@ impl Cluster {
             config.auth_info.client_certificate_data = Some(STANDARD.encode(certificate.to_pem()));
             config.auth_info.client_key_data = Some(STANDARD.encode(key.expose_pem()).into());
         }
+        self.switch_to(config).await
+    }
+
+    /// Returns `None` for a client certificate or an exec plugin.
+    pub fn expose_token(&self) -> Option<String> {
+        let user = &self.config.auth_info;
+        let from_file = || fs::read_to_string(user.token_file.as_ref()?).ok();
+        user.token.as_ref().map(|token| token.expose_secret().to_owned()).or_else(from_file)
+    }
+
+    /// Like `change_access`, for a bearer token.
+    pub async fn change_token(&self, token: &str) -> Result<(), Error> {
+        let mut config = self.config.clone();
+        config.auth_info.token = Some(token.to_owned().into());
+        config.auth_info.token_file = None;
+        self.switch_to(config).await
+    }
+
+    async fn switch_to(&self, config: kube::Config) -> Result<(), Error> {
         let changed = self.with_config(config).await?;
         changed.uid().await?;
         *self.client.write().unwrap_or_else(PoisonError::into_inner) = changed.client();

@@ -112,7 +112,7 @@ fn credential_problem(error: &kube::client::AuthError) -> String {
 }
 
 /// `io::Error::source` skips the error that it wraps, which is where rustls' errors are.
-fn causes<'a>(error: &'a (dyn StdError + 'static)) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+pub fn causes<'a>(error: &'a (dyn StdError + 'static)) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
     std::iter::successors(Some(error), |error| match error.downcast_ref::<io::Error>() {
         Some(io) => io.get_ref().map(|inner| inner as &dyn StdError),
         None => (*error).source(),

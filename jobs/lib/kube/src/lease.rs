@@ -66,10 +66,12 @@ impl Lease {
         loop {
             sleep(RENEWAL).await;
             let asked = Instant::now();
-            match timeout_at(renewed + DURATION - MARGIN, self.renew()).await {
+            // Nobody can take the Lease while the API server is away, and the next renewal shows if anyone has since.
+            let patience = (DURATION - MARGIN).max(self.cluster.expected_outage());
+            match timeout_at(renewed + patience, self.renew()).await {
                 Ok(Ok(true)) => renewed = asked,
                 Ok(Ok(false)) => return format!("the loss of the Lease {}", self.name),
-                Ok(Err(error)) if renewed.elapsed() < DURATION - MARGIN - RENEWAL => {
+                Ok(Err(error)) if renewed.elapsed() < patience - RENEWAL => {
                     tracing::debug!("cannot renew the Lease: {error}")
                 }
                 _ => return format!("the Lease {}, which could not be renewed", self.name),

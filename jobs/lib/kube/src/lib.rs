@@ -15,7 +15,7 @@ mod watch;
 
 pub use connect::{Cluster, ConnectOptions, Connector};
 pub use credentials::ClientCertificate;
-pub use error::Error;
+pub use error::{Error, causes};
 pub use jobs::{JobState, Jobs};
 pub use lease::{Lease, LeaseError};
 pub use node_jobs::{NodeJob, NodeJobs, Owner, RUN_LABEL};

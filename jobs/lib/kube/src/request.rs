@@ -6,7 +6,7 @@ use async_recursion::async_recursion as boxed;
 use http::{Method, Request, Response, header};
 use http_body_util::{BodyExt, Limited};
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{Namespace, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Pod, ServiceAccount};
 use kube::client::Body;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -22,6 +22,7 @@ const RESTART_BUDGET: Duration = Duration::from_secs(45);
 /// How long to retry when the API server has never answered. A wrong address is then more likely than a
 /// restart.
 const CONNECT_BUDGET: Duration = Duration::from_secs(5);
+const WARM_UP_BUDGET: Duration = Duration::from_secs(8);
 const MIN_CLOCK_CORRECTION: SignedDuration = SignedDuration::from_secs(5);
 const PAGE_SIZE: &str = "500";
 const MAX_PAGES: usize = 2_000;
@@ -161,6 +162,23 @@ impl Cluster {
         self.request_bytes(Method::PUT, &object.path, Some(content)).await.map(drop)
     }
 
+    /// The JWKS of the keys that verify ServiceAccount tokens.
+    pub async fn token_keys(&self) -> Result<Value, Error> {
+        self.request(Method::GET, "/openid/v1/jwks", None).await
+    }
+
+    /// A token for a pod's ServiceAccount, which stops working when that pod is deleted.
+    pub async fn token_for_pod(&self, namespace: &str, account: &str, pod: &str) -> Result<String, Error> {
+        let request = json!({
+            "apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest",
+            "spec": {"expirationSeconds": 86_400, "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": pod}},
+        });
+        let subresource = ObjectRef::namespaced::<ServiceAccount>(namespace, account).subresource("token");
+        let answer: Value = self.request(Method::POST, &subresource.path, Some(&request)).await?;
+        let token = answer["status"]["token"].as_str().map(str::to_owned);
+        token.ok_or_else(|| Error::Malformed("it has no token".to_owned()))
+    }
+
     /// `uid` is a precondition, because a StatefulSet's next pod has the same name.
     pub async fn evict(&self, namespace: &str, pod: &str, uid: &str) -> Result<(), Error> {
         let eviction = json!({
@@ -238,6 +256,7 @@ impl Cluster {
     ) -> Result<T, Error> {
         let started = Instant::now();
         let mut tries = 0;
+        let mut first_refused = None;
         loop {
             tries += 1;
             let error = match with_deadline(attempt()).await {
@@ -253,7 +272,16 @@ impl Cluster {
                 Error::Transport(_) => CONNECT_BUDGET,
                 _ => RETRY_BUDGET,
             };
-            if !is_retryable(&error) || started.elapsed() + wait > budget {
+            let expected_outage = self.expected_outage();
+            let retry_until = match &error {
+                _ if is_retryable(&error) => budget.max(expected_outage),
+                // An API server that has just started refuses everyone until it has loaded the roles.
+                Error::Forbidden(_) if !expected_outage.is_zero() => {
+                    *first_refused.get_or_insert(started.elapsed()) + WARM_UP_BUDGET
+                }
+                _ => return Err(error),
+            };
+            if started.elapsed() + wait > retry_until {
                 return Err(error);
             }
             tracing::debug!("trying {what} again in {wait:?}: {error}");
@@ -301,7 +329,7 @@ impl Cluster {
             .method(method)
             .uri(url)
             .header(header::CONTENT_TYPE, content_type)
-            .header(header::ACCEPT, "application/json")
+            .header(header::ACCEPT, "application/json, */*")
             .header(header::USER_AGENT, concat!("keelwatch/", env!("CARGO_PKG_VERSION")))
             .body(body.map_or_else(Body::empty, |body| body.to_string().into_bytes().into()))
             .map_err(|error| Error::Kubeconfig(format!("cannot ask for {url:?}: {error}")))?;

@@ -82,6 +82,11 @@ impl Kubeconfig {
         self.embed("user", user, KEY, &key.expose_pem());
     }
 
+    /// For a certificate of the key that the user already has.
+    pub fn set_client_certificate(&mut self, user: &str, certificates: &Bundle) {
+        self.embed("user", user, CERTIFICATE, &certificates.to_pem());
+    }
+
     pub fn copy_user(&mut self, name: &str, from: &Self, its_name: &str) {
         let users = self.0.get_mut("users").and_then(Value::as_array_mut).into_iter().flatten();
         for (item, user) in users.filter(|item| item["name"] == name).zip(from.section("user", its_name)) {

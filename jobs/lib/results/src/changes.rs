@@ -126,7 +126,7 @@ pub fn note(run: &mut Run, recorded: &[ClusterChange], previous: Option<&Run>) {
 }
 
 fn changes_of_nodes(previous: &Run, run: &Run) -> Vec<ClusterChange> {
-    let [before, now] = [previous, run].map(|run| NetworkData::nodes_of(run));
+    let [before, now] = [previous, run].map(NetworkData::nodes_of);
     let before: HashMap<_, _> = before.iter().map(|node| (&node.name, &node.system)).collect();
     let between = [previous.finished.min(run.started), run.started];
     // A watch has already noted what changed while it ran.

@@ -14,6 +14,7 @@ mod finding;
 mod finding_history;
 mod formats;
 mod history;
+pub mod lockout;
 pub mod manual;
 pub mod mesh;
 mod name;

@@ -48,6 +48,9 @@ words!(Activity {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct RotationData {
+    /// What is rotated, such as `root-ca` or `leaves`. A result with none is about the root CA.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
     pub id: Option<String>,
     /// By StarlingX's names, such as `updated-pods-trust-both-cas`; or `none`, or `planned`.
     #[schemars(with = "String")]
@@ -129,6 +132,8 @@ pub struct Forecast {
     pub hosts: Vec<HostForecast>,
     pub workloads: Vec<WorkloadForecast>,
     pub estimate_seconds: u64,
+    /// How long in all the API will not answer, as when the only API server restarts.
+    pub api_outage_seconds: u64,
     /// What the user must fix or exclude.
     pub blockers: Vec<PlannedBlocker>,
     /// The checks that this plan could not run.

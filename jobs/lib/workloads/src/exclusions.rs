@@ -33,15 +33,20 @@ impl Exclusions {
     }
 
     pub fn has(&self, pod: &Pod, workload: Option<&Workload>) -> bool {
-        let is_this_process = self
-            .own_pod
+        self.was_asked_for(pod, workload) || pod.is_keelwatchs() || self.is_own_pod(pod)
+    }
+
+    pub fn is_own_pod(&self, pod: &Pod) -> bool {
+        self.own_pod
             .as_ref()
-            .is_some_and(|(namespace, name)| (namespace, name) == (&pod.namespace, &pod.name));
+            .is_some_and(|(namespace, name)| (namespace, name) == (&pod.namespace, &pod.name))
+    }
+
+    /// Whether the user's flags exclude the pod.
+    pub fn was_asked_for(&self, pod: &Pod, workload: Option<&Workload>) -> bool {
         self.has_object(&pod.subject(), &pod.namespace, &pod.labels)
             || pod.owner_subject().is_some_and(|owner| self.has_subject(&owner))
             || workload.is_some_and(|own| self.has_object(&own.subject(), &own.namespace, &own.labels))
-            || pod.labels.get("app.kubernetes.io/name").is_some_and(|name| name == "keelwatch")
-            || is_this_process
     }
 
     pub(crate) fn allows_held_back(&self, workload: &Workload) -> bool {

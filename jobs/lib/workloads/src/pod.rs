@@ -30,6 +30,8 @@ pub struct Pod {
     pub host_paths: Vec<String>,
     /// Its containers' commands, arguments and variables. They are kept only if it has a hostPath.
     pub arguments: Vec<String>,
+    /// The audience of each ServiceAccount token that it is given. The API server's own is empty.
+    pub token_audiences: Vec<String>,
     /// Its containers are not restarted once they succeed.
     pub runs_to_completion: bool,
     pub is_finished: bool,
@@ -59,6 +61,10 @@ impl Pod {
 
     pub fn is_static(&self) -> bool {
         self.static_uid.is_some()
+    }
+
+    pub fn is_keelwatchs(&self) -> bool {
+        self.labels.get("app.kubernetes.io/name").is_some_and(|name| name == "keelwatch")
     }
 
     /// For a static pod, kubeadm's name for it, such as `kube-apiserver`.
@@ -99,6 +105,7 @@ impl Pod {
             static_uid: metadata.annotations.and_then(|mut all| all.remove("kubernetes.io/config.mirror")),
             arguments: if host_paths.is_empty() { Vec::new() } else { arguments(&spec) },
             host_paths,
+            token_audiences: token_audiences(&spec),
             runs_to_completion: spec.restart_policy.is_some_and(|policy| policy != "Always"),
             is_finished: matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")),
             is_terminating: metadata.deletion_timestamp.is_some(),
@@ -127,6 +134,13 @@ fn workload_behind(kind: &str, name: String, labels: &Labels) -> (String, String
 
 fn host_paths(spec: &PodSpec) -> Vec<String> {
     spec.volumes.iter().flatten().filter_map(|volume| Some(volume.host_path.as_ref()?.path.clone())).collect()
+}
+
+fn token_audiences(spec: &PodSpec) -> Vec<String> {
+    let projected =
+        spec.volumes.iter().flatten().filter_map(|volume| volume.projected.as_ref()?.sources.as_ref());
+    let tokens = projected.flatten().filter_map(|source| source.service_account_token.as_ref());
+    tokens.map(|token| token.audience.clone().unwrap_or_default()).collect()
 }
 
 fn arguments(spec: &PodSpec) -> Vec<String> {

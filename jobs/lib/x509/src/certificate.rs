@@ -119,6 +119,12 @@ impl Certificate {
         self.authority_key_identifier.is_some()
     }
 
+    /// Whether the two say the same about the same key, whatever their dates.
+    pub fn has_identity_of(&self, other: &Self) -> bool {
+        (&self.key_id, &self.subject, &self.issuer, &self.sans, self.is_ca)
+            == (&other.key_id, &other.subject, &other.issuer, &other.sans, other.is_ca)
+    }
+
     pub fn is_self_signed(&self) -> bool {
         self.is_issued_by(self)
     }

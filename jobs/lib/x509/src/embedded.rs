@@ -62,7 +62,7 @@ fn certificate_in_block(block: &str) -> Option<Certificate> {
 }
 
 /// The lines may be indented, as in YAML, or joined by escapes, as in JSON.
-fn without_line_breaks(text: &str) -> String {
+pub(crate) fn without_line_breaks(text: &str) -> String {
     let text = text.replace("\\n", "").replace("\\r", "");
     text.chars().filter(|letter| !letter.is_whitespace() && *letter != '\\').collect()
 }

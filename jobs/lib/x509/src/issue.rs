@@ -123,7 +123,28 @@ impl Authority {
 
     /// Issues `old` again from this CA, with the same subject, extensions, lifetime and key.
     pub fn reissue(&self, old: &Certificate, now: Timestamp) -> Result<Certificate, String> {
-        self.reissue_for(old, old.parsed().public_key().raw, now)
+        self.renew(old, same_lifetime(old, now))
+    }
+
+    /// Works like `reissue`, with other dates. No certificate outlives its CA.
+    pub fn renew(&self, old: &Certificate, validity: [Timestamp; 2]) -> Result<Certificate, String> {
+        self.reissue_for(old, old.parsed().public_key().raw, validity)
+    }
+
+    /// The same CA with a later end. Its serial number stays too, because a leaf may name its issuer by it.
+    pub fn extended(&self, until: Timestamp) -> Result<Self, String> {
+        let ca = &self.certificate;
+        if !ca.is_self_signed() {
+            return Err(format!("{} was issued by another CA, whose owner must renew it", ca.label()));
+        }
+        let mut body = der::parts_of(ca.parsed().tbs_certificate.as_ref()).ok_or("the CA is damaged")?;
+        // A certificate of version 1 has no field for its version.
+        let serial = usize::from(ca.parsed().version().0 > 0);
+        body[serial + 1] = self.key.algorithm();
+        body[serial + 3] = der::sequence([ca.not_before, until].map(der::time));
+        let certificate = Certificate::from_der(&self.key.sign(der::sequence(body))?)?;
+        verified(&certificate, &certificate)?;
+        Self::new(certificate, self.key.clone())
     }
 
     /// Works like `reissue`, but for the key of a request. Nothing else is taken from the request.
@@ -133,18 +154,27 @@ impl Authority {
         request: &Request,
         now: Timestamp,
     ) -> Result<Certificate, String> {
+        self.renew_on_request(old, request, same_lifetime(old, now))
+    }
+
+    pub fn renew_on_request(
+        &self,
+        old: &Certificate,
+        request: &Request,
+        validity: [Timestamp; 2],
+    ) -> Result<Certificate, String> {
         let (subject, public_key) = request.open()?;
         if subject.der != old.subject.der {
             return Err(format!("the request is for {subject}, and not for {}", old.subject));
         }
-        self.reissue_for(old, &public_key, now)
+        self.reissue_for(old, &public_key, validity)
     }
 
     fn reissue_for(
         &self,
         old: &Certificate,
         public_key: &[u8],
-        now: Timestamp,
+        [from, until]: [Timestamp; 2],
     ) -> Result<Certificate, String> {
         let parsed = old.parsed();
         let extensions = parsed.extensions().iter().filter_map(|old| match old.parsed_extension() {
@@ -159,9 +189,6 @@ impl Authority {
                 old.value,
             )),
         });
-        let from = now - BACKDATE;
-        let until =
-            from.saturating_add(old.not_after.duration_since(old.not_before)).unwrap_or(Timestamp::MAX);
         self.sign(Template {
             subject: &old.subject,
             public_key,
@@ -196,6 +223,11 @@ impl Template<'_> {
         body.extend((!self.extensions.is_empty()).then(|| der::explicit(3, &der::sequence(self.extensions))));
         Certificate::from_der(&key.sign(der::sequence(body))?)
     }
+}
+
+fn same_lifetime(old: &Certificate, now: Timestamp) -> [Timestamp; 2] {
+    let from = now - BACKDATE;
+    [from, from.saturating_add(old.not_after.duration_since(old.not_before)).unwrap_or(Timestamp::MAX)]
 }
 
 fn verified(certificate: &Certificate, ca: &Certificate) -> Result<(), String> {

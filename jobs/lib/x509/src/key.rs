@@ -86,6 +86,10 @@ impl fmt::Display for KeyType {
 }
 
 impl KeyId {
+    pub fn short(&self) -> &str {
+        self.0.get(..16).unwrap_or(&self.0)
+    }
+
     pub(crate) fn of(public_bits: &[u8]) -> Self {
         Self(hex(&Sha256::digest(public_bits)))
     }
@@ -128,6 +132,10 @@ impl PrivateKey {
             }
         };
         Self::from_der(&der.ok_or(format!("cannot generate a key of type {like}"))?)
+    }
+
+    pub fn public_key(&self) -> Result<crate::PublicKey, String> {
+        crate::PublicKey::from_der(&self.public)
     }
 
     /// Keeps the format that the key was read in, because Go picks its parser by the PEM label.
@@ -173,7 +181,7 @@ impl PrivateKey {
     }
 }
 
-fn rsa_algorithm() -> Vec<u8> {
+pub(crate) fn rsa_algorithm() -> Vec<u8> {
     der::sequence([&der::oid(&RSA)[..], &NULL])
 }
 

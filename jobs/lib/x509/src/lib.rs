@@ -11,6 +11,7 @@ pub mod issue;
 mod key;
 mod name;
 mod pem;
+mod public_key;
 mod request;
 pub mod seal;
 mod signature;
@@ -24,6 +25,7 @@ pub use embedded::embedded_certificates;
 pub use key::{KeyId, KeyType, PrivateKey};
 pub use name::Subject;
 pub use pem::{Material, looks_like_material};
+pub use public_key::PublicKey;
 pub use request::Request;
 
 fn hex(bytes: &[u8]) -> String {

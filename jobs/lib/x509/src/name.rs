@@ -4,10 +4,11 @@
 use std::{fmt, str::FromStr};
 
 use md5::{Digest, Md5};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use x509_parser::{
     asn1_rs::Tag,
     objects::{oid_registry, oid2abbrev},
-    prelude::{AttributeTypeAndValue, X509Name},
+    prelude::{AttributeTypeAndValue, FromDer, X509Name},
 };
 use yasna::tags;
 
@@ -107,6 +108,19 @@ fn value_of(attribute: &AttributeTypeAndValue) -> String {
 }
 
 /// `C=CA ST=ON L=New York CN=kubernetes`. A word with no `=` continues the value before it, and the last repeat wins.
+impl Serialize for Subject {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.der.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Subject {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let der = Vec::<u8>::deserialize(deserializer)?;
+        X509Name::from_der(&der).map(|(_, name)| Self::of(&name)).map_err(serde::de::Error::custom)
+    }
+}
+
 impl FromStr for Subject {
     type Err = String;
 

@@ -1,4 +1,4 @@
-//! Sending a key through a pod's log. Only the process that made the `Recipient` can open it.
+//! Sending a key through a pod's log. Only the holder of the `Recipient` can open it.
 
 use aws_lc_rs::{
     aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey},
@@ -14,7 +14,7 @@ pub struct Recipient(PrivateKey);
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Address(Vec<u8>);
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Sealed {
     sender: Address,
     ciphertext: Vec<u8>,
@@ -23,6 +23,16 @@ pub struct Sealed {
 impl Recipient {
     pub fn new() -> Result<Self, String> {
         PrivateKey::generate(&X25519).map(Self).map_err(failure)
+    }
+
+    /// For a recipient that must outlive its process. The same seed gives the same address.
+    pub fn from_seed(seed: &[u8]) -> Result<Self, String> {
+        PrivateKey::from_private_key(&X25519, seed).map(Self).map_err(|_| failure(Unspecified))
+    }
+
+    pub fn random_seed() -> Result<[u8; 32], String> {
+        let mut seed = [0; 32];
+        aws_lc_rs::rand::fill(&mut seed).map(|()| seed).map_err(failure)
     }
 
     pub fn address(&self) -> Result<Address, String> {

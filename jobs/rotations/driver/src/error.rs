@@ -16,6 +16,9 @@ pub enum Error {
     /// A check has sent the record back to an earlier stage. The driver repeats it, and fails if that keeps happening.
     #[error("{0}")]
     SentBack(String),
+    /// A gate is waiting for people to do something. The same command continues. Exit 0.
+    #[error("{0}")]
+    Paused(String),
 }
 
 impl Error {

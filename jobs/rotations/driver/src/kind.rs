@@ -17,6 +17,8 @@ pub trait Kind: Clone + 'static {
     const NAME: &'static str;
     /// The first stage must call `Rotation::create_record`. The keys are deleted after the last.
     const STAGES: &'static [Stage<Self>];
+    /// If this is false, the record lists only the control plane, and a worker that is down stops nothing.
+    const CHANGES_WORKERS: bool = true;
 
     /// Its order must be that of `STAGES`.
     type StageName: Copy + Ord + Debug + Display + Serialize + DeserializeOwned;
@@ -24,6 +26,11 @@ pub trait Kind: Clone + 'static {
     type Change: Copy;
     /// What the record holds about the old and the new credential. It must hold no key.
     type Credentials: Clone + Serialize + DeserializeOwned;
+
+    /// Where a run stops unless it is told to go further.
+    fn default_until() -> Self::StageName {
+        Stage::<Self>::last().name
+    }
 
     /// Swaps the old and the new credential for a rollback, and returns the last stage that then counts as done.
     fn turn_back(record: &mut Record<Self>, now: Timestamp) -> Result<Self::StageName, Error>;

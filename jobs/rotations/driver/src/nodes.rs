@@ -45,7 +45,9 @@ impl<K: Kind> Rotation<'_, K> {
         let nodes = self.ready_nodes().await?;
         let is_unknown = |host: &&String| nodes.iter().all(|node| node.name() != *host);
         if let Some(host) = self.request.only_host.as_ref().filter(is_unknown) {
-            return Err(Error::Refused(format!("--host: there is no node {host}")));
+            return Err(Error::Refused(format!(
+                "--host: there is no node {host} for this rotation to change"
+            )));
         }
         let joined = self.update(|record| record.sync_hosts(&nodes)).await?;
         if !joined.is_empty() {
@@ -129,6 +131,7 @@ impl<K: Kind> Rotation<'_, K> {
                     && (!node.is_ready() || self.nodes.given_up.borrow().contains(node.name()))
             };
             nodes.retain(|node| first_listed.contains(node.uid()) && !is_gone(node));
+            nodes.retain(|node| K::CHANGES_WORKERS || node.is_control_plane());
             if !nodes.iter().any(Node::is_control_plane) {
                 return Err(Error::Failed("the API server lists no control-plane node".to_owned()));
             }

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_kube::{Cluster, Node};
-use keelwatch_results::Outcome;
+use keelwatch_results::{Name, Outcome};
 use tokio::sync::Mutex;
 
 use crate::{
@@ -40,6 +40,12 @@ impl<'a, K: Kind> Rotation<'a, K> {
         let (record, writer) = store.record_for_update(runner).await?;
         let clock_correction = store.cluster().clock_correction().await;
         let (decision, record) = request.apply_to(record, Timestamp::now() + clock_correction)?;
+        let is_repeated = |id: &&Name| decision == Decision::Begin && writer.was_completed::<K>(id.as_str());
+        if let Some(id) = request.id.as_ref().filter(is_repeated) {
+            return Err(Error::Refused(format!(
+                "{id} was completed earlier: give the next rotation a new --id"
+            )));
+        }
         let rotation = Self {
             store,
             request,

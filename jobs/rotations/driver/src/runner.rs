@@ -131,7 +131,7 @@ impl Driver {
                 ending: pause.map_or(Ending::Reached, Ending::Paused),
             }),
             Err(Error::Failed(cause)) if !rotation.has_record() => Ok(RotationEnd {
-                outcome: status::not_started(&cause, rotation.now()),
+                outcome: status::not_started::<K>(&cause, rotation.now()),
                 ending: Ending::Failed,
             }),
             Err(Error::Failed(_)) => Ok(RotationEnd { outcome: rotation.outcome(), ending: Ending::Failed }),

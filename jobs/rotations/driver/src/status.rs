@@ -7,7 +7,7 @@ use keelwatch_results::{
     text::{count, time},
 };
 
-use crate::{CLUSTER, Kind, Record};
+use crate::{CLUSTER, Kind, Record, store::UNNAMED_KIND};
 
 const MAX_NAMED: usize = 50;
 /// Upgrades and renewals are unsafe during a rotation, so a long pause is a risk of its own.
@@ -26,11 +26,11 @@ pub fn outcome<K: Kind>(
 }
 
 /// The result of a rotation that failed its first stage, which leaves no record.
-pub(crate) fn not_started(cause: &str, now: Timestamp) -> Outcome {
+pub(crate) fn not_started<K: Kind>(cause: &str, now: Timestamp) -> Outcome {
     let remedy =
         "Fix the error above, then run the same command again. `--force` overrides the health checks.";
     let finding = Finding::new("rotation.preflight", Severity::Fail, CLUSTER, cause, remedy);
-    envelope(&RotationData::default(), vec![finding], now)
+    envelope(&RotationData { kind: Some(K::NAME.to_owned()), ..RotationData::default() }, vec![finding], now)
 }
 
 pub fn envelope(data: &RotationData, findings: Vec<Finding>, now: Timestamp) -> Outcome {
@@ -58,6 +58,7 @@ pub fn data<K: Kind>(record: &Record<K>) -> RotationData {
     let mut steps = record.steps.clone();
     steps.sort_by_key(|step| stage_names.iter().position(|name| *name == step.stage));
     let mut data = RotationData {
+        kind: Some(K::NAME.to_owned()),
         id: Some(record.id.clone()),
         state: record.state.clone(),
         done: Some(record.done.to_string()),
@@ -97,8 +98,10 @@ fn next_command<K: Kind>(record: &Record<K>) -> String {
     let next = record.next_stage().map_or(record.done, |stage| stage.name);
     let until = record.until.map_or(next, |asked| asked.max(next)).to_string();
     let action = if record.rollback { "rollback" } else { "run" };
-    let words = ["keelwatch", "rotate", action, "--id", &record.id, "--until", &until];
-    let words = words.into_iter().chain(record.flags.iter().map(String::as_str));
+    let kind = Some(K::NAME).filter(|kind| *kind != UNNAMED_KIND);
+    let words = ["keelwatch", "rotate", action].into_iter().chain(kind);
+    let words =
+        words.chain(["--id", &record.id, "--until", &until]).chain(record.flags.iter().map(String::as_str));
     Vec::from_iter(words.flat_map(shlex::try_quote)).join(" ")
 }
 

@@ -291,10 +291,15 @@ impl<K: Kind, A: Actions<K>> Executor<Step<K>> for StepRunner<'_, K, A> {
             if self.must_pause(step).await {
                 return std::future::pending().await;
             }
-            let _step = Counted::new(&self.running_steps);
-            let _host = host.map(|_| Counted::new(&self.running_hosts));
+            let step_count = Counted::new(&self.running_steps);
+            let host_count = host.map(|_| Counted::new(&self.running_hosts));
             match Box::pin(self.execute(step, target)).await {
                 Ok(targets) => Ok(serde_json::json!(targets).to_string()),
+                Err(Error::Paused(reason)) => {
+                    self.pause.replace(Some(reason));
+                    drop((step_count, host_count));
+                    std::future::pending().await
+                }
                 Err(error) => {
                     let failure = StepFailure::new(error.to_string());
                     self.fail(step.stage, host, error).await;

@@ -14,8 +14,9 @@ const RECORD: &str = "record.json";
 const RUNNER: &str = "runner";
 const ABORT: &str = "abort-requested";
 const UNFINISHED: &str = "unfinished";
+const KIND: &str = "kind";
 /// 0.1.0 had one kind, and did not name it in the record.
-const UNNAMED_KIND: &str = "root-ca";
+pub(crate) const UNNAMED_KIND: &str = "root-ca";
 /// Only a request to abort changes the ConfigMap under a runner, so conflicts are rare.
 const WRITE_TRIES: usize = 5;
 
@@ -60,6 +61,15 @@ impl RotationStore {
 
     pub async fn record<K: Kind>(&self) -> Result<Option<Record<K>>, Error> {
         self.parse(self.read().await?.as_ref())
+    }
+
+    /// The kind of the latest rotation, finished or not.
+    pub async fn kind_on_record(&self) -> Result<Option<String>, Error> {
+        let kind_in = |config_map: Value| {
+            let record: Value = serde_json::from_str(config_map["data"][RECORD].as_str()?).ok()?;
+            Some(record[KIND].as_str().unwrap_or(UNNAMED_KIND).to_owned())
+        };
+        Ok(self.read().await?.and_then(kind_in))
     }
 
     /// Also returns a writer that fails once anyone else has changed the record.
@@ -162,7 +172,7 @@ impl RotationStore {
         if record["version"].as_u64() > Some(VERSION.into()) {
             return Err(unreadable("a newer keelwatch wrote it".to_owned()));
         }
-        match record["kind"].as_str().unwrap_or(UNNAMED_KIND) {
+        match record[KIND].as_str().unwrap_or(UNNAMED_KIND) {
             kind if kind == K::NAME => {
                 serde_json::from_value(record).map(Some).map_err(|error| unreadable(error.to_string()))
             }
@@ -188,12 +198,27 @@ impl RecordWriter<'_> {
         self.write(json!({RUNNER: self.runner, ABORT: null})).await
     }
 
+    /// Whether this rotation was completed before one of another kind took over the record.
+    pub fn was_completed<K: Kind>(&self, id: &str) -> bool {
+        self.last_completed().is_some_and(|(kind, last)| kind == K::NAME && last == id)
+            || self.last_seen.as_ref().is_some_and(|seen| seen["data"][completed_key(K::NAME)] == id)
+    }
+
+    /// The kind and ID in the record, if its rotation is complete.
+    fn last_completed(&self) -> Option<(String, String)> {
+        let data = Some(&self.last_seen.as_ref()?["data"]).filter(|data| data[UNFINISHED] == "false")?;
+        Some((data[KIND].as_str().unwrap_or(UNNAMED_KIND).to_owned(), data["id"].as_str()?.to_owned()))
+    }
+
     /// The keys beside the record are for the certificate audit, and for people.
     pub async fn save<K: Kind>(&mut self, record: &Record<K>) -> Result<(), Error> {
         let mut data = json!({
             RECORD: json!(record).to_string(), RUNNER: self.runner, UNFINISHED: (!record.is_complete()).to_string(),
-            "id": record.id, "state": record.state,
+            "id": record.id, "state": record.state, KIND: K::NAME,
         });
+        if let Some((kind, id)) = self.last_completed().filter(|(kind, _)| kind != K::NAME) {
+            data[completed_key(&kind)] = id.into();
+        }
         for (key, value) in K::published(&record.credentials) {
             data[key] = value.into();
         }
@@ -247,6 +272,10 @@ impl RecordWriter<'_> {
         self.last_seen = Some(current);
         Ok(())
     }
+}
+
+fn completed_key(kind: &str) -> String {
+    format!("completed-{kind}")
 }
 
 fn object(kind: &str, data: Value) -> Value {

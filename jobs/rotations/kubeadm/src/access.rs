@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use keelwatch_kube::Cluster;
 use keelwatch_node_files::{Entry, Kubeconfig};
 use keelwatch_rotation_driver::{Error, cannot};
-use keelwatch_x509::{Bundle, Certificate, PrivateKey, Request, issue::Authority};
+use keelwatch_x509::{Bundle, Certificate, Material, PrivateKey, Request, issue::Authority};
 
 #[derive(Clone)]
 pub struct Access {
@@ -77,6 +77,21 @@ impl Access {
         Self { certificate: Some(certificate), key: Some(key), ..self.clone() }.take_effect().await
     }
 
+    /// The user's client certificate, if it is from one of `cas` and there is a file to keep a new one in.
+    pub fn renewable(&self, cas: &Bundle) -> Option<&Certificate> {
+        self.certificate.as_ref().filter(|_| self.out.is_some() && self.is_from(cas))
+    }
+
+    /// Writes `--kubeconfig-out`, with this later certificate for the same key if there is one.
+    pub async fn renew(&self, certificate: Option<Certificate>) -> Result<Self, Error> {
+        let Some(certificate) = certificate else { return self.clone().take_effect().await };
+        let pem = self.cluster.expose_client_certificate().and_then(|client| client.key?.ok());
+        let key = Material::read(&pem.unwrap_or_default()).keys.pop();
+        let key = key
+            .ok_or_else(|| Error::Refused("the key of your client certificate cannot be read".to_owned()))?;
+        Self { certificate: Some(certificate), key: Some(key), ..self.clone() }.take_effect().await
+    }
+
     fn is_from(&self, cas: &Bundle) -> bool {
         self.certificate.as_ref().is_some_and(|own| cas.iter().any(|ca| own.is_issued_by(ca)))
     }
@@ -96,7 +111,7 @@ impl Access {
             if let Some((certificate, key)) = client {
                 kubeconfig.set_client(&user, certificate, key);
             }
-            out.write(&kubeconfig.expose_yaml().map_err(Error::Failed)?)
+            write_privately(&out.path, &kubeconfig.expose_yaml().map_err(Error::Failed)?)
                 .map_err(|error| Error::Refused(format!("cannot write {}: {error}", out.path.display())))?;
         }
         Ok(self)
@@ -128,14 +143,14 @@ impl KubeconfigOut {
         there.copy_user(&theirs[1], &own, &names[1]);
         Ok((there, theirs))
     }
+}
 
-    fn write(&self, yaml: &str) -> std::io::Result<()> {
-        let folder = self.path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        // A temporary file has mode 0600.
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        draft.write_all(yaml.as_bytes())?;
-        draft.as_file().sync_all()?;
-        draft.persist(&self.path).map_err(|failure| failure.error)?;
-        File::open(folder)?.sync_all()
-    }
+/// Replaces the file in one step. Only its owner can read it.
+pub fn write_privately(path: &Path, text: &str) -> std::io::Result<()> {
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().sync_all()?;
+    draft.persist(path).map_err(|failure| failure.error)?;
+    File::open(folder)?.sync_all()
 }

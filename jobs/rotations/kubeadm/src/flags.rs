@@ -8,6 +8,8 @@ pub const SCHEDULER: &str = "kube-scheduler";
 pub const ETCD: &str = "etcd";
 /// kubeadm's own static pods. Each reloads its files, is restarted by name, or does not use the root CA.
 pub const COMPONENTS: [&str; 4] = [API_SERVER, CONTROLLER_MANAGER, SCHEDULER, ETCD];
+pub const EXTERNAL_ETCD: &str = "etcd is external, so keelwatch can neither reach its members' files nor restart them. \
+    Rotate its CA with the tool that installed it";
 pub const SIGNING_CERTIFICATE: &str = "cluster-signing-cert-file";
 pub const SIGNING_KEY: &str = "cluster-signing-key-file";
 

@@ -1,19 +1,25 @@
 //! Whether a cluster can be rotated and is healthy enough. `plan` and `run` make the same judgements.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_kube::{Cluster, Node};
 use keelwatch_node_files::{Flags, Layout, paths};
 use keelwatch_results::{
-    Finding,
+    Finding, Outcome,
     text::{some_of, time},
 };
-use keelwatch_rotation_driver::{Error, cannot, status::listed};
+use keelwatch_rotation_driver::{Error, Kind, Rotation, cannot, status::listed};
 use keelwatch_workloads::{Exclusions, Pod, WorkloadSnapshot};
+use tokio::time::{Instant, sleep};
 
 use crate::{
-    flags::{API_SERVER, COMPONENTS, ETCD, flag_problems},
+    RotationOptions,
+    credential::Credential,
+    flags::{API_SERVER, COMPONENTS, ETCD, EXTERNAL_ETCD, flag_problems},
     hosts::Survey,
 };
 
@@ -24,7 +30,8 @@ const CRASH_MEMORY: SignedDuration = SignedDuration::from_mins(5);
 /// A rotation fixes these, or they are the very reason for it.
 const EXPECTED_FINDINGS: [&str; 4] =
     ["certs.expiring", "certs.rotation-incomplete", "certs.stale-process", "certs.left-behind"];
-const EXPIRED_ADVICE: &str = "follow \"Expired certificates\" in docs/rotation.md";
+/// Pods are briefly not ready after a kubelet restarts.
+const SETTLE_TIME: Duration = Duration::from_secs(20);
 
 pub const BACKUP_ADVICE: &str =
     "Keep a backup of /etc/kubernetes from each control-plane host, and a snapshot of etcd, off the hosts.";
@@ -34,8 +41,47 @@ pub async fn read_cluster(cluster: &Cluster) -> Result<(Vec<Node>, WorkloadSnaps
         .map_err(cannot("list nodes and workloads"))
 }
 
+/// This comes before the first Job, which would wait for a node that is down.
+pub async fn require_healthy_cluster<K: Kind>(
+    options: &RotationOptions,
+    rotation: &Rotation<'_, K>,
+) -> Result<(), Error> {
+    let deadline = Instant::now() + SETTLE_TIME;
+    loop {
+        let (nodes, snapshot) = read_cluster(rotation.cluster()).await?;
+        let problems = health_problems(&nodes, &snapshot, &options.exclusions, rotation.now());
+        if problems.is_empty() || Instant::now() > deadline {
+            misplaced_pods(&nodes, &snapshot).inspect(|warning| tracing::warn!("{warning}"));
+            return fail_unless_forced(options, &problems);
+        }
+        sleep(Duration::from_millis(500)).await;
+    }
+}
+
+pub fn fail_unless_forced(options: &RotationOptions, failed_checks: &[String]) -> Result<(), Error> {
+    if options.force {
+        failed_checks.iter().for_each(|check| tracing::warn!("--force overrides this check: {check}"));
+    } else if !failed_checks.is_empty() {
+        return Err(Error::Failed(format!("The preflight failed: {}", failed_checks.join("; "))));
+    }
+    Ok(())
+}
+
+pub fn audit_problem((name, result): (&str, Result<Outcome, String>)) -> Option<String> {
+    let causes = match result {
+        Ok(outcome) => [blocking_findings(&outcome.findings), Vec::from_iter(outcome.trouble)].concat(),
+        Err(cause) => vec![cause],
+    };
+    (!causes.is_empty()).then(|| format!("the {name} audit does not pass: {}", some_of(&causes)))
+}
+
 /// Why the cluster cannot be rotated at all. No flag overrides this.
-pub fn obstacle(nodes: &[Node], snapshot: &WorkloadSnapshot, now: Timestamp) -> Option<String> {
+pub fn obstacle(
+    credential: Credential,
+    nodes: &[Node],
+    snapshot: &WorkloadSnapshot,
+    now: Timestamp,
+) -> Option<String> {
     let is_of_kubernetes =
         |pod: &&Pod| pod.component().is_some_and(|name| name != ETCD && COMPONENTS.contains(&name));
     let control_plane: Vec<_> = snapshot.pods.iter().filter(is_of_kubernetes).collect();
@@ -58,10 +104,18 @@ pub fn obstacle(nodes: &[Node], snapshot: &WorkloadSnapshot, now: Timestamp) -> 
         ))
     } else if cas.is_empty() {
         Some("the ConfigMap kube-system/kube-root-ca.crt is missing or holds no certificate, so the current CA is unknown".to_owned())
-    } else if let Some(problem) = control_plane.iter().find_map(|pod| flag_problem(pod, snapshot)) {
+    } else if let Some(problem) = control_plane
+        .iter()
+        .filter(|_| credential == Credential::RootCa)
+        .find_map(|pod| flag_problem(pod, snapshot))
+    {
         Some(problem)
+    } else if credential == Credential::EtcdCa
+        && !snapshot.pods.iter().any(|pod| pod.component() == Some(ETCD))
+    {
+        Some(EXTERNAL_ETCD.to_owned())
     } else if let Some(expired) = cas.first().filter(|_| cas.iter().all(|ca| ca.not_after < now)) {
-        Some(format!("the root CA expired on {}: {EXPIRED_ADVICE}", time(expired.not_after)))
+        Some(format!("the root CA expired on {}: run `keelwatch rescue`", time(expired.not_after)))
     } else if versions.len() > 1 {
         Some(format!(
             "an upgrade is under way, since the control plane runs {}: finish it first",
@@ -194,12 +248,25 @@ mod tests {
     fn a_managed_or_half_upgraded_control_plane_is_refused_with_what_to_do() {
         let kubeadm = [node(json!({"node-role.kubernetes.io/control-plane": ""}))];
         let now = Timestamp::now();
-        assert_eq!(obstacle(&kubeadm, &with_api_servers(&["v1", "v1"]), now), None);
-        assert!(obstacle(&kubeadm, &with_api_servers(&["v1", "v2"]), now).unwrap().contains("runs v1, v2"));
-        assert!(obstacle(&kubeadm, &with_api_servers(&[]), now).unwrap().contains("distribution's own"));
+        assert_eq!(obstacle(Credential::RootCa, &kubeadm, &with_api_servers(&["v1", "v1"]), now), None);
+        assert!(
+            obstacle(Credential::RootCa, &kubeadm, &with_api_servers(&["v1", "v2"]), now)
+                .unwrap()
+                .contains("runs v1, v2")
+        );
+        assert!(
+            obstacle(Credential::RootCa, &kubeadm, &with_api_servers(&[]), now)
+                .unwrap()
+                .contains("distribution's own")
+        );
+        assert!(
+            obstacle(Credential::EtcdCa, &kubeadm, &with_api_servers(&["v1"]), now)
+                .unwrap()
+                .contains("etcd is external")
+        );
         let gke = [node(json!({"cloud.google.com/gke-nodepool": "a"}))];
         assert!(
-            obstacle(&gke, &WorkloadSnapshot::default(), now)
+            obstacle(Credential::RootCa, &gke, &WorkloadSnapshot::default(), now)
                 .unwrap()
                 .contains("--start-credential-rotation")
         );

@@ -5,6 +5,8 @@ use std::fmt;
 use keelwatch_x509::{Bundle, Certificate, Request, seal::Address};
 use serde::{Deserialize, Serialize};
 
+use crate::task::Task;
+
 /// It holds a host's backups, and the program that restores them.
 pub const STATE_FOLDER: &str = "/var/lib/keelwatch";
 
@@ -19,6 +21,8 @@ pub enum Order {
     },
     Reach(Goal),
     CleanUp,
+    /// The answer to this one is a `HostReport`.
+    Task(Box<Task>),
     /// A Job gives this to a second copy of itself, which becomes the host's `systemctl`.
     Systemd(SystemdRequest),
 }
@@ -42,6 +46,13 @@ pub struct Goal {
     pub new_keys: bool,
     /// The UIDs of the static pods that the user has excluded.
     pub excluded_pods: Vec<String>,
+}
+
+impl Goal {
+    /// What the step's backup is called.
+    pub fn step_name(&self) -> String {
+        format!("{}-{}-{}", self.rotation, &self.target.sha256[..8], self.stage)
+    }
 }
 
 /// A worker's request. The certificate that it has shows which names it was granted.

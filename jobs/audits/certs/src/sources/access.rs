@@ -1,6 +1,7 @@
 //! The certificates that keelwatch itself uses: those in its kubeconfig, and the one that the API server
 //! serves to it.
 
+use jiff::Timestamp;
 use keelwatch_kube::{Cluster, Error};
 use keelwatch_node_files::Entry;
 
@@ -17,6 +18,8 @@ pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Er
     let refusal = match cluster.uid().await {
         Err(error @ (Error::CertificateDates(_) | Error::Untrusted(_) | Error::Unauthorized)) => Some(error),
         Ok(_) | Err(Error::Forbidden(_)) => None,
+        // A load balancer takes an API server out once that has expired, and one that restarts may not come back.
+        Err(error) if error.is_transient() && has_expired(cluster) => Some(error),
         Err(error) => return Err(cannot(error)),
     };
     let place = CertLocation::new(Rank::Served, KUBECONFIG);
@@ -41,4 +44,14 @@ pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Er
     seen.measured.extend([KUBECONFIG, API_SERVER].map(str::to_owned));
     seen.notes.extend(refusal.as_ref().map(|error| format!("Nothing was read through the API: {error}")));
     Ok(refusal)
+}
+
+/// Whether the kubeconfig's client certificate, or every CA in it, has expired.
+fn has_expired(cluster: &Cluster) -> bool {
+    let client = cluster.expose_client_certificate().map(|client| Entry::of("", client.certificate));
+    let ends = [
+        client.and_then(|client| Some(client.leaf()?.not_after)),
+        cluster.trusted().iter().map(|ca| ca.not_after).max(),
+    ];
+    ends.into_iter().flatten().any(|end| end < Timestamp::now())
 }

@@ -20,7 +20,7 @@ use keelwatch_x509::{Bundle, Certificate};
 use serde_json::{Value, value::RawValue};
 
 use super::objects::{self, CLUSTER_INFO, Managed, ROOT_CA, SHARED_CLIENT_CAS};
-use crate::observation::{CertLocation, Observation, Rank, UnfinishedRotation};
+use crate::observation::{CaKind, CertLocation, Observation, Rank, UnfinishedRotation};
 
 fn kinds_with_ca_bundles() -> [Collection; 4] {
     [
@@ -104,15 +104,24 @@ impl ObjectReader<'_> {
         let collection = Collection::all::<ConfigMap>().with_name(ROTATION_RECORD);
         let Ok(records) = self.list(&collection, |record| record["data"].clone()).await else { return };
         let text = |data: &Value, key: &str| data[key].as_str().unwrap_or_default().to_owned();
-        self.seen.rotation =
-            records.iter().find(|data| data["unfinished"] == "true").map(|data| UnfinishedRotation {
+        let unfinished = |data: &Value| {
+            let (what, ca_kind, bundle) = match data["kind"].as_str().unwrap_or("root-ca") {
+                "root-ca" => ("root CA", Some(CaKind::Cluster), "bundle.pem"),
+                "etcd-ca" => ("etcd CA", Some(CaKind::Etcd), "etcd-ca.pem"),
+                "front-proxy-ca" => ("front-proxy CA", Some(CaKind::FrontProxy), "front-proxy-ca.pem"),
+                other => (other, None, ""),
+            };
+            UnfinishedRotation {
                 description: format!(
-                    "The root CA rotation {} is at {}",
+                    "The {what} rotation {} is at {}",
                     text(data, "id"),
                     text(data, "state")
                 ),
-                cas: Bundle::read(text(data, "bundle.pem").as_bytes()).unwrap_or_default(),
-            });
+                ca_kind,
+                cas: Bundle::read(text(data, bundle).as_bytes()).unwrap_or_default(),
+            }
+        };
+        self.seen.rotation = records.iter().find(|data| data["unfinished"] == "true").map(unfinished);
         let completed =
             records.iter().filter(|data| data["unfinished"] == "false" && self.seen.rotation.is_none());
         let bundles = completed.flat_map(|data| Bundle::read(text(data, "bundle.pem").as_bytes()));

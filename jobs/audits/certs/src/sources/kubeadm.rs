@@ -36,7 +36,11 @@ impl KubeadmLayout<'_> {
             }
             if paths::file_name(&entry.path) == paths::SIGNER_NAME && seen.rotation.is_none() {
                 let description = format!("{} shows that a root CA rotation is under way", cert_source.place);
-                seen.rotation = Some(UnfinishedRotation { description, cas: Bundle::default() });
+                seen.rotation = Some(UnfinishedRotation {
+                    description,
+                    ca_kind: Some(CaKind::Cluster),
+                    cas: Bundle::default(),
+                });
             }
             seen.add(entry.clone(), cert_source);
         }

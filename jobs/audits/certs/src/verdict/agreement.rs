@@ -50,13 +50,13 @@ pub fn judge(cert_sources: &[CertSource], rotation: Option<&UnfinishedRotation>)
             .iter()
             .filter(|leaf| !explained.contains(&leaf.place.subject) && !leaf.is_verified_by(&majority.cas));
         agreement.findings.extend(wrongly_issued.map(|leaf| wrong_issuer(leaf, &majority.cas)));
-        let expected = rotation.filter(|_| ca_kind == CaKind::Cluster);
+        let expected = rotation.filter(|rotation| rotation.ca_kind == Some(ca_kind));
         agreement.findings.extend(
             bundle_groups.iter().filter_map(|group| disagreement(group, majority, &evidence, expected)),
         );
     }
     agreement.findings.extend(rotation.map(|rotation| {
-        let message = format!("{}. Until it completes, hosts and objects may hold different CAs", rotation.description);
+        let message = format!("{}. Until it completes, hosts and objects may hold different credentials", rotation.description);
         let remedy = "Run `keelwatch rotate status`, then finish the rotation or roll it back. Until then, do not \
              upgrade the cluster or run `kubeadm certs renew`.";
         Finding::new("certs.rotation-incomplete", Severity::Warn, "cluster", message, remedy)

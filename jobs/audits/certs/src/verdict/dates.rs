@@ -8,12 +8,14 @@ use keelwatch_results::{Finding, Severity, text};
 use super::catalogue::{Catalogue, CatalogueEntry};
 use crate::{
     Options,
-    observation::{CertSource, Rank, Renewal, Role},
+    observation::{CaKind, CertSource, Rank, Renewal, Role},
 };
 
-const EXPIRED: &str = "certs.expired";
+pub const EXPIRED: &str = "certs.expired";
 const EXPIRING: &str = "certs.expiring";
 const NOT_YET_VALID: &str = "certs.not-yet-valid";
+pub const RESCUE: &str = "On kubeadm, run `keelwatch rescue --host NAME... --via 'ssh root@{host}'` with every node, or \
+    `keelwatch rescue` at a console. Elsewhere, follow your provider's procedure.";
 /// A renewal takes a moment, and a certificate made just now may come from a clock that is a little ahead.
 const RENEWAL_GRACE: SignedDuration = SignedDuration::from_mins(15);
 const CLOCK_GRACE: SignedDuration = SignedDuration::from_secs(60);
@@ -171,6 +173,13 @@ fn remedy(known: &CatalogueEntry, code: &str, severity: Severity) -> &'static st
         h.place.rank == Rank::RootConfigMap
             || h.role == Role::Issuer && h.place.subject.ends_with("pki/ca.crt")
     });
+    let is_ca_of = |kind: CaKind| {
+        let mut groups = known.cert_sources.iter().filter_map(|h| h.ca_group.as_ref());
+        known.certificate.is_ca && groups.any(|group| group.ca_kind == kind)
+    };
+    let is_kubeadms_ca = is_ca_of(CaKind::Etcd) || is_ca_of(CaKind::FrontProxy);
+    let is_kubeadms_leaf = !known.certificate.is_ca
+        && (in_ca_group(|h| h.role == Role::Identity) || known.place().subject == "apiserver");
     match () {
         _ if severity == Severity::Info => "No action is needed.",
         _ if code == NOT_YET_VALID => {
@@ -180,18 +189,18 @@ fn remedy(known: &CatalogueEntry, code: &str, severity: Severity) -> &'static st
             "Find out why it is not being renewed: run `kubectl describe certificate` for cert-manager, \
              or look for pending requests in `kubectl get csr` for a kubelet."
         }
-        _ if is_cluster_ca && code == EXPIRED => {
-            "Follow \"Expired certificates\" in docs/rotation.md, or your provider's procedure."
-        }
+        _ if code == EXPIRED && (is_cluster_ca || is_kubeadms_ca || is_kubeadms_leaf) => RESCUE,
         _ if is_cluster_ca => {
             "Rotate the root CA: start with `keelwatch rotate plan`, or with your provider's procedure."
+        }
+        _ if is_ca_of(CaKind::Etcd) => "Rotate this CA: start with `keelwatch rotate plan etcd-ca`.",
+        _ if is_ca_of(CaKind::FrontProxy) => {
+            "On kubeadm, rotate this CA: start with `keelwatch rotate plan front-proxy-ca`."
         }
         _ if known.certificate.is_ca => {
             "Replace this CA, then reissue what it signs and update whatever trusts it."
         }
-        _ if in_ca_group(|h| h.role == Role::Identity) || known.place().subject == "apiserver" => {
-            "On kubeadm, run `kubeadm certs renew all` on that control-plane host, and restart its static pods."
-        }
+        _ if is_kubeadms_leaf => "On kubeadm, run `keelwatch rotate run leaves`.",
         _ => "Issue a new certificate, and put it in each place that holds this one.",
     }
 }

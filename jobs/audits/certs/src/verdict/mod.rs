@@ -4,6 +4,7 @@ mod agreement;
 mod catalogue;
 mod dates;
 mod leftovers;
+pub mod locked_out;
 mod pairs;
 
 use jiff::Timestamp;

@@ -5,6 +5,7 @@ use keelwatch_kube::ServedCertificate;
 use keelwatch_results::{
     Finding, Severity, Status,
     clock::Method,
+    lockout::CERTIFICATE_DATES,
     text::{count, duration, some_of},
 };
 
@@ -157,7 +158,7 @@ pub fn certificate_dates(served: ServedCertificate, now: Micros, confirmed: bool
     let (problem, remedy) = if now > served.not_after.as_microsecond() {
         (
             format!("expired at {}", served.not_after),
-            "Renew the API server's certificate; with kubeadm, `kubeadm certs renew all`.",
+            "Renew the API server's certificate; with kubeadm, run `keelwatch rescue`.",
         )
     } else {
         (
@@ -170,7 +171,7 @@ pub fn certificate_dates(served: ServedCertificate, now: Micros, confirmed: bool
     let message = format!(
         "The API server's certificate {problem}, and it is now {now:.0}{doubt}. No node could be measured"
     );
-    Finding::new("clock.certificate-dates", Severity::Fail, APISERVER, message, remedy)
+    Finding::new(CERTIFICATE_DATES, Severity::Fail, APISERVER, message, remedy)
 }
 
 pub fn rejected_good_certificate(served: ServedCertificate) -> String {

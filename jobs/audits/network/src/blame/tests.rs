@@ -204,7 +204,7 @@ fn undirected(subject: &str) -> BTreeSet<String> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 500 / keelwatch_testkit::effort::stride() as u32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn planted_faults_are_explained_by_no_more_causes_and_by_themselves_unless_it_says_so((hosts, faults, seed) in planted()) {

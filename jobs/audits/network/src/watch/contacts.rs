@@ -98,9 +98,7 @@ impl Contacts {
             plan_version: report.plan_version,
             began,
         });
-        if report.plan_version.is_none() {
-            return None;
-        }
+        report.plan_version?; // An agent with no plan has probed nothing.
         let [from, until] = report.covers_ms.map(|ms| began + ms as Ms);
         let is_late = !contact.is_heard(now);
         self.began.get_or_insert(from);

@@ -2,12 +2,12 @@
 
 use std::{num::NonZeroUsize, path::PathBuf};
 
-use anyhow::Result;
-use clap::{Args, Subcommand, builder::PossibleValuesParser, builder::TypedValueParser};
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Subcommand, ValueEnum};
 use jiff::civil::Date;
 use keelwatch_input::files::read_document;
 use keelwatch_input::{ObjectName, Span};
-use keelwatch_kubeadm::root_ca::{Exclusions, NewCa, RootCa, RootCaOptions, RootCaStage};
+use keelwatch_kubeadm::{Exclusions, NewCa, RotationOptions};
 use keelwatch_results::Name;
 use keelwatch_rotation_driver::{Kind, Request, Window};
 use keelwatch_x509::Subject;
@@ -16,13 +16,26 @@ use crate::settings::AgentSettings;
 
 const DEFAULT_TIMEOUT: &str = "15m";
 
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum KindName {
+    #[default]
+    RootCa,
+    Leaves,
+    EtcdCa,
+    FrontProxyCa,
+    ServiceAccountKey,
+}
+
 #[derive(Subcommand)]
 pub enum RotateCommand {
     /// Show what a rotation would change, and change nothing
     Plan {
-        /// The last stage to plan
-        #[arg(long, value_name = "STAGE", value_parser = stage_parser::<RootCa>(), default_value = "complete")]
-        until: RootCaStage,
+        #[arg(default_value = "root-ca")]
+        kind: KindName,
+
+        /// The last stage to plan [default: complete]
+        #[arg(long, value_name = "STAGE")]
+        until: Option<String>,
 
         /// Also read each host's real files, with a Job on each; needs --image
         #[arg(long)]
@@ -31,21 +44,28 @@ pub enum RotateCommand {
         #[command(flatten)]
         pace: Box<PaceArgs>,
 
-        #[command(flatten, next_help_heading = "The new CA")]
-        new_ca: Box<NewCaArgs>,
+        #[command(flatten, next_help_heading = "What is new")]
+        new: Box<NewCredentialArgs>,
 
         #[command(flatten, next_help_heading = "Jobs on the hosts")]
         agents: Box<AgentSettings>,
     },
     /// Start a rotation, or continue it
     Run {
-        /// The rotation's name
-        #[arg(long, value_name = "NAME")]
-        id: Name,
+        #[arg(default_value = "root-ca")]
+        kind: KindName,
 
-        /// Stop after this stage. Up to the default, no client outside the cluster is affected
-        #[arg(long, value_name = "STAGE", value_parser = stage_parser::<RootCa>(), default_value = "pods-trust-both-cas")]
-        until: RootCaStage,
+        /// The rotation's name. Only leaves can do without one
+        #[arg(long, value_name = "NAME")]
+        id: Option<Name>,
+
+        /// Stop after this stage [default: the last that no outside client notices]
+        #[arg(long, value_name = "STAGE")]
+        until: Option<String>,
+
+        /// Renew leaves only if one expires this soon, such as 60d
+        #[arg(long, value_name = "DURATION")]
+        if_expiring_within: Option<Span>,
 
         /// Start even if the health checks fail
         #[arg(long)]
@@ -54,26 +74,35 @@ pub enum RotateCommand {
         #[command(flatten)]
         run_args: Box<RunArgs>,
 
-        #[command(flatten, next_help_heading = "The new CA")]
-        new_ca: Box<NewCaArgs>,
+        #[command(flatten, next_help_heading = "What is new")]
+        new: Box<NewCredentialArgs>,
     },
     /// Show where the rotation stands
-    Status,
-    /// Go back to the old CA, through the same stages
+    Status {
+        /// [default: that of the latest rotation]
+        kind: Option<KindName>,
+    },
+    /// Go back to the old credential, through the same stages
     Rollback {
+        /// [default: that of the latest rotation]
+        kind: Option<KindName>,
+
         /// The rotation's name, as a check
         #[arg(long, value_name = "NAME")]
         id: Option<Name>,
 
-        /// Stop after this stage
-        #[arg(long, value_name = "STAGE", value_parser = stage_parser::<RootCa>(), default_value = "complete")]
-        until: RootCaStage,
+        /// Stop after this stage [default: complete]
+        #[arg(long, value_name = "STAGE")]
+        until: Option<String>,
 
         #[command(flatten)]
         run_args: Box<RunArgs>,
     },
     /// Stop after the running step, with the cluster working and both keys kept
     Abort {
+        /// [default: that of the latest rotation]
+        kind: Option<KindName>,
+
         /// The rotation's name, as a check
         #[arg(long, value_name = "NAME")]
         id: Option<Name>,
@@ -151,7 +180,7 @@ pub struct PaceArgs {
 }
 
 #[derive(Args, Default)]
-pub struct NewCaArgs {
+pub struct NewCredentialArgs {
     /// The new CA's last day [default: the old CA's lifetime]
     #[arg(long, value_name = "YYYY-MM-DD")]
     expiry_date: Option<Date>,
@@ -171,16 +200,66 @@ pub struct NewCaArgs {
     /// Give every reissued certificate a new key, as after a compromise
     #[arg(long)]
     new_keys: bool,
+
+    /// How long new leaves last [default: a year, or as long as the old ones if that is longer]
+    #[arg(long, value_name = "DURATION")]
+    lifetime: Option<Span>,
 }
 
-fn stage_parser<K: Kind<StageName: Send + Sync>>() -> impl TypedValueParser<Value = K::StageName> {
-    let names = || K::STAGES.iter().map(|stage| stage.name);
-    let by_name =
-        move |text: String| names().find(|name| name.to_string() == text).ok_or("there is no such stage");
-    PossibleValuesParser::new(names().map(|name| name.to_string())).try_map(by_name)
+pub fn stage_named<K: Kind>(name: Option<&str>, default: K::StageName) -> Result<K::StageName> {
+    let Some(name) = name else { return Ok(default) };
+    let all = || K::STAGES.iter().map(|stage| stage.name);
+    all().find(|stage| stage.to_string() == name).with_context(|| {
+        let names = Vec::from_iter(all().map(|stage| stage.to_string()));
+        format!("--until {name:?} is not a stage of {}, whose stages are {}", K::NAME, names.join(", "))
+    })
 }
 
 impl RotateCommand {
+    /// It is `None` if the kind on record is meant.
+    pub fn kind(&self) -> Option<KindName> {
+        match self {
+            Self::Plan { kind, .. } | Self::Run { kind, .. } => Some(*kind),
+            Self::Status { kind } | Self::Rollback { kind, .. } | Self::Abort { kind, .. } => *kind,
+            Self::Restore => None,
+        }
+    }
+
+    /// Refuses a flag that the kind would ignore.
+    pub fn validate(&self) -> Result<()> {
+        let (Self::Plan { kind, new, .. } | Self::Run { kind, new, .. }) = self else { return Ok(()) };
+        let is_leaves = *kind == KindName::Leaves;
+        let is_a_ca = !is_leaves && *kind != KindName::ServiceAccountKey;
+        let for_cas = [
+            ("--expiry-date", new.expiry_date.is_some()),
+            ("--subject", new.subject.is_some()),
+            ("--ca-file", new.ca_file.is_some()),
+            ("--ca-secret", new.ca_secret.is_some()),
+            ("--new-keys", new.new_keys),
+        ];
+        let for_leaves = [
+            ("--lifetime", new.lifetime.is_some()),
+            ("--if-expiring-within", matches!(self, Self::Run { if_expiring_within: Some(_), .. })),
+        ];
+        for (flag, is_given) in for_cas {
+            ensure!(is_a_ca || !is_given, "{flag} is for the rotation of a CA");
+        }
+        for (flag, is_given) in for_leaves {
+            ensure!(is_leaves || !is_given, "{flag} is for `keelwatch rotate run leaves`");
+        }
+        ensure!(is_leaves || !matches!(self, Self::Run { id: None, .. }), "name the rotation with --id NAME");
+        Ok(())
+    }
+
+    pub fn options(&self) -> Result<RotationOptions> {
+        match self {
+            Self::Plan { pace, new, .. } => pace.options(new),
+            Self::Run { run_args, new, force, .. } => run_args.options(new, *force),
+            Self::Rollback { run_args, .. } => run_args.options(&NewCredentialArgs::default(), false),
+            _ => bail!("this command runs no stage"),
+        }
+    }
+
     pub fn agents(&self) -> Option<&AgentSettings> {
         match self {
             Self::Plan { agents, .. } => Some(agents),
@@ -197,7 +276,7 @@ impl RotateCommand {
 }
 
 impl RunArgs {
-    pub fn request(&self, id: Option<&Name>, until: RootCaStage) -> Request<RootCa> {
+    pub fn request<K: Kind>(&self, id: Option<&Name>, until: K::StageName) -> Request<K> {
         Request {
             id: id.cloned(),
             only_host: self.host.as_ref().map(ObjectName::to_string),
@@ -207,8 +286,12 @@ impl RunArgs {
         }
     }
 
-    pub fn options(&self, new_ca: &NewCaArgs, force: bool) -> Result<RootCaOptions> {
-        Ok(RootCaOptions { force, kubeconfig_out: self.kubeconfig_out.clone(), ..self.pace.options(new_ca)? })
+    fn options(&self, new_ca: &NewCredentialArgs, force: bool) -> Result<RotationOptions> {
+        Ok(RotationOptions {
+            force,
+            kubeconfig_out: self.kubeconfig_out.clone(),
+            ..self.pace.options(new_ca)?
+        })
     }
 
     /// Those that differ from their defaults.
@@ -243,7 +326,7 @@ impl RunArgs {
 }
 
 impl PaceArgs {
-    pub fn request(&self, until: RootCaStage) -> Request<RootCa> {
+    pub fn request<K: Kind>(&self, until: K::StageName) -> Request<K> {
         Request {
             id: None,
             rollback: false,
@@ -256,17 +339,18 @@ impl PaceArgs {
         }
     }
 
-    pub fn options(&self, args: &NewCaArgs) -> Result<RootCaOptions> {
+    fn options(&self, args: &NewCredentialArgs) -> Result<RotationOptions> {
         let new_ca = match (&args.ca_file, &args.ca_secret) {
             (Some(file), _) => NewCa::File(file.display().to_string(), read_document(file)?),
             (_, Some(secret)) => NewCa::Secret(secret.to_string()),
             _ => NewCa::Generate { expiry: args.expiry_date, subject: args.subject.clone() },
         };
-        Ok(RootCaOptions {
+        Ok(RotationOptions {
             force: false,
             new_ca,
             kubeconfig_out: None,
             new_keys: args.new_keys,
+            lifetime: args.lifetime.map(|span| span.0),
             search_secrets: self.secrets,
             workload_timeout: self.workload_timeout.0,
             job_timeout: self.job_timeout.0,

@@ -2,25 +2,29 @@
 
 mod args;
 
-use std::{
-    io::{self, IsTerminal},
-    path::Path,
-    time::Duration,
-};
+use std::{path::Path, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 pub use args::RotateCommand;
+use clap::ValueEnum;
+use jiff::Timestamp;
 use keelwatch_audit::{Context as AuditContext, SharedSettings};
 use keelwatch_kube::{Cluster, ConnectOptions, Error as ApiError};
 use keelwatch_kubeadm::{
-    HostJobs, PreflightAudits,
-    root_ca::{RootCa, RootCaActions, RootCaOptions},
+    HostJobs, Plans, PreflightAudits, RotationOptions,
+    leaves::{Leaves, LeavesActions},
+    root_ca::{RootCa, RootCaActions},
+    signers::{EtcdCa, FrontProxyCa, ServiceAccountKey, SignerActions},
 };
 use keelwatch_report::terminal;
-use keelwatch_results::{Outcome, Run, rotation::ROTATION_RECORD};
-use keelwatch_rotation_driver::{Decision, Driver, Ending, History, Request, RotationStore};
+use keelwatch_results::{Name, Outcome, Run, rotation::ROTATION_RECORD};
+use keelwatch_rotation_driver::{
+    Actions, Decision, Driver, Ending, History, Kind, Request, RotationStore, Stage,
+};
 
+use self::args::{KindName, stage_named};
 use crate::{
+    confirm::confirm,
     gate::Gate,
     logging, output, reading,
     settings::{FailOn, Settings},
@@ -42,27 +46,25 @@ pub fn restore() -> Result<String> {
 }
 
 pub async fn run(command: &RotateCommand, settings: &Settings, storage: &Storage) -> Result<Gate> {
+    command.validate()?;
     let mut shutdown = Shutdown::listen()?;
     let spare_kubeconfig = command.run_args().and_then(|args| args.kubeconfig_out.as_deref());
     let context = shutdown.interrupt(RotateContext::open(settings, storage, spare_kubeconfig)).await?;
-    let gate = match command {
-        RotateCommand::Plan { until, hosts, pace, new_ca, .. } => {
-            shutdown.interrupt(context.plan(&pace.request(*until), pace.options(new_ca)?, *hosts)).await
+    let kind = shutdown.interrupt(context.kind_of(command)).await?;
+    let cluster = context.cluster();
+    let root_ca = |jobs, options| RootCaActions::new(cluster, jobs, options);
+    let gate = match kind {
+        KindName::RootCa => context.carry_out::<RootCa, _>(command, None, root_ca, &mut shutdown).await,
+        KindName::Leaves => context.renew(command, &mut shutdown).await,
+        KindName::EtcdCa => {
+            context.carry_out::<EtcdCa, _>(command, None, SignerActions::new, &mut shutdown).await
         }
-        RotateCommand::Run { id, until, force, run_args, new_ca } => {
-            let request = run_args.request(Some(id), *until);
-            context.rotate(request, run_args.options(new_ca, *force)?, run_args.yes, &mut shutdown).await
+        KindName::FrontProxyCa => {
+            context.carry_out::<FrontProxyCa, _>(command, None, SignerActions::new, &mut shutdown).await
         }
-        RotateCommand::Rollback { id, until, run_args } => {
-            let request = Request { rollback: true, ..run_args.request(id.as_ref(), *until) };
-            context
-                .rotate(request, run_args.options(&Default::default(), false)?, run_args.yes, &mut shutdown)
-                .await
+        KindName::ServiceAccountKey => {
+            context.carry_out::<ServiceAccountKey, _>(command, None, SignerActions::new, &mut shutdown).await
         }
-        RotateCommand::Abort { id, .. } => {
-            shutdown.interrupt(context.abort(id.as_ref().map(|id| id.as_str()))).await
-        }
-        RotateCommand::Status | RotateCommand::Restore => shutdown.interrupt(context.status()).await,
     };
     let saved = shutdown
         .drain(DRAIN_TIME, context.driver.history.save(&async |runs| context.commit(runs).await))
@@ -92,13 +94,76 @@ impl<'a> RotateContext<'a> {
         Ok(Self { settings, storage, driver })
     }
 
-    async fn plan(
+    async fn kind_of(&self, command: &RotateCommand) -> Result<KindName> {
+        if let Some(kind) = command.kind() {
+            return Ok(kind);
+        }
+        let Some(name) = self.driver.store.kind_on_record().await? else { return Ok(KindName::default()) };
+        KindName::from_str(&name, false)
+            .ok()
+            .with_context(|| format!("the latest rotation is of the kind {name:?}, from a newer keelwatch"))
+    }
+
+    /// `default_id` is for a run that was given none.
+    async fn carry_out<K: Kind, A: Actions<K> + Plans<K>>(
         &self,
-        request: &Request<RootCa>,
-        options: RootCaOptions,
+        command: &RotateCommand,
+        default_id: Option<Name>,
+        actions: impl Fn(HostJobs, RotationOptions) -> A,
+        shutdown: &mut Shutdown,
+    ) -> Result<Gate> {
+        let last = Stage::<K>::last().name;
+        let (request, run_args) = match command {
+            RotateCommand::Run { id, until, run_args, .. } => {
+                let until = stage_named::<K>(until.as_deref(), K::default_until())?;
+                (run_args.request(id.as_ref().or(default_id.as_ref()), until), run_args)
+            }
+            RotateCommand::Rollback { id, until, run_args, .. } => {
+                let until = stage_named::<K>(until.as_deref(), last)?;
+                (Request { rollback: true, ..run_args.request(id.as_ref(), until) }, run_args)
+            }
+            RotateCommand::Plan { until, hosts, pace, .. } => {
+                let request = pace.request(stage_named::<K>(until.as_deref(), last)?);
+                let options = command.options()?;
+                let actions = actions(self.host_jobs(*hosts)?, options);
+                return shutdown.interrupt(Box::pin(self.plan(&request, &actions, *hosts))).await;
+            }
+            RotateCommand::Abort { id, .. } => {
+                let abort = async { Ok(self.driver.abort::<K>(id.as_ref().map(Name::as_str)).await?) };
+                return self.print(shutdown.interrupt(abort).await?, FailOn::Never);
+            }
+            RotateCommand::Status { .. } | RotateCommand::Restore => {
+                let status = async { Ok(self.driver.status::<K>().await?) };
+                return self.print(shutdown.interrupt(status).await?, FailOn::Never);
+            }
+        };
+        let options = command.options()?;
+        let actions = actions(self.host_jobs(true)?, options);
+        Box::pin(self.rotate(request, &actions, run_args.yes, shutdown)).await
+    }
+
+    /// A renewal that is under way is continued whether or not it is still due, and under its own name.
+    async fn renew(&self, command: &RotateCommand, shutdown: &mut Shutdown) -> Result<Gate> {
+        let store = &self.driver.store;
+        let record = shutdown.interrupt(async { Ok(store.record::<Leaves>().await?) }).await?;
+        let unfinished = record.filter(|record| !record.is_complete()).map(|record| record.id);
+        if let (RotateCommand::Run { if_expiring_within: Some(within), .. }, None) = (command, &unfinished) {
+            let actions = LeavesActions::new(self.host_jobs(true)?, command.options()?);
+            let look = async { Ok(actions.unless_due(store, within.0).await?) };
+            if let Some(not_due) = shutdown.interrupt(Box::pin(look)).await? {
+                return self.print(not_due, FailOn::Never);
+            }
+        }
+        let id = unfinished.unwrap_or(Timestamp::now().strftime("leaves-%Y%m%d-%H%M%S").to_string());
+        self.carry_out::<Leaves, _>(command, Some(Name::resembling(&id)), LeavesActions::new, shutdown).await
+    }
+
+    async fn plan<K: Kind>(
+        &self,
+        request: &Request<K>,
+        actions: &impl Plans<K>,
         with_hosts: bool,
     ) -> Result<Gate> {
-        let actions = RootCaActions::new(self.cluster(), self.host_jobs(with_hosts)?, options);
         let record = self.driver.store.record().await?.filter(|record| !record.is_complete());
         self.print(
             actions.forecast(&self.driver.store, record.as_ref(), request, with_hosts).await?,
@@ -106,31 +171,22 @@ impl<'a> RotateContext<'a> {
         )
     }
 
-    async fn status(&self) -> Result<Gate> {
-        self.print(self.driver.status::<RootCa>().await?, FailOn::Never)
-    }
-
-    async fn abort(&self, id: Option<&str>) -> Result<Gate> {
-        self.print(self.driver.abort::<RootCa>(id).await?, FailOn::Never)
-    }
-
-    async fn rotate(
+    async fn rotate<K: Kind>(
         &self,
-        mut request: Request<RootCa>,
-        options: RootCaOptions,
+        mut request: Request<K>,
+        actions: &(impl Actions<K> + Plans<K>),
         is_confirmed: bool,
         shutdown: &mut Shutdown,
     ) -> Result<Gate> {
         request.flags.extend(self.global_flags_to_repeat());
         let request = &request;
-        let actions = RootCaActions::new(self.cluster(), self.host_jobs(true)?, options);
         if !is_confirmed {
-            shutdown.interrupt(self.confirm(request, &actions)).await?;
+            shutdown.interrupt(self.confirm(request, actions)).await?;
         }
         let stop = async { shutdown.next().await.to_owned() };
         let commit = async |runs| self.commit(runs).await;
         let end = tokio::select! {
-            end = Box::pin(self.driver.run(request, &actions, stop)) => end?,
+            end = Box::pin(self.driver.run(request, actions, stop)) => end?,
             never = self.driver.history.keep_saving(&commit) => never,
         };
         logging::end_progress();
@@ -170,22 +226,15 @@ impl<'a> RotateContext<'a> {
         values.into_iter().filter_map(|(flag, value)| Some([flag.to_owned(), value?.to_owned()])).flatten()
     }
 
-    /// It asks on stderr, because stdout carries only the result.
-    async fn confirm(&self, request: &Request<RootCa>, actions: &RootCaActions<HostJobs>) -> Result<()> {
+    async fn confirm<K: Kind>(&self, request: &Request<K>, actions: &impl Plans<K>) -> Result<()> {
         let (decision, record) = self.driver.preview(request).await?;
         if matches!(decision, Decision::Nothing(_)) {
             return Ok(());
         }
         let forecast = actions.forecast(&self.driver.store, record.as_ref(), request, false).await?;
-        ensure!(
-            io::stdin().is_terminal(),
-            "there is no terminal to ask on: read `keelwatch rotate plan`, then give --yes"
-        );
         let plan = terminal::described(&self.driver.history.as_run(forecast));
-        eprint!("{plan}\nChange {} up to {}? Type yes: ", self.cluster().address(), request.until);
-        let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()).await?;
-        ensure!(answer.transpose()?.is_some_and(|answer| answer.trim() == "yes"), "nothing was changed");
-        Ok(())
+        let question = format!("{plan}\nChange {} up to {}?", self.cluster().address(), request.until);
+        confirm(&question, "read `keelwatch rotate plan`").await
     }
 
     async fn commit(&self, runs: Vec<Run>) -> Result<()> {
@@ -225,9 +274,7 @@ async fn connect(settings: &Settings, spare: Option<&Path>) -> Result<(Cluster, 
     }
     match uid {
         Err(error @ ApiError::CertificateDates(_)) => {
-            bail!(
-                "{error}: run `keelwatch audit certs`, and see \"Expired certificates\" in docs/rotation.md"
-            )
+            bail!("{error}: if the cluster's certificates have expired, run `keelwatch rescue`")
         }
         uid => uid.with_context(|| format!("cannot reach {}", cluster.address())).map(|uid| (cluster, uid)),
     }

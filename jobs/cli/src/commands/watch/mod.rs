@@ -35,7 +35,7 @@ use crate::{
 
 /// What is watched.
 enum Target {
-    Cluster(Cluster, Box<Fleet>),
+    Cluster(Box<Cluster>, Box<Fleet>),
     Peers(Vec<Peer>, Key),
 }
 
@@ -101,12 +101,13 @@ async fn prepare<'a>(
             ensure!(settings.image.is_some(), "cannot watch the cluster: {NEEDS_IMAGE}");
             let name = settings.cluster_name(&cluster)?;
             let fleet = Fleet::for_a_watch(&cluster, settings.agent_options(&cluster)?).await;
-            (Target::Cluster(cluster, Box::new(fleet)), settings.network, name)
+            (Target::Cluster(Box::new(cluster), Box::new(fleet)), settings.network, name)
         }
     };
     let options =
         keelwatch_network::Options { duration: settings.watch.duration(), ..network.options(&shared)? };
-    let cluster = if let Target::Cluster(cluster, _) = &target { Some(cluster.clone()) } else { None };
+    let cluster =
+        if let Target::Cluster(cluster, _) = &target { Some(Cluster::clone(cluster)) } else { None };
     alerts.find_services_in(cluster.as_ref());
 
     let is_stored = settings.no_store != Some(true);

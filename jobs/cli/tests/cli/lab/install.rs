@@ -18,6 +18,7 @@ pub struct Install {
     /// Helm values. Later ones are laid over earlier ones.
     values: Vec<Value>,
     rotation: Value,
+    pub renewal: Value,
 }
 
 pub struct FinishedJob {
@@ -60,8 +61,14 @@ impl Install {
         let user = admin();
         let gitea = Gitea::start(GATEWAY, None);
         let url = gitea.create_repo("results");
-        let install =
-            Self { values: vec![json!({"results": {"url": url}})], rotation: json!({}), url, gitea, user };
+        let install = Self {
+            values: vec![json!({"results": {"url": url}})],
+            rotation: json!({}),
+            renewal: json!({}),
+            url,
+            gitea,
+            user,
+        };
         wait_for("the last install's namespaces to go", 120, || {
             kubectl("get namespaces keelwatch-agents keelwatch-host --ignore-not-found")
                 .is_empty()
@@ -125,7 +132,10 @@ impl Install {
         helmfile.current_dir(source_root()).args(["-e", "lab"]);
         for (index, values) in self.values.iter().enumerate() {
             let file = format!("values-{index}.yaml");
-            self.user.write(&file, json!({"keelwatch": values, "rotation": self.rotation}).to_string());
+            self.user.write(
+                &file,
+                json!({"keelwatch": values, "rotation": self.rotation, "renewal": self.renewal}).to_string(),
+            );
             helmfile.arg("--state-values-file").arg(self.user.path(&file));
         }
         helmfile

@@ -16,6 +16,7 @@ use super::{
     refusals::unreadable,
 };
 use crate::{
+    credential::Credential,
     files::leaves_due,
     flags::{CONTROLLER_MANAGER, SIGNING_CERTIFICATE, SIGNING_KEY},
     protocol::{Goal, RootCaStage, SigningRequest},
@@ -62,7 +63,7 @@ fn trust_both(files: &Files, goal: &Goal) -> Result<Vec<Write>, String> {
         if !files.root.has(&files.layout.signer()) {
             writes.push(Write::file(
                 &files.layout.signer(),
-                authority_on_disk(files.filesystem)?.expose_pem(),
+                authority_on_disk(files.filesystem, Credential::RootCa)?.expose_pem(),
                 Ownership::of(files.root, &files.layout.ca_key())?,
             ));
         }
@@ -100,18 +101,16 @@ fn update_certs(files: &Files, goal: &Goal, signer: &Signer, now: Timestamp) -> 
             }
             _ if [KUBELET_CLIENT, KUBELET_SERVER].contains(&entry.path.as_str()) => {
                 let (certificate, key) = with_new_key()?;
-                let dated = entry.path.replace("current", &format!("keelwatch-{}", &certificate.sha256[..8]));
-                writes.push(Write::file(
-                    &dated,
-                    certificate.to_pem() + &key.expose_pem(),
-                    Ownership::of(files.root, &entry.path)?,
-                ));
-                writes.push(Write { path: entry.path.clone(), content: Content::Link(dated.into()) });
+                writes.extend(kubelet_pair(files.root, &entry.path, &certificate, &key)?);
             }
-            _ => writes.extend(files.reissue_file(&entry.path, old, goal, signer, now)?),
+            _ => {
+                let issue = |key: &PrivateKey| signer.reissue(old, key, goal, now);
+                writes.extend(reissue_file(files.root, &entry.path, old, goal.new_keys, &issue)?)
+            }
         }
     }
-    writes.extend(files.finish_key_swaps(goal)?);
+    let reissued = Vec::from_iter(files.due(goal).map(|(entry, _)| entry));
+    writes.extend(finish_key_swaps(files.root, &files.inventory, &reissued)?);
     Ok(writes)
 }
 
@@ -148,9 +147,8 @@ pub(super) fn leftovers(Filesystem { root, layout, .. }: &Filesystem) -> Result<
         return Err(format!("the controller manager still signs with {}", layout.signer()));
     }
     let mut removals = Vec::new();
-    for folder in
-        [paths::KUBERNETES, &layout.pki, paths::KUBELET_PKI, &format!("{}/manifests", paths::KUBERNETES)]
-    {
+    let manifests = format!("{}/manifests", paths::KUBERNETES);
+    for folder in [paths::KUBERNETES, &layout.pki, &layout.file("etcd"), paths::KUBELET_PKI, &manifests] {
         let listed = root.list(folder).map_err(|error| format!("cannot list {folder}: {error}"))?;
         let ours = listed.iter().filter(|path| **path == layout.signer() || disk::is_draft(path));
         removals.extend(ours.map(|path| Write::removal(path)));
@@ -158,12 +156,14 @@ pub(super) fn leftovers(Filesystem { root, layout, .. }: &Filesystem) -> Result<
     Ok(removals)
 }
 
-pub(super) fn authority_on_disk(Filesystem { root, layout, .. }: &Filesystem) -> Result<Authority, String> {
-    let key = key_in(root, &layout.ca_key())?.ok_or(format!("{} holds no key", layout.ca_key()))?;
-    let cas = Bundle::read(&read(root, &layout.ca_certificate())?)?;
-    let own = cas.iter().find(|ca| ca.key_id == key.id);
-    let own = own.ok_or(format!("{} does not match {}", layout.ca_key(), layout.ca_certificate()))?;
-    Authority::new(own.clone(), key)
+/// One of the three CAs, with its key.
+pub(super) fn authority_on_disk(files: &Filesystem, ca: Credential) -> Result<Authority, String> {
+    let ca_file = ca.trust_file(&files.layout);
+    let key_file = ca.key_file(&files.layout);
+    let key = key_in(&files.root, &key_file)?.ok_or(format!("{key_file} holds no key"))?;
+    let cas = Bundle::read(&files.read(&ca_file)?)?;
+    let own = cas.iter().filter(|ca| ca.key_id == key.id).max_by_key(|ca| ca.not_after);
+    Authority::new(own.ok_or(format!("{key_file} does not match {ca_file}"))?.clone(), key)
 }
 
 impl Signer<'_> {
@@ -218,53 +218,12 @@ impl<'a> Files<'a> {
         leaves_due(&self.inventory, &goal.old, self.controller_manager.is_some())
     }
 
-    /// The key stays, unless the goal asks for a new one.
-    fn reissue_file(
-        &self,
-        path: &str,
-        old: &Certificate,
-        goal: &Goal,
-        signer: &Signer,
-        now: Timestamp,
-    ) -> Result<Vec<Write>, String> {
-        let swap = KeySwap::of(path);
-        let key_in_same_file = key_in(self.root, path)?;
-        let old_key = key_in_same_file.clone().map_or_else(|| self.key_beside(path), Ok)?;
-        let key = if goal.new_keys { PrivateKey::generate(old.key_type)? } else { old_key.clone() };
-        let certificate = signer.reissue(old, &key, goal, now)?;
-        if key_in_same_file.is_some() {
-            Ok(vec![self.replace(path, certificate.to_pem() + &key.expose_pem())?])
-        } else if goal.new_keys || swap.has_begun(self.root) {
-            swap.writes(self.root, (old, &old_key), (&certificate, &key))
-        } else {
-            Ok(vec![self.replace(path, certificate.to_pem())?])
-        }
-    }
-
-    /// A swap that was cut off may have left a certificate that needs no reissue.
-    fn finish_key_swaps(&self, goal: &Goal) -> Result<Vec<Write>, String> {
-        let mut writes = Vec::new();
-        for entry in
-            self.inventory.entries.iter().filter(|entry| self.due(goal).all(|(due, _)| due != *entry))
-        {
-            let swap = KeySwap::of(&entry.path);
-            if let Some(leaf) = entry.leaf().filter(|_| swap.has_begun(self.root)) {
-                writes.extend(swap.last_writes(self.root, (leaf, &self.key_beside(&entry.path)?))?);
-            }
-        }
-        Ok(writes)
-    }
-
-    fn key_beside(&self, certificate: &str) -> Result<PrivateKey, String> {
-        key_in(self.root, &paths::key_beside(certificate))?.ok_or(format!("{certificate} has no key"))
-    }
-
     fn kubeconfig(&self, path: &str) -> Result<Kubeconfig, String> {
         Kubeconfig::read(&read(self.root, path)?).map_err(|cause| format!("{path}: {cause}"))
     }
 
     fn replace(&self, path: &str, content: String) -> Result<Write, String> {
-        Ok(Write::file(path, content, Ownership::of(self.root, path)?))
+        Write::over(self.root, path, content)
     }
 
     fn trust(&self, cas: &Bundle) -> Result<Option<Write>, String> {
@@ -319,7 +278,63 @@ impl<'a> Files<'a> {
     }
 }
 
-fn key_in(root: &Root, path: &str) -> Result<Option<PrivateKey>, String> {
+/// Writes the pair as the kubelet does: to a file of its own, to which `link` then points.
+pub(super) fn kubelet_pair(
+    root: &Root,
+    link: &str,
+    certificate: &Certificate,
+    key: &PrivateKey,
+) -> Result<[Write; 2], String> {
+    let dated = link.replace("current", &format!("keelwatch-{}", &certificate.sha256[..8]));
+    Ok([
+        Write::file(&dated, certificate.to_pem() + &key.expose_pem(), Ownership::of(root, link)?),
+        Write { path: link.to_owned(), content: Content::Link(dated.into()) },
+    ])
+}
+
+/// The key stays, unless `new_keys` asks for another.
+pub(super) fn reissue_file(
+    root: &Root,
+    path: &str,
+    old: &Certificate,
+    new_keys: bool,
+    issue: &dyn Fn(&PrivateKey) -> Result<Certificate, String>,
+) -> Result<Vec<Write>, String> {
+    let swap = KeySwap::of(path);
+    let key_in_same_file = key_in(root, path)?;
+    let old_key = key_in_same_file.clone().map_or_else(|| key_beside(root, path), Ok)?;
+    let key = if new_keys { PrivateKey::generate(old.key_type)? } else { old_key.clone() };
+    let certificate = issue(&key)?;
+    if key_in_same_file.is_some() {
+        Ok(vec![Write::over(root, path, certificate.to_pem() + &key.expose_pem())?])
+    } else if new_keys || swap.has_begun(root) {
+        swap.writes(root, (old, &old_key), (&certificate, &key))
+    } else {
+        Ok(vec![Write::over(root, path, certificate.to_pem())?])
+    }
+}
+
+/// A swap that was cut off may have left a certificate that needs no reissue.
+pub(super) fn finish_key_swaps(
+    root: &Root,
+    inventory: &Inventory,
+    reissued: &[&Entry],
+) -> Result<Vec<Write>, String> {
+    let mut writes = Vec::new();
+    for entry in inventory.entries.iter().filter(|entry| !reissued.contains(entry)) {
+        let swap = KeySwap::of(&entry.path);
+        if let Some(leaf) = entry.leaf().filter(|_| swap.has_begun(root)) {
+            writes.extend(swap.last_writes(root, (leaf, &key_beside(root, &entry.path)?))?);
+        }
+    }
+    Ok(writes)
+}
+
+fn key_beside(root: &Root, certificate: &str) -> Result<PrivateKey, String> {
+    key_in(root, &paths::key_beside(certificate))?.ok_or(format!("{certificate} has no key"))
+}
+
+pub(super) fn key_in(root: &Root, path: &str) -> Result<Option<PrivateKey>, String> {
     Ok(Material::read_whole(&read(root, path)?).map_err(|cause| format!("{path}: {cause}"))?.keys.pop())
 }
 

@@ -60,6 +60,11 @@ impl Write {
         Self { path: path.to_owned(), content: Content::File(content.into(), ownership) }
     }
 
+    /// New content for a file that exists, with its mode and owner.
+    pub fn over(root: &Root, path: &str, content: impl Into<Vec<u8>>) -> Result<Self, String> {
+        Ok(Self::file(path, content, Ownership::of(root, path)?))
+    }
+
     pub fn removal(path: &str) -> Self {
         Self { path: path.to_owned(), content: Content::Absent }
     }

@@ -18,6 +18,7 @@ use super::{
     refusals::refusals,
 };
 use crate::{
+    credential::Credential,
     files::{RotatedFile, rotated_files},
     flags::{CONTROLLER_MANAGER, SIGNING_CERTIFICATE},
 };
@@ -99,7 +100,7 @@ impl HostFacts {
 fn signing_ca(files: &Filesystem) -> Result<Authority, String> {
     let Filesystem { root, layout, .. } = files;
     let signer = || Authority::read(&root.read(&layout.signer()).ok()?).ok();
-    authority_on_disk(files).or_else(|cause| signer().ok_or(cause)).map_err(|cause| match root.has(&layout.ca_key()) {
+    authority_on_disk(files, Credential::RootCa).or_else(|cause| signer().ok_or(cause)).map_err(|cause| match root.has(&layout.ca_key()) {
         true => cause,
         false => format!(
             "there is no {}, so the CA is external: have its owner issue the new certificates, as kubeadm's external CA mode describes",

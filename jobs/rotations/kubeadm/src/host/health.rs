@@ -6,32 +6,40 @@ use std::{
     time::{Duration, Instant},
 };
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use keelwatch_node_files::{Entry, Inventory, Kubeconfig, Served, StaticPod, paths, tls};
-use keelwatch_x509::{
-    Bundle, KeyType, PrivateKey,
-    issue::{Authority, Usage},
-};
+use keelwatch_x509::{Bundle, issue::Authority};
 use url::Url;
 
 use super::{
     Machine, ThisHost,
+    http::{Https, authority, probe_client},
     kubelet::KUBELET_KUBECONFIG,
     processes::{Restarter, missing_components},
+    signer_health,
 };
 use crate::flags::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER};
 
 /// A new kubelet has to start the static pods, and may first have to wait for a virtual IP to move.
 const SETTLE_TIME: Duration = Duration::from_secs(90);
-const ADMIN_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
+pub const ADMIN_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
+/// It is in no group, so it is allowed nothing.
+pub const PROBE_SUBJECT: &str = "CN=keelwatch-probe";
 
 impl Machine for ThisHost<'_> {
     fn settle(&self) -> Result<(), String> {
+        self.settle_within(SETTLE_TIME, false)
+    }
+}
+
+impl ThisHost<'_> {
+    /// `with_kubelet` restarts the kubelet even if none of its files has changed.
+    pub(super) fn settle_within(&self, limit: Duration, mut with_kubelet: bool) -> Result<(), String> {
         let supervisor = self.supervisor.clone()?;
         let mut restarter = Restarter::new(&self.files, &supervisor, &self.excluded_pods);
-        let give_up = Instant::now() + SETTLE_TIME;
+        let give_up = Instant::now() + limit;
         loop {
-            let restarted = restarter.restart_stale(false)?;
+            let restarted = restarter.restart_stale(std::mem::take(&mut with_kubelet))?;
             let mut health_problems = restarter.missing_containers();
             health_problems.extend(restarted.iter().map(|name| format!("{name} keeps needing a restart")));
             if health_problems.is_empty() {
@@ -40,7 +48,7 @@ impl Machine for ThisHost<'_> {
             if health_problems.is_empty() {
                 return Ok(());
             } else if Instant::now() > give_up {
-                return Err(format!("after {} s, {}", SETTLE_TIME.as_secs(), health_problems.join("; ")));
+                return Err(format!("after {} s, {}", limit.as_secs(), health_problems.join("; ")));
             }
             sleep(Duration::from_millis(300));
         }
@@ -49,8 +57,8 @@ impl Machine for ThisHost<'_> {
 
 /// Each group of checks runs only if the earlier ones pass, so that the first cause is the one reported.
 pub(super) fn health_problems(host: &ThisHost) -> Vec<String> {
-    let checks: [fn(&ThisHost) -> Vec<String>; 4] =
-        [|host| missing_components(&host.files), servers, kubeconfigs, api_server];
+    let checks: [fn(&ThisHost) -> Vec<String>; 5] =
+        [|host| missing_components(&host.files), servers, kubeconfigs, api_server, signer_health::problems];
     checks.iter().map(|check| check(host)).find(|found| !found.is_empty()).unwrap_or_default()
 }
 
@@ -101,7 +109,8 @@ fn api_server(host: &ThisHost) -> Vec<String> {
     // A handshake does not tell which CAs a server takes clients from. A client from each of them does.
     for ca in cas {
         let is_trusted = trusted.contains(ca.certificate());
-        let answer = probe_client(&ca).and_then(|client| status("/api", client.as_bytes()));
+        let client = PROBE_SUBJECT.parse().and_then(|subject| probe_client(&ca, &subject));
+        let answer = client.and_then(|client| status("/api", client.as_bytes()));
         if answer.as_ref().map(|code| *code != 401) != Ok(is_trusted) {
             let verb = if is_trusted { "does not accept" } else { "still accepts" };
             health_problems
@@ -111,14 +120,19 @@ fn api_server(host: &ThisHost) -> Vec<String> {
     let client_in = |path: &str| KubeconfigAccess::read(host, path).ok()?.client;
     let admin = client_in(ADMIN_KUBECONFIG);
     let mut requests = vec![("/readyz".to_owned(), admin.clone().or_else(|| client_in(KUBELET_KUBECONFIG)))];
-    // This is also the API server's first call with a new client certificate, which may fail once.
     if let Some(node) = node_name(host).filter(|_| admin.is_some()) {
         requests.push((format!("/api/v1/nodes/{node}/proxy/healthz"), admin));
     }
     for (path, client) in requests {
         let answer = client
             .ok_or("no kubeconfig has a client certificate".to_owned())
-            .and_then(|client| status(&path, &client));
+            // The API server cuts its connections to kubelets when it first sees a new client certificate.
+            .and_then(|client| {
+                status(&path, &client)
+                    .ok()
+                    .filter(|code| *code == 200)
+                    .map_or_else(|| status(&path, &client), Ok)
+            });
         health_problems
             .extend(expect(200, answer).err().map(|cause| format!("the API server's {path}: {cause}")));
     }
@@ -128,8 +142,9 @@ fn api_server(host: &ThisHost) -> Vec<String> {
 /// The CAs in the rotation's Secret that have not expired.
 pub(super) fn probing_cas(host: &ThisHost) -> Result<Vec<Authority>, String> {
     let cannot = |cause: String| format!("cannot read the rotation's Secret: {cause}");
-    let files = host.keys.list("").map_err(|error| cannot(error.to_string()))?;
-    let read = |file: &String| Authority::read(&host.keys.read(file).map_err(|error| error.to_string())?);
+    let Some(keys) = &host.keys else { return Ok(Vec::new()) };
+    let files = keys.list("").map_err(|error| cannot(error.to_string()))?;
+    let read = |file: &String| Authority::read(&keys.read(file).map_err(|error| error.to_string())?);
     let mut cas = files
         .iter()
         .filter(|file| file.ends_with(".pem"))
@@ -153,20 +168,20 @@ pub(super) fn holds_the_vip(host: &ThisHost) -> bool {
     is_here().unwrap_or(false)
 }
 
-/// The certificate is in no group, and expires in a minute.
-fn probe_client(ca: &Authority) -> Result<String, String> {
-    let key = PrivateKey::generate(KeyType::Ecdsa(256))?;
-    let now = Timestamp::now();
-    let certificate = ca.issue(
-        &"CN=keelwatch-probe".parse()?,
-        Usage::Client,
-        &key,
-        [now, now + SignedDuration::from_mins(1)],
-    )?;
-    Ok(certificate.to_pem() + &key.expose_pem())
+/// The address of this host's API server, if it has one.
+pub(super) fn api_server_address(host: &ThisHost) -> Result<Option<String>, String> {
+    Ok(StaticPod::read(&host.files.root, API_SERVER)?.map(|pod| authority(pod.address(6443))))
 }
 
-fn node_name(host: &ThisHost) -> Option<String> {
+pub(super) fn admin_client(host: &ThisHost) -> Result<Https, String> {
+    let client = KubeconfigAccess::read(host, ADMIN_KUBECONFIG)?.client;
+    Https::new(
+        Some(&host.files.trusted()),
+        Some(&client.ok_or(format!("{ADMIN_KUBECONFIG} has no client certificate"))?),
+    )
+}
+
+pub(super) fn node_name(host: &ThisHost) -> Option<String> {
     let client = KubeconfigAccess::read(host, KUBELET_KUBECONFIG).ok()?.client?;
     let entry = Entry::of("", Ok(client));
     entry.leaf()?.subject.values("CN").next()?.strip_prefix("system:node:").map(str::to_owned)
@@ -176,14 +191,14 @@ fn expect(wanted: u16, status: Result<u16, String>) -> Result<(), String> {
     status.and_then(|code| if code == wanted { Ok(()) } else { Err(format!("the answer is {code}")) })
 }
 
-struct KubeconfigAccess {
-    server: (String, u16),
+pub(super) struct KubeconfigAccess {
+    pub server: (String, u16),
     trusted: Bundle,
     client: Option<Vec<u8>>,
 }
 
 impl KubeconfigAccess {
-    fn read(host: &ThisHost, path: &str) -> Result<Self, String> {
+    pub fn read(host: &ThisHost, path: &str) -> Result<Self, String> {
         let load = |path: &str| host.files.root.read(path).map_err(|error| format!("{path}: {error}"));
         let kubeconfig = Kubeconfig::read(&load(path)?)?;
         let [cluster, user] = kubeconfig.context(None).ok_or("it has no current context")?;

@@ -28,6 +28,8 @@ pub struct KubeletConfig {
     pub client_ca_file: Option<String>,
     pub tls_cert_file: Option<String>,
     pub cert_dir: Option<String>,
+    /// The address that it listens on, unless that is every address.
+    pub address: Option<String>,
     /// Why the config file could not be read.
     pub problem: Option<String>,
 }
@@ -61,6 +63,8 @@ impl KubeletConfig {
         Self {
             client_ca_file: setting("client-ca-file", "/authentication/x509/clientCAFile"),
             tls_cert_file: setting("tls-cert-file", "/tlsCertFile"),
+            address: setting("address", "/address")
+                .filter(|address| !["0.0.0.0", "::"].contains(&address.as_str())),
             cert_dir: flags.get("cert-dir").map(str::to_owned),
             problem: file
                 .as_ref()

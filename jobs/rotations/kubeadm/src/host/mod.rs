@@ -3,25 +3,38 @@
 mod backup;
 mod changes;
 mod disk;
+mod etcd;
+mod extensions;
 mod facts;
 mod health;
+pub(crate) mod http;
 mod key_swap;
+pub(crate) mod keyring;
 mod kubelet;
 mod other_holders;
 mod process_table;
 mod processes;
 mod refusals;
-mod restore_program;
+pub(crate) mod renewal;
+pub mod rescue;
+pub(crate) mod restore_program;
+mod servers;
+pub(crate) mod signer_changes;
+mod signer_health;
+mod signer_refusals;
 mod static_containers;
+mod tasks;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tests_of_other_kinds;
 
 pub use facts::HostFacts;
 use jiff::Timestamp;
-use keelwatch_node_files::{Layout, Root};
+use keelwatch_node_files::{Layout, Root, StaticPod};
 use keelwatch_node_jobs::{HOST_MOUNT, OnNode, SECRET_MOUNT};
-
 use keelwatch_x509::{Bundle, Certificate, issue::Authority};
+pub use processes::StaleProcess;
 
 use self::{
     backup::Backup,
@@ -30,7 +43,11 @@ use self::{
     kubelet::{KubeletConfig, Supervisor, running_kubelet},
     processes::Restarter,
 };
-use crate::protocol::{Goal, Order, STATE_FOLDER, SigningRequest, key_name};
+use crate::{
+    credential::{self, Credential},
+    flags::API_SERVER,
+    protocol::{Order, STATE_FOLDER, SigningRequest, key_name},
+};
 
 /// Sends a signing request to the runner. `None` says that there are no more.
 type Ask<'a> = &'a dyn Fn(Option<&SigningRequest>) -> Result<Option<Certificate>, String>;
@@ -45,6 +62,10 @@ struct Filesystem {
     whole_host: Root,
     kubelet: KubeletConfig,
     layout: Layout,
+    /// What is being changed. It decides which processes must be newer than which files.
+    credential: Credential,
+    /// A rescue restarts etcd and the API server if they are older than this, whichever files changed.
+    servers_due_since: Option<Timestamp>,
 }
 
 struct ThisHost<'a> {
@@ -52,7 +73,7 @@ struct ThisHost<'a> {
     pub supervisor: Result<Supervisor, String>,
     pub excluded_pods: Vec<String>,
     /// Where the rotation's Secret is mounted, which it is only on the control plane.
-    pub keys: Root,
+    pub keys: Option<Root>,
     pub address: String,
     pub ask: Ask<'a>,
 }
@@ -66,7 +87,23 @@ trait Machine {
 impl Filesystem {
     fn new(root: Root, whole_host: Root, kubelet_arguments: &[String]) -> Self {
         let kubelet = KubeletConfig::read(&whole_host, kubelet_arguments);
-        Self { layout: Layout::read(&root, kubelet.client_ca_file.as_deref()), root, whole_host, kubelet }
+        let layout = Layout::read(&root, kubelet.client_ca_file.as_deref());
+        Self { root, whole_host, kubelet, layout, credential: Credential::RootCa, servers_due_since: None }
+    }
+
+    fn is_control_plane(&self) -> bool {
+        self.root.has(&StaticPod::path_of(API_SERVER))
+    }
+
+    fn read(&self, path: &str) -> Result<Vec<u8>, String> {
+        self.root.read(path).map_err(|error| format!("cannot read {path}: {error}"))
+    }
+
+    /// The signers in the trust file of the credential that is being changed.
+    fn trusted_signers(&self) -> Result<Vec<credential::Signer>, String> {
+        let path = self.credential.trust_file(&self.layout);
+        credential::Signer::read_all(self.credential, &self.read(&path)?)
+            .map_err(|cause| format!("{path}: {cause}"))
     }
 
     /// It is empty if ca.crt cannot be read, which the host's facts report.
@@ -92,16 +129,23 @@ pub fn answer_on_node(node: &OnNode) -> Result<(), String> {
         reply.ok_or("the runner did not answer the request for a certificate")?.map(Some)
     };
     let (files, supervisor) = look_at_host(Root::new(HOST_MOUNT));
-    let host = ThisHost {
+    let mut host = ThisHost {
         files,
         supervisor,
         excluded_pods: if let Order::Reach(goal) = &order { goal.excluded_pods.clone() } else { Vec::new() },
-        keys: Root::new(SECRET_MOUNT),
+        keys: Some(Root::new(SECRET_MOUNT)),
         address: node.address.clone(),
         ask: &ask,
     };
-    let facts = execute(&order, &host)?;
-    node.answer(&serde_json::json!(facts).to_string()).map_err(|error| error.to_string())
+    let answer = match order {
+        Order::Task(task) => {
+            host.files.credential = task.credential;
+            host.excluded_pods = task.excluded_pods;
+            serde_json::json!(tasks::carry_out(&task.action, &host)?)
+        }
+        order => serde_json::json!(execute(&order, &host)?),
+    };
+    node.answer(&answer.to_string()).map_err(|error| error.to_string())
 }
 
 fn look_at_host(root: Root) -> (Filesystem, Result<Supervisor, String>) {
@@ -128,23 +172,22 @@ fn execute(order: &Order, host: &ThisHost) -> Result<HostFacts, String> {
             let writes = changes::writes_towards(goal, files, &signer, Timestamp::now())?;
             (host.ask)(None)?;
             restore_program::install_restore_program(&files.root)?;
-            apply_step(goal, &writes, &RealDisk(&files.root), host)?;
+            apply_step(&goal.step_name(), &writes, &RealDisk(&files.root), host)?;
         }
         Order::CleanUp => clean_up(files)?,
-        Order::Systemd(_) => {}
+        Order::Task(_) | Order::Systemd(_) => {}
     }
     HostFacts::gather(host, None, &Bundle::default())
 }
 
 /// A broken kubelet can start no repair, so a step that breaks its host takes itself back.
 fn apply_step(
-    goal: &Goal,
+    name: &str,
     writes: &[disk::Write],
     disk: &dyn Disk,
     machine: &dyn Machine,
 ) -> Result<(), String> {
-    let name = format!("{}-{}-{}", goal.rotation, &goal.target.sha256[..8], goal.stage);
-    let mut backup = Backup::continued(disk, &name)?;
+    let mut backup = Backup::continued(disk, name)?;
     let tried = writes.iter().try_for_each(|write| backup.apply(write)).and_then(|()| machine.settle());
     let Err(cause) = tried else { return backup.finish() };
     let undone =
@@ -170,7 +213,13 @@ pub fn restore(root: &Root) -> Result<String, String> {
         0 => format!("The last step, {}, has nothing left to undo.", backup.name()),
         _ => format!("Undid {}:\n  {}", backup.name(), files.join("\n  ")),
     };
-    let (filesystem, supervisor) = look_at_host(root.clone());
+    let (mut filesystem, supervisor) = look_at_host(root.clone());
+    let was_changed = |credential: &Credential| {
+        let layout = &filesystem.layout;
+        files.contains(&credential.trust_file(layout)) || files.contains(&credential.key_file(layout))
+    };
+    filesystem.credential =
+        [Credential::EtcdCa, Credential::ServiceAccountKey].into_iter().find(was_changed).unwrap_or_default();
     let supervisor = supervisor.map_err(|cause| {
         format!("{done}\nRestart the kubelet and the static pods yourself, because {cause}")
     })?;
@@ -188,11 +237,12 @@ fn clean_up(files: &Filesystem) -> Result<(), String> {
 
 fn held_authority(host: &ThisHost, ca: &Certificate) -> Option<Result<Authority, String>> {
     let name = key_name(ca);
-    let read = || Authority::read(&host.keys.read(&name).map_err(|error| error.to_string())?);
+    let keys = host.keys.as_ref()?;
+    let read = || Authority::read(&keys.read(&name).map_err(|error| error.to_string())?);
     let checked = |held: Authority| {
         if held.certificate() == ca { Ok(held) } else { Err("it is another CA".to_owned()) }
     };
-    host.keys.has(&name).then(|| {
+    keys.has(&name).then(|| {
         read().and_then(checked).map_err(|cause| format!("{name} in the rotation's Secret: {cause}"))
     })
 }

@@ -1,4 +1,4 @@
-//! Files on the host that depend on the root CA, and that a rotation does not change.
+//! Files on the host that depend on a CA or on the ServiceAccount key, and that a rotation does not change.
 
 use std::{collections::BTreeSet, io::ErrorKind};
 
@@ -8,7 +8,7 @@ use keelwatch_x509::Bundle;
 use walkdir::WalkDir;
 
 use super::Filesystem;
-use crate::{files::leaves_due, flags::COMPONENTS};
+use crate::{credential::Credential, files::leaves_due, flags::COMPONENTS, tokens::TokenFacts};
 
 /// Network plugins keep a kubeconfig in the second and third.
 const FOLDERS: [&str; 4] =
@@ -27,8 +27,8 @@ pub fn other_holders(
     let layout = &files.layout;
     let reissued: Vec<_> = leaves_due(inventory, cas, is_control_plane).map(|(entry, _)| entry).collect();
     let is_rotated = |entry: &&Entry| {
-        matches!(entry.part, EntryPart::Cluster(_))
-            || [layout.ca_certificate(), layout.signer()].contains(&entry.path)
+        matches!(entry.part, EntryPart::Cluster(_)) && files.credential == Credential::RootCa
+            || [files.credential.trust_file(layout), layout.signer()].contains(&entry.path)
             || entry.stored_in.as_ref().is_some_and(|path| inventory.file(path).is_some())
             || reissued.contains(entry)
     };
@@ -51,6 +51,21 @@ pub fn other_holders(
         }
     }
     (holders, unread)
+}
+
+/// Returns the files that hold a ServiceAccount's token, and what could not be read.
+pub fn token_files(files: &Filesystem, inventory: &Inventory) -> (Vec<(String, TokenFacts)>, Vec<String>) {
+    let (candidates, mut unread) = candidates(files, inventory);
+    let mut found = Vec::new();
+    for path in candidates {
+        match files.whole_host.read(&path) {
+            Ok(content) => {
+                found.extend(TokenFacts::all_in(&content).into_iter().map(|token| (path.clone(), token)))
+            }
+            Err(error) => unread.push(format!("{path}: {error}")),
+        }
+    }
+    (found, unread)
 }
 
 /// Files of more than a megabyte are logs and programs.

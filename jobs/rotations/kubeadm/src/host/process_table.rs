@@ -12,6 +12,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 /// Kubernetes' default grace period.
 const EXIT_TIME: Duration = Duration::from_secs(30);
+/// The longest `--shutdown-delay-duration` that is waited for.
+const SHUTDOWN_DELAY: Duration = Duration::from_secs(75);
 /// The unit of times in /proc, on every architecture that Kubernetes runs on.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -82,6 +84,28 @@ impl Process {
         self.wait_for_exit()
     }
 
+    /// An API server stops listening, then serves its watches for another minute. Those are cut after `drain_time`.
+    pub fn stop_server(&self, is_listening: impl Fn() -> bool, drain_time: Duration) -> Result<(), String> {
+        self.signal(Signal::TERM)?;
+        let give_up = Instant::now() + SHUTDOWN_DELAY;
+        while Self::read(self.pid).is_some() && is_listening() && Instant::now() < give_up {
+            sleep(TICK * 10);
+        }
+        let cut = Instant::now() + drain_time;
+        while Self::read(self.pid).is_some() && Instant::now() < cut {
+            sleep(TICK * 2);
+        }
+        self.signal(Signal::KILL)?;
+        self.wait_for_exit()
+    }
+
+    /// Holds the process still while `work` runs.
+    pub fn paused_for<T>(&self, work: impl FnOnce() -> T) -> Result<T, String> {
+        self.signal(Signal::STOP)?;
+        let result = work();
+        self.signal(Signal::CONT).map(|()| result)
+    }
+
     pub fn wait_for_exit(&self) -> Result<(), String> {
         let give_up = Instant::now() + EXIT_TIME;
         while Self::read(self.pid).is_some() {
@@ -94,6 +118,10 @@ impl Process {
     }
 
     fn signal(&self, signal: Signal) -> Result<(), String> {
+        // Its ID may have been given to another process since.
+        if Self::read(self.pid).is_none_or(|now| now.arguments != self.arguments) {
+            return Ok(());
+        }
         match Pid::from_raw(self.pid).map(|pid| kill_process(pid, signal)) {
             Some(Err(error)) if Self::read(self.pid).is_some() => Err(error.to_string()),
             _ => Ok(()),

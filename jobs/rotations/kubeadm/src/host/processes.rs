@@ -7,11 +7,13 @@ use super::{
     Filesystem,
     kubelet::{KUBELET, KUBELET_KUBECONFIG, Supervisor, running_kubelet},
     process_table::Process,
+    servers,
     static_containers::{MountedFile, StaticContainer},
 };
 use crate::{
-    files::rotated_files,
-    flags::{CONTROLLER_MANAGER, SCHEDULER, SIGNING_CERTIFICATE},
+    credential::Credential,
+    files::files_of,
+    flags::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER, SIGNING_CERTIFICATE},
 };
 
 /// With the kubeconfig of each.
@@ -80,7 +82,13 @@ impl<'a> Restarter<'a> {
             restarted.push(KUBELET.to_owned());
         }
         for (stale, process) in stale.into_iter().filter(|(process, _)| !is_kubelet(process)) {
-            process.stop_container().map_err(|cause| format!("cannot restart {}: {cause}", stale.name))?;
+            let stopped = match stale.name.as_str() {
+                API_SERVER | ETCD if stale.pod_uid.is_none() => {
+                    servers::stop(self.files, &stale.name, &process)
+                }
+                _ => process.stop_container(),
+            };
+            stopped.map_err(|cause| format!("cannot restart {}: {cause}", stale.name))?;
             restarted.push(stale.name.clone());
             self.stopped_containers.extend(stale.pod_uid.is_some().then_some(stale));
         }
@@ -100,13 +108,18 @@ impl<'a> Restarter<'a> {
     }
 }
 
+pub fn controller_manager() -> Option<Process> {
+    let (name, kubeconfig) = COMPONENTS[1];
+    Process::find(name, kubeconfig)
+}
+
 pub fn missing_components(files: &Filesystem) -> Vec<String> {
     let missing = components(files).filter(|(name, kubeconfig)| Process::find(name, kubeconfig).is_none());
     missing.map(|(name, kubeconfig)| format!("{name} is not running with {kubeconfig}")).collect()
 }
 
 pub fn stale_processes(files: &Filesystem) -> Result<Vec<(StaleProcess, Process)>, String> {
-    let mut stale = Vec::new();
+    let mut stale = servers::stale_servers(files)?;
     for (name, kubeconfig) in components(files) {
         let Some(process) = Process::find(name, kubeconfig) else { continue };
         if let Some(file) = changed_file_of(files, name, kubeconfig, &process)? {
@@ -118,8 +131,9 @@ pub fn stale_processes(files: &Filesystem) -> Result<Vec<(StaleProcess, Process)
         return Ok(stale);
     }
     let inventory = Inventory::on_disk(&files.root, &files.layout);
-    let rotated =
-        rotated_files(&inventory, &files.trusted(), files.root.has(&StaticPod::path_of(CONTROLLER_MANAGER)));
+    let mut rotated =
+        files_of(files.credential, &inventory, files.root.has(&StaticPod::path_of(CONTROLLER_MANAGER)));
+    rotated.iter_mut().for_each(|file| file.changed = file.changed.or(files.root.changed(&file.path)));
     let located = rotated.iter().map(|file| Ok((file, MountedFile::of(&files.root, &file.path)?)));
     let located = located.collect::<Result<Vec<_>, String>>()?;
     for container in containers {
@@ -147,7 +161,10 @@ fn changed_file_of(
 ) -> Result<Option<String>, String> {
     let Filesystem { root, layout, .. } = files;
     let mut read_once = vec![kubeconfig.to_owned()];
-    if name == KUBELET {
+    if !matches!(files.credential, Credential::RootCa | Credential::Leaves) {
+        let signs_tokens = name == CONTROLLER_MANAGER && files.credential == Credential::ServiceAccountKey;
+        read_once = Vec::from_iter(signs_tokens.then(|| files.credential.key_file(layout)));
+    } else if name == KUBELET {
         // It needs no restart for a pair that it has renewed itself.
         let is_ours =
             |link: &&str| root.resolve(link).is_ok_and(|pair| pair.to_string_lossy().contains("-keelwatch-"));

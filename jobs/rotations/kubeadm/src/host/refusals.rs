@@ -64,7 +64,7 @@ pub fn unreadable(inventory: &Inventory) -> impl Iterator<Item = String> {
     needed.filter_map(|entry| Some(format!("{}: {}", entry.path, entry.problem.as_ref()?)))
 }
 
-fn missing(files: &Filesystem, is_control_plane: bool) -> impl Iterator<Item = String> {
+pub fn missing(files: &Filesystem, is_control_plane: bool) -> impl Iterator<Item = String> {
     let mut needed = vec![KUBELET_KUBECONFIG.to_owned(), files.layout.ca_certificate()];
     if is_control_plane {
         needed.extend(
@@ -75,7 +75,7 @@ fn missing(files: &Filesystem, is_control_plane: bool) -> impl Iterator<Item = S
     needed.into_iter().filter(|path| !files.root.has(path)).map(|path| format!("there is no {path}"))
 }
 
-fn kubelet_problems(files: &Filesystem) -> impl Iterator<Item = String> {
+pub fn kubelet_problems(files: &Filesystem) -> impl Iterator<Item = String> {
     let moved =
         files.kubelet.cert_dir.as_ref().filter(|folder| folder.trim_end_matches('/') != paths::KUBELET_PKI);
     let moved = moved.map(|folder| {
@@ -85,18 +85,20 @@ fn kubelet_problems(files: &Filesystem) -> impl Iterator<Item = String> {
 }
 
 /// No restart could make a process newer than such a file.
-fn dated_in_the_future(inventory: &Inventory) -> Option<String> {
+pub fn dated_in_the_future(inventory: &Inventory) -> Option<String> {
     let soon = Timestamp::now() + SignedDuration::from_secs(2);
     let entry = inventory.entries.iter().find(|entry| entry.changed > Some(soon))?;
     Some(format!("{} was last changed in the future: check the clock, then run `touch -h` on it", entry.path))
 }
 
 /// A rename would replace the link, and leave the file that it points to as it was.
-fn links(files: &Filesystem, inventory: &Inventory) -> impl Iterator<Item = String> {
+pub fn links(files: &Filesystem, inventory: &Inventory) -> impl Iterator<Item = String> {
     let entries = inventory.entries.iter().filter(|entry| !matches!(entry.part, EntryPart::User(_)));
-    let changed = entries
-        .map(|entry| entry.path.clone())
-        .chain([files.layout.ca_key(), StaticPod::path_of(CONTROLLER_MANAGER)]);
+    let changed = entries.map(|entry| entry.path.clone()).chain([
+        files.credential.key_file(&files.layout),
+        files.credential.trust_file(&files.layout),
+        StaticPod::path_of(CONTROLLER_MANAGER),
+    ]);
     let is_a_link = |path: &String| matches!(content_of(&files.root, path), Ok(Content::Link(target)) if !key_swap::is_part_of_a_swap(&target));
     changed
         .filter(|path| path.starts_with(paths::KUBERNETES))

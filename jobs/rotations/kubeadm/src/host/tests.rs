@@ -10,14 +10,16 @@ use std::{
 };
 
 use keelwatch_node_files::{Entry, EntryPart, Inventory, StaticPod, paths};
-use keelwatch_testkit::{kubeadm, process::stdout_of};
+use keelwatch_testkit::{effort::stride, kubeadm, process::stdout_of};
 use keelwatch_x509::{Bundle, PrivateKey, Request};
 use tempfile::TempDir;
 
 use super::*;
 use crate::{
+    new_ca::{InUse, NewCa},
+    protocol::Goal,
     protocol::RootCaStage,
-    root_ca::{InUse, NewCa, gates},
+    root_ca::gates,
 };
 
 const STAGES: [RootCaStage; 3] =
@@ -73,7 +75,7 @@ impl Lab {
         let control_plane = folder.path().join("cp");
         kubeadm::control_plane(&control_plane, "n1", "10.0.0.1", key_type);
         kubeadm::worker(&folder.path().join("worker"), &control_plane);
-        let old = changes::authority_on_disk(&files_of(&control_plane)).unwrap();
+        let old = changes::authority_on_disk(&files_of(&control_plane), Credential::RootCa).unwrap();
         let new = NewCa::Generate { expiry: None, subject: None }
             .generate(old.certificate(), &InUse::default(), Timestamp::now())
             .unwrap();
@@ -126,7 +128,7 @@ impl Lab {
         };
         let writes = changes::writes_towards(&goal, &files_of(host), &signer, Timestamp::now())?;
         apply_step(
-            &goal,
+            &goal.step_name(),
             &writes,
             &Cut { disk: RealDisk(&root), writes_left: writes_left.into() },
             &FailingMachine(failures.into()),
@@ -229,6 +231,9 @@ fn cut_after_every_write(lab: &Lab, stages: &[RootCaStage], least_cuts: usize) {
                 let Some(copy) = cut_off() else { break };
                 cuts += 1;
                 assert_works(&copy);
+                if cuts % stride() != 0 {
+                    continue;
+                }
                 lab.reach(&copy, stage, &lab.new);
                 let root = Root::new(&copy);
                 Backup::last(&RealDisk(&root)).unwrap().unwrap().undo().unwrap();

@@ -1,7 +1,5 @@
 //! The code behind each check and change of the runbook.
 
-use k8s_openapi::api::coordination::v1::Lease;
-use keelwatch_kube::ObjectRef;
 use keelwatch_rotation_driver::{Actions, CLUSTER, Decision, Error, Rotation};
 
 use super::{
@@ -9,10 +7,12 @@ use super::{
     runbook::{Change, Check, RootCa},
     state::{RootCaActions, stored_key},
 };
-use crate::{Hosts, protocol::RootCaStage};
-
-/// The Leases of the controller manager, and of kube-vip.
-const LEADER_LEASES: [&str; 2] = ["kube-controller-manager", "plndr-cp-lock"];
+use crate::{
+    Hosts, client_cas,
+    hosts::{leaders, wait_for_earlier_jobs},
+    preflight,
+    protocol::RootCaStage,
+};
 
 impl<H: Hosts> Actions<RootCa> for RootCaActions<H> {
     async fn validate(&self, rotation: &Rotation<'_, RootCa>, decision: &Decision) -> Result<(), Error> {
@@ -20,14 +20,14 @@ impl<H: Hosts> Actions<RootCa> for RootCaActions<H> {
     }
 
     async fn resume(&self, rotation: &Rotation<'_, RootCa>) -> Result<(), Error> {
-        self.wait_for_earlier_jobs(rotation).await?;
+        wait_for_earlier_jobs(&self.hosts, rotation).await?;
         rotation.amend(|record| self.options.add_to(&mut record.credentials))?;
         self.change(rotation, Change::TrustBothCasInOwnKubeconfig, CLUSTER).await
     }
 
     async fn check(&self, rotation: &Rotation<'_, RootCa>, check: Check) -> Result<(), Error> {
         match check {
-            Check::ClusterIsHealthy => self.require_healthy_cluster(rotation).await,
+            Check::ClusterIsHealthy => preflight::require_healthy_cluster(&self.options, rotation).await,
             Check::HostsCanBeRotated => self.require_hosts_that_can_be_rotated(rotation).await,
             Check::HostsCanBeRead => self.read_hosts(rotation).await.map(drop),
             Check::OpenSslTellsTheCasApart => self.require_distinct_cas(rotation).await,
@@ -70,7 +70,9 @@ impl<H: Hosts> Actions<RootCa> for RootCaActions<H> {
             Change::PublishNewCaAlone => {
                 published::publish_for_joining_nodes(&self.cluster, &(&cas()?.to).into()).await
             }
-            Change::DropOldClientCas => published::drop_old_client_cas(rotation, &cas()?.old()).await,
+            Change::DropOldClientCas => {
+                client_cas::drop_old(rotation, client_cas::OF_USERS, &cas()?.old()).await
+            }
             Change::RemoveHostBackups => self.remove_backups(rotation).await,
             Change::DistrustOldCaInOwnKubeconfig => {
                 let old = cas()?.old();
@@ -86,14 +88,8 @@ impl<H: Hosts> Actions<RootCa> for RootCaActions<H> {
     }
 
     /// Leaders go last, so that there is one election and not three. The holder of the virtual IP goes last of all.
-    /// It only affects the order, so a failed read is no error.
     async fn last_hosts(&self) -> Vec<String> {
-        let mut hosts = Vec::new();
-        for name in LEADER_LEASES {
-            let lease = self.cluster.get::<Lease>(&ObjectRef::namespaced::<Lease>("kube-system", name)).await;
-            let holder = lease.ok().flatten().and_then(|lease| lease.spec?.holder_identity);
-            hosts.extend(holder.and_then(|holder| Some(holder.split('_').next()?.to_owned())));
-        }
+        let mut hosts = leaders(&self.cluster).await;
         if let Some((_, survey)) = &*self.last_survey.borrow() {
             hosts
                 .extend(survey.iter().filter(|(_, facts)| facts.holds_the_vip).map(|(name, _)| name.clone()));

@@ -6,32 +6,30 @@ use jiff::Timestamp;
 use keelwatch_kube::Node;
 use keelwatch_node_files::StaticPod;
 use keelwatch_results::{
-    Finding, Outcome, Severity,
-    rotation::{
-        Forecast, HostForecast, NotChecked, PlannedBlocker, RotationData, RotationState, WorkloadForecast,
-    },
-    text::{count, duration, some_of},
+    Outcome,
+    rotation::{Forecast, HostForecast, PlannedBlocker, RotationData, RotationState},
+    text::{count, duration},
 };
 use keelwatch_rotation_driver::{
-    CLUSTER, Error, Kind, Record, Request, RotationStore, Stage, Targets, host_stage_seconds, role_of, status,
+    Error, Kind, Record, Request, RotationStore, Stage, Targets, host_stage_seconds, role_of, status,
 };
 use keelwatch_workloads::{Pod, WorkloadSnapshot};
 use keelwatch_x509::Bundle;
 
 use super::{
-    holders::unknown_readers, hosts::trusted_survey, new_ca::NewCa, pods::WOULD_STAY_DOWN, runbook::RootCa,
+    holders::unknown_readers, hosts::trusted_survey, pods::WOULD_STAY_DOWN, runbook::RootCa,
     state::RootCaActions,
 };
 use crate::{
+    NewCa,
+    credential::Credential,
     files::{FileContent, RotatedFile, usual_files},
     flags::{CONTROLLER_MANAGER, SCHEDULER},
     hosts::{Hosts, Survey},
+    planning::{GATE_SECONDS, POD_SECONDS, Plans, audit_problems, findings, not_checked, workload_forecast},
     preflight::{self, BACKUP_ADVICE},
     protocol::RootCaStage::{self, *},
 };
-
-const POD_SECONDS: u64 = 8;
-const GATE_SECONDS: u64 = 5;
 
 /// What a plan is made from.
 struct Observed<'a> {
@@ -45,9 +43,8 @@ struct Observed<'a> {
     now: Timestamp,
 }
 
-impl<H: Hosts> RootCaActions<H> {
-    /// Covers the stages after those that `record` has done, up to the one that `request` asks for.
-    pub async fn forecast(
+impl<H: Hosts> Plans<RootCa> for RootCaActions<H> {
+    async fn forecast(
         &self,
         store: &RotationStore,
         record: Option<&Record<RootCa>>,
@@ -76,10 +73,12 @@ impl<H: Hosts> RootCaActions<H> {
             RootCa::STAGES.iter().position(|stage| stage.name.to_string() == blocker.blocks)
         });
 
-        let findings = findings(&observed, &plan, &preflight_problems);
+        let findings = findings(&observed.nodes, &observed.snapshot, &plan, &preflight_problems);
         Ok(status::envelope(&RotationData { plan: Some(plan), ..data }, findings, observed.now))
     }
+}
 
+impl<H: Hosts> RootCaActions<H> {
     async fn observe<'a>(
         &self,
         store: &RotationStore,
@@ -92,7 +91,7 @@ impl<H: Hosts> RootCaActions<H> {
         };
         let (nodes, snapshot) = preflight::read_cluster(&self.cluster).await?;
         let now = Timestamp::now() + self.cluster.clock_correction().await;
-        refuse(preflight::obstacle(&nodes, &snapshot, now))?;
+        refuse(preflight::obstacle(Credential::RootCa, &nodes, &snapshot, now))?;
         let mut survey = Survey::new();
         if with_hosts {
             store.ensure_namespace(true).await?;
@@ -123,24 +122,7 @@ impl<H: Hosts> RootCaActions<H> {
         }
         let mut problems = preflight::health_problems(nodes, snapshot, &self.options.exclusions, *now);
         problems.extend(preflight::host_health_problems(survey));
-        for (name, result) in self.hosts.audit(!survey.is_empty()).await {
-            let (findings, trouble) =
-                result.map_or_else(|cause| (Vec::new(), Some(cause)), |it| (it.findings, it.trouble));
-            let (unknown, known): (Vec<_>, Vec<_>) =
-                findings.iter().partition(|finding| finding.severity == Severity::Unknown);
-            let unseen = [preflight::blocking_findings(unknown), Vec::from_iter(trouble)].concat();
-            if !unseen.is_empty() {
-                not_checked(
-                    plan,
-                    &format!("All of the {name} audit"),
-                    &format!("{}, which would stop a run", some_of(&unseen)),
-                );
-            }
-            let causes = preflight::blocking_findings(known);
-            problems.extend(
-                (!causes.is_empty()).then(|| format!("the {name} audit does not pass: {}", some_of(&causes))),
-            );
-        }
+        problems.extend(audit_problems(&self.hosts, !survey.is_empty(), plan).await);
         problems
     }
 
@@ -175,13 +157,7 @@ impl<H: Hosts> RootCaActions<H> {
         for restart in &due.restarts {
             let restarts = restart.pods.iter().map(|pod| observed.restarts_of(pod).len()).max().unwrap_or(0);
             pod_restarts += restarts * restart.pods.len();
-            plan.workloads.push(WorkloadForecast {
-                subject: restart.workload.subject(),
-                replicas: restart.workload.replicas,
-                method: restart.method.as_str().to_owned(),
-                one_replica: restart.workload.replicas == 1 && restart.workload.kind != "daemonset",
-                restarts,
-            });
+            plan.workloads.push(workload_forecast(restart, restarts));
         }
         let at_once = observed.request.parallel_workloads.get().min(due.restarts.len().max(1));
         plan.estimate_seconds += (pod_restarts / at_once) as u64 * POD_SECONDS;
@@ -294,6 +270,7 @@ impl Observed<'_> {
             data.from_sha256 = Some(current.sha256.clone());
         }
         RotationData {
+            kind: Some(RootCa::NAME.to_owned()),
             state: RotationState::Planned,
             bundle: None,
             bundle_is_due: false,
@@ -303,34 +280,6 @@ impl Observed<'_> {
     }
 }
 
-fn findings(observed: &Observed, plan: &Forecast, preflight_problems: &[String]) -> Vec<Finding> {
-    let blockers = Vec::from_iter(
-        plan.blockers.iter().map(|blocker| format!("{} ({})", blocker.subject, blocker.reason)),
-    );
-    let mut findings = Vec::from_iter(status::blocked(&blockers));
-    if !preflight_problems.is_empty() {
-        let message = format!("The preflight would fail: {}", preflight_problems.join("; "));
-        findings.push(Finding::new(
-            "rotation.preflight",
-            Severity::Fail,
-            CLUSTER,
-            message,
-            "Fix them, exclude them, waive them, or use `--force`.",
-        ));
-    }
-    if let Some(message) =
-        preflight::misplaced_pods(&observed.nodes, &observed.snapshot).filter(|_| !plan.hosts.is_empty())
-    {
-        let remedy = "Put the labels back, or move the pods to nodes that they match, before the rotation.";
-        findings.push(Finding::new("rotation.misplaced-pods", Severity::Warn, CLUSTER, message, remedy));
-    }
-    findings
-}
-
 fn block(plan: &mut Forecast, subject: String, reason: String, stage: RootCaStage) {
     plan.blockers.push(PlannedBlocker { subject, reason, blocks: stage.to_string() });
-}
-
-fn not_checked(plan: &mut Forecast, what: &str, why: &str) {
-    plan.not_checked.push(NotChecked { what: what.to_owned(), why: why.to_owned() });
 }

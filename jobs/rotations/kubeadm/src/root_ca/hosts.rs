@@ -4,7 +4,7 @@ use std::{rc::Rc, time::Duration};
 
 use keelwatch_kube::Node;
 use keelwatch_results::{rotation::HostRole, text::some_of};
-use keelwatch_rotation_driver::{Error, HostRecord, Record, Rotation, Wait, cannot};
+use keelwatch_rotation_driver::{Error, HostRecord, Record, Rotation, cannot};
 use keelwatch_x509::{Bundle, seal::Address};
 use tokio::time::{Instant, sleep};
 
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     host::HostFacts,
-    hosts::{Answers, Delivery, Hosts, STEP_TIME, Survey},
+    hosts::{Answers, Delivery, Hosts, Survey, all_answered, without_leaving_nodes},
     protocol::{Goal, Order, RootCaStage, SigningRequest},
 };
 
@@ -104,18 +104,6 @@ impl<H: Hosts> RootCaActions<H> {
         let delivery = Delivery { order: Order::CleanUp, with_keys: false, sign: None };
         let answers = self.hosts.send(&Vec::from_iter(&nodes), delivery).await?;
         all_answered(without_leaving_nodes(rotation, answers).await?).map(drop)
-    }
-
-    /// A runner that was killed may have left a host in the middle of its step.
-    pub(super) async fn wait_for_earlier_jobs(&self, rotation: &Rotation<'_, RootCa>) -> Result<(), Error> {
-        rotation
-            .wait_for(STEP_TIME * 2, async || {
-                Ok(match self.hosts.running_step().await? {
-                    Some(job) => Wait::Waiting(format!("the Job {job} is still running on its host")),
-                    None => Wait::Ready(()),
-                })
-            })
-            .await
     }
 
     /// One stage's last read of the hosts also serves as the next stage's first.
@@ -209,19 +197,6 @@ pub(super) fn trusted_survey(nodes: &[Node], answers: Answers) -> Result<Survey,
     }
 }
 
-pub(super) async fn without_leaving_nodes(
-    rotation: &Rotation<'_, RootCa>,
-    answers: Answers,
-) -> Result<Answers, Error> {
-    let mut kept = Answers::new();
-    for (name, answer) in answers {
-        if answer.is_ok() || !rotation.drop_host_if_leaving(&name).await? {
-            kept.insert(name, answer);
-        }
-    }
-    Ok(kept)
-}
-
 pub(super) fn set_effective_ids(record: &mut Record<RootCa>, survey: &Survey) {
     for (name, host) in &mut record.hosts {
         host.effective_id = survey.get(name).and_then(effective_id);
@@ -236,15 +211,4 @@ fn effective_id(facts: &HostFacts) -> Option<String> {
 pub(super) fn cas_of_the_control_plane(survey: &Survey) -> Bundle {
     let control_plane = survey.values().filter(|facts| facts.is_control_plane());
     control_plane.flat_map(|facts| facts.trusted().to_vec()).collect()
-}
-
-fn all_answered(answers: Answers) -> Result<Survey, Error> {
-    let unread: Vec<_> = answers
-        .iter()
-        .filter_map(|(name, answer)| Some(format!("{name}: {}", answer.as_ref().err()?)))
-        .collect();
-    if !unread.is_empty() {
-        return Err(Error::Failed(format!("not every host could be read: {}", some_of(&unread))));
-    }
-    Ok(answers.into_iter().filter_map(|(name, answer)| Some((name, answer.ok()?))).collect())
 }

@@ -6,20 +6,15 @@ mod forecast;
 pub(crate) mod gates;
 mod holders;
 mod hosts;
-mod new_ca;
 mod pods;
-mod published;
+pub(crate) mod published;
 mod runbook;
 mod start;
 mod state;
 #[cfg(test)]
 mod tests;
 
-pub use keelwatch_workloads::Exclusions;
-#[cfg(test)]
-pub(crate) use new_ca::InUse;
-pub use new_ca::NewCa;
 pub use runbook::RootCa;
-pub use state::{RootCaActions, RootCaOptions};
+pub use state::RootCaActions;
 
 pub use crate::protocol::RootCaStage;

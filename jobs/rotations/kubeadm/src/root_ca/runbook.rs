@@ -4,8 +4,11 @@ use jiff::Timestamp;
 use keelwatch_results::{rotation::RotationData, text::time};
 use keelwatch_rotation_driver::{Error, Kind, Record, Stage, Targets};
 
-use super::{credentials::RootCas, new_ca::LEAST_LIFE};
-use crate::protocol::RootCaStage::{self, *};
+use super::credentials::RootCas;
+use crate::{
+    new_ca::LEAST_LIFE,
+    protocol::RootCaStage::{self, *},
+};
 
 const STAGES: &[Stage<RootCa>] = &[
     Stage {
@@ -151,6 +154,11 @@ impl Kind for RootCa {
     type Check = Check;
     type Change = Change;
     type Credentials = RootCas;
+
+    /// Up to here, no client outside the cluster is affected.
+    fn default_until() -> RootCaStage {
+        PodsTrustBothCas
+    }
 
     fn turn_back(record: &mut Record<Self>, now: Timestamp) -> Result<RootCaStage, Error> {
         let cas = &mut record.credentials;

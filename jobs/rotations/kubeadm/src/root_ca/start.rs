@@ -1,29 +1,25 @@
 //! What comes before any host is changed: validation, the preflight, and the stages `start` and `new-ca`.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
-use keelwatch_results::{Outcome, rotation::RotationState, text::some_of};
+use keelwatch_results::rotation::RotationState;
 use keelwatch_rotation_driver::{Decision, Error, Record, Rotation, RotationStore, cannot};
 use keelwatch_workloads::published;
 use keelwatch_x509::{Bundle, issue::Authority, seal::Recipient};
-use tokio::time::{Instant, sleep};
 
 use super::{
     credentials::RootCas,
-    hosts::{cas_of_the_control_plane, set_effective_ids, trusted_survey, without_leaving_nodes},
-    new_ca::{InUse, NewCa, differs_from},
+    hosts::{cas_of_the_control_plane, set_effective_ids, trusted_survey},
     runbook::RootCa,
     state::{Preflight, RootCaActions, store_key},
 };
 use crate::{
     Hosts,
+    credential::Credential,
+    hosts::{wait_for_earlier_jobs, without_leaving_nodes},
+    new_ca::{InUse, NewCa, differs_from},
     preflight::{self, BACKUP_ADVICE},
     protocol::RootCaStage,
 };
-
-/// Pods are briefly not ready after a kubelet restarts.
-const SETTLE_TIME: Duration = Duration::from_secs(20);
 
 impl<H: Hosts> RootCaActions<H> {
     pub(super) async fn validate_request(
@@ -40,7 +36,8 @@ impl<H: Hosts> RootCaActions<H> {
         }
         let (nodes, snapshot) = preflight::read_cluster(&self.cluster).await?;
         rotation.expect_workloads(snapshot.due(&self.options.exclusions, |_| true).restarts.len());
-        match preflight::obstacle(&nodes, &snapshot, rotation.now()).filter(|_| *decision == Decision::Begin)
+        match preflight::obstacle(Credential::RootCa, &nodes, &snapshot, rotation.now())
+            .filter(|_| *decision == Decision::Begin)
         {
             Some(obstacle) => Err(Error::Refused(obstacle)),
             None => Ok(()),
@@ -96,27 +93,12 @@ impl<H: Hosts> RootCaActions<H> {
         })
     }
 
-    /// This comes before the first Job, which would wait for a node that is down.
-    pub(super) async fn require_healthy_cluster(&self, rotation: &Rotation<'_, RootCa>) -> Result<(), Error> {
-        let deadline = Instant::now() + SETTLE_TIME;
-        loop {
-            let (nodes, snapshot) = preflight::read_cluster(&self.cluster).await?;
-            let problems =
-                preflight::health_problems(&nodes, &snapshot, &self.options.exclusions, rotation.now());
-            if problems.is_empty() || Instant::now() > deadline {
-                preflight::misplaced_pods(&nodes, &snapshot).inspect(|warning| tracing::warn!("{warning}"));
-                return self.fail_unless_forced(&problems);
-            }
-            sleep(Duration::from_millis(500)).await;
-        }
-    }
-
     /// The same read of the hosts also fetches the CA's key, sealed so that only this process can open it.
     pub(super) async fn require_hosts_that_can_be_rotated(
         &self,
         rotation: &Rotation<'_, RootCa>,
     ) -> Result<(), Error> {
-        self.wait_for_earlier_jobs(rotation).await?;
+        wait_for_earlier_jobs(&self.hosts, rotation).await?;
         let mut nodes = rotation.cluster().nodes(None).await.map_err(cannot("list nodes"))?;
         let recipient = Recipient::new().map_err(Error::Failed)?;
         let address = recipient.address().map_err(Error::Failed)?;
@@ -127,9 +109,11 @@ impl<H: Hosts> RootCaActions<H> {
         let mut survey = trusted_survey(&nodes, without_leaving_nodes(rotation, answers).await?)?;
         nodes.retain(|node| survey.contains_key(node.name()));
         preflight::host_obstacle(&nodes, &survey).map_or(Ok(()), |obstacle| Err(Error::Refused(obstacle)))?;
-        let problems =
-            audits.into_iter().filter_map(audit_problem).chain(preflight::host_health_problems(&survey));
-        self.fail_unless_forced(&Vec::from_iter(problems))?;
+        let problems = audits
+            .into_iter()
+            .filter_map(preflight::audit_problem)
+            .chain(preflight::host_health_problems(&survey));
+        preflight::fail_unless_forced(&self.options, &Vec::from_iter(problems))?;
 
         let sealed_keys = survey.values_mut().filter_map(|facts| facts.key.take());
         let keys = sealed_keys
@@ -193,28 +177,9 @@ impl<H: Hosts> RootCaActions<H> {
             published(&self.cluster, Some("kube-system")).await.map_err(cannot("read kube-root-ca.crt"))?;
         Ok(published.into_values().next().unwrap_or_default().cas)
     }
-
-    fn fail_unless_forced(&self, failed_checks: &[String]) -> Result<(), Error> {
-        if self.options.force {
-            failed_checks.iter().for_each(|check| tracing::warn!("--force overrides this check: {check}"));
-        } else if !failed_checks.is_empty() {
-            return Err(Error::Failed(format!("The preflight failed: {}", failed_checks.join("; "))));
-        }
-        Ok(())
-    }
 }
 
 fn require_acceptable(uploaded: &Authority, in_use: &InUse) -> Result<(), Error> {
     let new = uploaded.certificate();
     differs_from(new, &in_use.cas).and_then(|()| in_use.require_distinct(new)).map_err(Error::Refused)
-}
-
-fn audit_problem((name, result): (&str, Result<Outcome, String>)) -> Option<String> {
-    let causes = match result {
-        Ok(outcome) => {
-            [preflight::blocking_findings(&outcome.findings), Vec::from_iter(outcome.trouble)].concat()
-        }
-        Err(cause) => vec![cause],
-    };
-    (!causes.is_empty()).then(|| format!("the {name} audit does not pass: {}", some_of(&causes)))
 }

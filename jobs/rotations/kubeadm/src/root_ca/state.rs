@@ -1,33 +1,19 @@
 //! What one runner of a root CA rotation is given, and what it remembers between steps.
 
-use std::{cell::RefCell, collections::BTreeMap, path::PathBuf, rc::Rc, time::Duration};
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
 use keelwatch_kube::{Cluster, Node};
 use keelwatch_rotation_driver::{Error, Rotation};
-use keelwatch_workloads::Exclusions;
 use keelwatch_x509::{Certificate, issue::Authority};
 use tokio::{sync::OnceCell, time::Instant};
 
-use super::{credentials::RootCas, new_ca::NewCa, runbook::RootCa};
-use crate::{access::Access, files::RotatedFile, hosts::Survey, protocol::key_name};
-
-pub struct RootCaOptions {
-    pub force: bool,
-    pub new_ca: NewCa,
-    pub kubeconfig_out: Option<PathBuf>,
-    pub new_keys: bool,
-    pub search_secrets: bool,
-    /// How long one workload may make no progress.
-    pub workload_timeout: Duration,
-    /// How long to wait for Jobs whose pods have an old bundle.
-    pub job_timeout: Duration,
-    pub exclusions: Exclusions,
-}
+use super::{credentials::RootCas, runbook::RootCa};
+use crate::{RotationOptions, access::Access, files::RotatedFile, hosts::Survey, protocol::key_name};
 
 pub struct RootCaActions<H> {
     pub(super) cluster: Cluster,
     pub(super) hosts: H,
-    pub(super) options: RootCaOptions,
+    pub(super) options: RotationOptions,
     pub(super) access: RefCell<Access>,
     pub(super) preflight: RefCell<Option<Preflight>>,
     /// It is reused for a few seconds, unless a host is changed.
@@ -45,7 +31,7 @@ pub struct Preflight {
     pub keys: Vec<Authority>,
 }
 
-impl RootCaOptions {
+impl RotationOptions {
     /// Records the flags that hold for the rest of a rotation once they have been given.
     pub(super) fn add_to(&self, cas: &mut RootCas) {
         cas.new_keys |= self.new_keys;
@@ -54,7 +40,7 @@ impl RootCaOptions {
 }
 
 impl<H> RootCaActions<H> {
-    pub fn new(cluster: &Cluster, hosts: H, options: RootCaOptions) -> Self {
+    pub fn new(cluster: &Cluster, hosts: H, options: RotationOptions) -> Self {
         Self {
             cluster: cluster.clone(),
             access: RefCell::new(Access::new(cluster, options.kubeconfig_out.as_deref())),

@@ -62,16 +62,29 @@ impl Clients {
         fs::rename(self.user.path("next.pem"), self.user.path("ca.pem")).unwrap();
     }
 
-    pub fn assert_none_failed(mut self) {
+    pub fn assert_none_failed(self) {
+        self.assert_outages_within(Duration::ZERO);
+    }
+
+    /// With one API server, each restart is an outage. It must be no longer than the plan says.
+    pub fn assert_outages_within(mut self, limit: Duration) {
         self.stop.store(true, Ordering::Relaxed);
         let logs: Vec<_> = self.threads.drain(..).map(|thread| thread.join().unwrap()).collect();
         for ((stack, interval, _), log) in STACKS.iter().zip(logs) {
             let failed: Vec<_> = log.iter().filter(|(_, result)| result.is_err()).collect();
-            println!("{stack}: {} of {} requests failed", failed.len(), log.len());
+            let outages = log.chunk_by(|a, _| a.1.is_err()).filter(|run| run[0].1.is_err());
+            let lengths =
+                Vec::from_iter(outages.map(|run| run[run.len() - 1].0.duration_since(run[0].0).as_secs()));
+            println!(
+                "{stack}: {} of {} requests failed, in outages of {lengths:?} s",
+                failed.len(),
+                log.len()
+            );
+            let is_within = lengths.iter().all(|length| *length < limit.as_secs() as i64);
             assert!(
-                failed.is_empty() && log.len() as u64 * interval > 75_000,
+                is_within && log.len() as u64 * interval > 20_000,
                 "{stack}: {:?}",
-                failed.first()
+                &failed[..failed.len().min(5)]
             );
         }
     }

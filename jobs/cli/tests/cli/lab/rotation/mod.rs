@@ -1,8 +1,11 @@
-//! The root CA rotation. These change the lab's CA, so they run after all others, and each module by itself.
+//! Rotations and the rescue. These change the lab's credentials, so they run after all others, and each module by itself.
 
 mod clients;
+mod leaves;
+mod rescue;
 mod residents;
 mod rollbacks;
+mod signers;
 mod through_helmfile;
 mod upgrade;
 mod whole;
@@ -90,7 +93,17 @@ fn assert_the_cluster_works_without(old_admin: &str) {
     });
     on_node("cp1", "pkill -f '^(kube-controller-manager|kube-scheduler|kubectl .* proxy)'; pkill -x kubelet");
     wait_for("the audit to pass", 120, || audit().is_empty().then_some(()));
+    assert_a_node_joins_and_a_job_runs();
+}
+
+fn assert_a_node_joins_and_a_job_runs() {
     rejoin("w2");
+    assert_a_job_runs();
+}
+
+/// It needs the controller manager, the scheduler, and the API server's way to a kubelet.
+fn assert_a_job_runs() {
+    let user = admin();
     load_shell_image();
     kubectl(&format!("create job afterwards --image {SHELL_IMAGE} -- busybox echo it-works"));
     kubectl("wait --for=condition=Complete job/afterwards --timeout=60s");
@@ -100,6 +113,47 @@ fn assert_the_cluster_works_without(old_admin: &str) {
     });
     assert_eq!(log.stdout.trim(), "it-works");
     kubectl("delete job afterwards");
+}
+
+fn control_plane() -> Vec<String> {
+    let names =
+        kubectl("get nodes -l node-role.kubernetes.io/control-plane -o jsonpath={.items[*].metadata.name}");
+    names.split(' ').map(str::to_owned).collect()
+}
+
+/// Kills the runner while a step runs on `node`, and runs the same command again.
+fn killed_and_resumed(user: &User, arguments: &str, node: &str) -> Ran {
+    let mut runner = rotate(user, arguments).spawn().unwrap();
+    wait_for("a step on a host", 400, || {
+        thread::sleep(Duration::from_millis(500));
+        let record = on_node(
+            "cp1",
+            "kubectl --kubeconfig /etc/kubernetes/admin.conf -n keelwatch-rotation get configmap keelwatch-rotation -o yaml || true",
+        );
+        record.contains("state: updating-host").then_some(())
+    });
+    wait_until_a_step_runs_on(node);
+    runner.kill().unwrap();
+    runner.wait().unwrap();
+    wait_for("the API", 120, || {
+        (user.command("kubectl").args(["get", "--raw", "/readyz"]).ran().code == Some(0)).then_some(())
+    });
+    rotate(user, arguments).ran()
+}
+
+/// kubeadm must still understand its files.
+fn assert_kubeadm_can_carry_on() {
+    let expiry = on_node("cp1", "kubeadm certs check-expiration");
+    assert!(
+        !expiry.contains("MISSING") && !expiry.contains("invalid") && !expiry.contains(" yes"),
+        "{expiry}"
+    );
+    on_node("cp1", "kubeadm certs renew all && kubectl --kubeconfig /etc/kubernetes/admin.conf get nodes");
+    on_node(
+        "cp1",
+        "pkill -f '^(kube-controller-manager|kube-scheduler|kubectl .* proxy)' || true; pkill -x kubelet",
+    );
+    assert_a_node_joins_and_a_job_runs();
 }
 
 fn wait_until_a_step_runs_on(node: &str) {

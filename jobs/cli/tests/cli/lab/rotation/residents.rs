@@ -5,7 +5,7 @@ use crate::support::source_root;
 
 pub const HELD_BACK: &str = "statefulset/residents/vault";
 pub const KUBECONFIG_SECRET: &str = "secret/residents/kubeconfig";
-const KUBECTL_IMAGE: &str = "lab.invalid/kubectl:dev";
+pub const KUBECTL_IMAGE: &str = "lab.invalid/kubectl:dev";
 const MANIFEST: &str = "/etc/kubernetes/manifests/vip.yaml";
 
 pub struct Residents {
@@ -60,12 +60,18 @@ impl Residents {
         );
     }
 
-    /// `rollouts` is how many stages of pods have run.
     #[track_caller]
-    pub fn assert_all_work(&self, rollouts: u32) {
+    pub fn assert_static_pods_work(&self) {
         for node in control_plane() {
             assert!(static_pod_works(&node), "the static pod on {node} has dead credentials");
         }
+        assert_eq!(vault_pod(), self.vault_pod, "the held-back change was shipped");
+    }
+
+    /// `rollouts` is how many stages of pods have run.
+    #[track_caller]
+    pub fn assert_all_work(&self, rollouts: u32) {
+        self.assert_static_pods_work();
         assert_eq!(
             kubectl("-n residents exec deployment/reads-once -- cat /tmp/ca.crt"),
             on_node("cp1", &format!("cat {CA}"))
@@ -78,7 +84,6 @@ impl Residents {
             (3..=1 + 2 * rollouts).contains(&generation),
             "each patch is reverted once, but the generation is {generation}"
         );
-        assert_eq!(vault_pod(), self.vault_pod, "the held-back change was shipped");
         assert!(
             !kubectl("-n residents get statefulset db -o yaml").contains("restartedAt"),
             "its budget was ignored"
@@ -116,10 +121,4 @@ fn static_pod_works(node: &str) -> bool {
 
 fn vault_pod() -> String {
     kubectl("-n residents get pod vault-0 -o jsonpath={.metadata.uid}")
-}
-
-fn control_plane() -> Vec<String> {
-    let names =
-        kubectl("get nodes -l node-role.kubernetes.io/control-plane -o jsonpath={.items[*].metadata.name}");
-    names.split(' ').map(str::to_owned).collect()
 }

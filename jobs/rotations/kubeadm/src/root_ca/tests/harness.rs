@@ -18,9 +18,10 @@ use tempfile::TempDir;
 
 use super::world::World;
 use crate::{
+    Exclusions, NewCa, Plans, RotationOptions,
     hosts::{Answers, AuditResults, Delivery, Hosts},
     protocol::Order,
-    root_ca::{Exclusions, NewCa, RootCa, RootCaActions, RootCaOptions, RootCaStage},
+    root_ca::{RootCa, RootCaActions, RootCaStage},
 };
 
 /// The world as a runner would have left it, had it been killed at that moment.
@@ -74,7 +75,7 @@ impl Harness {
     pub async fn run_with(
         &self,
         request: &Request<RootCa>,
-        flags: impl FnOnce(&mut RootCaOptions),
+        flags: impl FnOnce(&mut RotationOptions),
     ) -> Result<RotationEnd, Error> {
         let (driver, actions) = self.connect(flags).await?;
         driver.run(request, &actions, pending()).await
@@ -83,7 +84,7 @@ impl Harness {
     pub async fn plan(
         &self,
         with_hosts: bool,
-        flags: impl FnOnce(&mut RootCaOptions),
+        flags: impl FnOnce(&mut RotationOptions),
     ) -> Result<(Forecast, Vec<Finding>), Error> {
         let (driver, actions) = self.connect(flags).await?;
         let record = driver.store.record().await?;
@@ -95,7 +96,7 @@ impl Harness {
 
     async fn connect(
         &self,
-        flags: impl FnOnce(&mut RootCaOptions),
+        flags: impl FnOnce(&mut RotationOptions),
     ) -> Result<(Driver, RootCaActions<Self>), Error> {
         let kubeconfig = self.recording().kubeconfig_path();
         let connect = ConnectOptions { kubeconfig: Some(kubeconfig.clone()), ..ConnectOptions::default() };
@@ -106,11 +107,12 @@ impl Harness {
             runner: format!("runner-{}", jiff::Timestamp::now()),
             show_progress: |_| {},
         };
-        let mut options = RootCaOptions {
+        let mut options = RotationOptions {
             force: false,
             new_ca: NewCa::Generate { expiry: None, subject: None },
             kubeconfig_out: Some(kubeconfig),
             new_keys: false,
+            lifetime: None,
             search_secrets: false,
             workload_timeout: Duration::from_secs(60),
             job_timeout: Duration::from_secs(300),

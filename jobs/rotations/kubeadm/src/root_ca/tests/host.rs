@@ -70,7 +70,7 @@ impl FakeHost {
                 let signer = self.signer.as_ref().expect("a worker was asked for the key");
                 sealed_key = Some(recipient.seal(signer.expose_pem().as_bytes())?);
             }
-            Order::Survey { key_for: None, .. } | Order::Systemd(_) => {}
+            Order::Survey { key_for: None, .. } | Order::Systemd(_) | Order::Task(_) => {}
             Order::Reach(goal) => {
                 self.reach(goal, delivery, stored_key(&goal.target).filter(|_| delivery.with_keys))?
             }

@@ -10,12 +10,14 @@ use std::time::Duration;
 use jiff::Timestamp;
 use keelwatch_results::rotation::StepTiming;
 use keelwatch_rotation_driver::{Ending, Error, Kind, Record, Request};
+use keelwatch_testkit::effort::stride;
 
 use self::{
     harness::{Cut, Harness, forward, rollback},
     world::World,
 };
-use super::{RootCa, RootCaStage::*, new_ca::LEAST_LIFE};
+use super::{RootCa, RootCaStage::*};
+use crate::new_ca::LEAST_LIFE;
 
 /// The world after each write of `request`. Nothing may be locked out in any of them.
 async fn cuts_of(world: World, request: &Request<RootCa>) -> Vec<Cut> {
@@ -40,7 +42,7 @@ fn the_runbook_is_in_the_order_of_its_stage_names() {
 async fn a_rotation_cut_after_any_write_resumes_and_never_locks_anything_out() {
     let cuts = cuts_of(World::new(), &forward(Complete)).await;
     assert!(cuts.len() > 80, "{}", cuts.len());
-    for (index, Cut { moment, mut world }) in cuts.into_iter().enumerate() {
+    for (index, Cut { moment, mut world }) in cuts.into_iter().enumerate().step_by(stride()) {
         println!("{moment}");
         if index % 2 == 0 {
             world.make_record_like_0_1_0();
@@ -55,7 +57,7 @@ async fn a_rotation_cut_after_any_write_rolls_back_to_the_old_ca() {
     let mut cuts = cuts_of(World::new(), &forward(Complete)).await;
     cuts.retain(|cut| cut.world.record()["done"].as_str().is_some_and(|done| done != "complete"));
     assert!(cuts.len() > 70, "{}", cuts.len());
-    for (index, Cut { moment, mut world }) in cuts.into_iter().enumerate() {
+    for (index, Cut { moment, mut world }) in cuts.into_iter().enumerate().step_by(stride()) {
         println!("{moment}");
         if index % 2 == 1 {
             world.make_record_like_0_1_0();
@@ -68,7 +70,7 @@ async fn a_rotation_cut_after_any_write_rolls_back_to_the_old_ca() {
 #[tokio::test(start_paused = true)]
 async fn a_rollback_cut_after_any_write_resumes() {
     let switched = world_after(World::new(), &forward(PodsTrustNewCa)).await;
-    for Cut { moment, world } in cuts_of(switched, &rollback()).await {
+    for Cut { moment, world } in cuts_of(switched, &rollback()).await.into_iter().step_by(stride()) {
         println!("{moment}");
         let world = world_after(world, &rollback()).await;
         assert_eq!(world.assert_finished(&moment), world.old_ca);

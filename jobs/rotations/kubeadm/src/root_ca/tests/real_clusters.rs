@@ -12,7 +12,7 @@ use super::{
     world::api_server_with,
     *,
 };
-use crate::root_ca::{RootCaOptions, RootCaStage};
+use crate::{RotationOptions, root_ca::RootCaStage};
 
 type Trouble = fn(&mut World);
 
@@ -38,7 +38,7 @@ fn encoded(certificates: &[Certificate]) -> String {
     STANDARD.encode(Bundle::from_iter(certificates.to_vec()).to_pem())
 }
 
-fn with_secrets(options: &mut RootCaOptions) {
+fn with_secrets(options: &mut RotationOptions) {
     options.search_secrets = true;
 }
 
@@ -231,7 +231,7 @@ async fn each_holder_is_in_the_plan_and_blocks_the_stage_that_would_break_it_unl
 
         let failure = failure(harness.run_with(&forward(Complete), with_secrets).await);
         assert!(failure.starts_with(&format!("{stage} failed")) && failure.contains(subject), "{failure}");
-        let excluding = |options: &mut RootCaOptions| {
+        let excluding = |options: &mut RotationOptions| {
             options.search_secrets = true;
             options.exclusions.subjects.push(subject.to_owned());
         };
@@ -353,7 +353,7 @@ async fn the_plan_names_static_pods_and_pods_that_a_restarted_kubelet_would_reje
 
 #[tokio::test(start_paused = true)]
 async fn new_keys_holds_once_asked_for_and_is_refused_once_it_is_too_late() {
-    let asking = |options: &mut RootCaOptions| options.new_keys = true;
+    let asking = |options: &mut RotationOptions| options.new_keys = true;
     let early = paused_at(NewCa).await;
     early.run_with(&forward(HostsTrustBothCas), asking).await.unwrap();
     early.run(&forward(HostsUpdateCerts)).await.unwrap();
@@ -370,7 +370,7 @@ async fn a_workload_that_its_restart_broke_fails_every_run_until_it_is_fixed_or_
             failure(harness.run(&forward(Complete)).await).contains("statefulset/shop/db has not restarted")
         );
     }
-    let excluding = |options: &mut RootCaOptions| options.exclusions.namespaces.push("shop".to_owned());
+    let excluding = |options: &mut RotationOptions| options.exclusions.namespaces.push("shop".to_owned());
     assert_eq!(
         harness.run_with(&forward(PodsTrustBothCas), excluding).await.unwrap().ending,
         Ending::Reached

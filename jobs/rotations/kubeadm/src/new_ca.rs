@@ -3,6 +3,7 @@
 use jiff::{SignedDuration, Timestamp, civil::Date, tz::TimeZone};
 use keelwatch_rotation_driver::{Error, RotationStore};
 use keelwatch_x509::{Bundle, Certificate, KeyType, PrivateKey, Subject, issue::Authority};
+use serde::{Deserialize, Serialize};
 
 use crate::hosts::Survey;
 
@@ -20,7 +21,20 @@ pub enum NewCa {
     Secret(String),
 }
 
+/// What the user wants of a CA that a host generates.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct CaWishes {
+    pub expiry: Option<Date>,
+    pub subject: Option<Subject>,
+}
+
 impl NewCa {
+    /// It is `None` for an upload.
+    pub(crate) fn wishes(&self) -> Option<CaWishes> {
+        let Self::Generate { expiry, subject } = self else { return None };
+        Some(CaWishes { expiry: *expiry, subject: subject.clone() })
+    }
+
     /// `None` for one that is to be generated. All that can be refused without a cluster's CA is refused here.
     pub(crate) async fn uploaded(
         &self,
@@ -58,8 +72,13 @@ impl NewCa {
         let key = PrivateKey::generate(old.key_type)?;
         let mut new = Authority::create(subject.as_ref().unwrap_or(&old.subject), key.clone(), now, until)?;
         if subject.is_none() && in_use.require_distinct(new.certificate()).is_err() {
+            let name = old.subject.values("CN").next().unwrap_or("kubernetes");
+            let undated = name
+                .rsplit_once("-20")
+                .filter(|(_, date)| date.ends_with('Z'))
+                .map_or(name, |(stem, _)| stem);
             let dated =
-                old.subject.with_common_name(&now.strftime("kubernetes-%Y%m%dT%H%M%SZ").to_string())?;
+                old.subject.with_common_name(&format!("{undated}-{}", now.strftime("%Y%m%dT%H%M%SZ")))?;
             new = Authority::create(&dated, key, now, until)?;
         }
         in_use.require_distinct(new.certificate()).map(|()| new)

@@ -1,0 +1,10 @@
+//! The renewal of every certificate that kubeadm's CAs have issued to the hosts. `runbook` lists its stages.
+
+mod actions;
+pub(crate) mod due;
+mod forecast;
+mod leftovers;
+mod runbook;
+
+pub use actions::LeavesActions;
+pub use runbook::Leaves;
