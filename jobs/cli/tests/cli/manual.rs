@@ -16,7 +16,8 @@ use crate::{
 };
 
 /// An example with one of these needs a real cluster, a server or files of the reader's, and is only parsed.
-const NEEDS_MORE: [&str; 13] = [
+const NEEDS_MORE: [&str; 14] = [
+    "keelwatch rescue",
     "example.com",
     "--image",
     "--pr ",
