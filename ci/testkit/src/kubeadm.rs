@@ -22,13 +22,20 @@ pub fn control_plane(root: &Path, name: &str, address: &str, key_type: &str) {
     // kubeadm reads its config after it has changed root.
     fs::write(root.join("kubeadm.yaml"), documents.join("\n---\n")).unwrap();
     for phase in ["certs", "kubeconfig", "control-plane"] {
-        let mut kubeadm = Command::new("unshare");
-        kubeadm
-            .args(["--map-root-user", "--net", "kubeadm", "init", "phase", phase, "all", "--rootfs"])
-            .arg(root);
-        stdout_of(kubeadm.args(["--config", "/kubeadm.yaml"]));
+        init_phase(root, [phase, "all"]);
     }
     hand_over_to_the_kubelet(root);
+}
+
+/// Adds etcd's static pod to a control-plane host.
+pub fn local_etcd(root: &Path) {
+    init_phase(root, ["etcd", "local"]);
+}
+
+fn init_phase(root: &Path, phase: [&str; 2]) {
+    let mut kubeadm = Command::new("unshare");
+    kubeadm.args(["--map-root-user", "--net", "kubeadm", "init", "phase"]).args(phase);
+    stdout_of(kubeadm.arg("--rootfs").arg(root).args(["--config", "/kubeadm.yaml"]));
 }
 
 /// A worker with the node identity of the control-plane host under `like`.

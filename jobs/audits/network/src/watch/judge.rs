@@ -40,6 +40,8 @@ const FIRST_VERDICT_TIME: Ms = 12_000;
 const API_OUTAGE: Ms = 8_000;
 /// Agents that were out of reach together come back within this time of each other.
 const LATE_REPORTS_TIME: Ms = 5_000;
+/// An agent that is still silent then may have the other half of a fault, and is waited for this long.
+const LAST_LATE_REPORT_TIME: Ms = 30_000;
 
 /// How one agent stands at the moment that is judged.
 #[derive(Clone, Copy)]
@@ -81,7 +83,9 @@ impl Observer {
         tracker.update(verdict, &MomentEvidence { observer: self, courses: &courses, agents: &agents, now });
         self.tracker = tracker;
         self.judged_until = Some(now);
-        if !self.late.0.is_empty() && wall_time - self.late.1 >= LATE_REPORTS_TIME {
+        let are_all_back = agents.values().all(|agent| agent.is_heard || agent.is_away);
+        let wait = if are_all_back { LATE_REPORTS_TIME } else { LAST_LATE_REPORT_TIME };
+        if wall_time - self.late.1 >= wait {
             self.judge_late_tries();
         }
     }
@@ -262,7 +266,10 @@ impl Observer {
     }
 
     /// Finds the faults that began and ended while their agents could not be reached.
-    fn judge_late_tries(&mut self) {
+    pub fn judge_late_tries(&mut self) {
+        if self.late.0.is_empty() {
+            return;
+        }
         let margin = SignedDuration::from_millis(LATE_REPORTS_TIME);
         let mut sweep = Sweep { gaps: Vec::new(), node_findings: Vec::new(), ..self.sweep.clone() };
         let mut tallies: BTreeMap<_, _> =

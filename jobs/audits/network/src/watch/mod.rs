@@ -224,6 +224,9 @@ impl Watch {
     }
 
     pub fn outcome(&self, is_last: bool) -> Outcome {
+        if is_last {
+            self.observer.borrow_mut().judge_late_tries();
+        }
         let patience = if is_last { LEAST_GAP } else { PATIENCE };
         let before = self.gap_before.borrow();
         let outcome = self.observer.borrow().outcome(

@@ -199,6 +199,8 @@ impl Observer {
         if let Some(now) = late_at.filter(|_| !is_warming_up && self.judged_until >= Some(sample.at)) {
             self.late.0.entry(history.id).or_default().push(sample.clone());
             self.late.1 = now;
+            // Late tries are judged together. In the current rates, an outage that is over would look like loss.
+            history.rates_from = history.rates_from.max(sample.at + 1);
         }
         self.has_new_failure |= history.add(sample, is_warming_up);
     }

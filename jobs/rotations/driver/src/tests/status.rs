@@ -11,7 +11,7 @@ async fn status_of(cluster: &TestCluster) -> (Activity, Option<bool>, Severity, 
 }
 
 fn command(until: &str) -> Option<String> {
-    Some(format!("keelwatch rotate run --id r1 --until {until} --exclude 'secret/a/*'"))
+    Some(format!("keelwatch rotate run password --id r1 --until {until} --exclude 'secret/a/*'"))
 }
 
 #[tokio::test(start_paused = true)]

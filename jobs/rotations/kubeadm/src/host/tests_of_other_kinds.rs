@@ -73,6 +73,7 @@ impl Hosts {
     fn new(key_type: &str) -> Self {
         let folder = TempDir::new().unwrap();
         kubeadm::control_plane(&folder.path().join("cp"), "n1", "10.0.0.1", key_type);
+        kubeadm::local_etcd(&folder.path().join("cp"));
         kubeadm::worker(&folder.path().join("worker"), &folder.path().join("cp"));
         Self(folder)
     }
