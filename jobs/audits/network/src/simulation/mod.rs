@@ -38,6 +38,7 @@ pub enum Fault {
     ApiServerDrops(HostId, f64),
     OnlyTcpBetweenNodes,
     PodHasNoNetworkFor(HostId, Duration),
+    AgentIsBusyAtFirst(HostId),
 }
 
 struct World<'a> {
@@ -129,6 +130,11 @@ impl World<'_> {
                 }
                 Fault::PodHasNoNetworkFor(host, time)
                     if self.now < time && [src, dest].contains(&(host, Network::Pod)) =>
+                {
+                    1.0
+                }
+                Fault::AgentIsBusyAtFirst(host)
+                    if self.now.is_zero() && job.check == Check::Udp && dest.0 == host =>
                 {
                     1.0
                 }

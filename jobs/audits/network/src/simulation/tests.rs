@@ -55,6 +55,15 @@ fn a_healthy_cluster_is_quiet_and_cheap() {
 }
 
 #[test]
+fn an_agent_that_is_too_busy_to_echo_at_first_is_no_loss_and_hides_none() {
+    for hosts in [3, 20] {
+        assert_eq!(findings(hosts, &[Fault::AgentIsBusyAtFirst(1)], 1), [""; 0]);
+        let lossy = [Fault::AgentIsBusyAtFirst(1), Fault::LossInto(1, 0.05)];
+        assert_eq!(findings(hosts, &lossy, 1), ["warn network.loss node/n1"]);
+    }
+}
+
+#[test]
 fn a_little_loss_does_not_hide_a_service_fault_on_the_same_node() {
     assert_eq!(
         findings(4, &[LossInto(2, 0.05), ServiceBlackHole(2, 0.6)], 1),

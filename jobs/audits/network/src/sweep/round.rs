@@ -113,6 +113,14 @@ impl Round {
             }
             edge.tries.push(Try { pass: self.pass, ..tried });
         }
+        if self.pass == 1 {
+            let is_udp = |edge: &&mut EdgeRound| sweep.jobs[edge.at.0].check == Check::Udp;
+            self.edges
+                .iter_mut()
+                .filter(is_udp)
+                .filter(|edge| edge.woke_up())
+                .for_each(EdgeRound::start_afresh);
+        }
         if !started.is_empty() {
             self.start_measuring(sweep, &started);
             self.note_warm_up(sweep, &started);
@@ -195,6 +203,14 @@ impl<'a> Route<'a> {
 }
 
 impl EdgeRound {
+    /// The kernel answers connections and pings, but the agent itself echoes datagrams, and it can be too busy for that
+    /// in its first moments. A real outage in that pass still shows in the other checks.
+    fn woke_up(&self) -> bool {
+        let mut passes = passes(&self.tries);
+        passes.next().is_some_and(|first| first.iter().any(Try::has_failed))
+            && passes.next().is_some_and(|second| second.iter().all(|tried| tried.grade < Grade::Lossy))
+    }
+
     fn start_afresh(&mut self) {
         self.is_starting = false;
         self.tries.clear();

@@ -107,8 +107,11 @@ fn can_cause(cause: &Cause, sweep: &Sweep, at: EdgeRef) -> bool {
     let class = tally.class().unwrap_or(Other);
     // A little loss must not hide an endpoint that fails much more often.
     let errors = Rate { hits: tally.failed_outright(), tries: tally.observations }.share();
+    // A lookup sends a query for each search domain, and fails if any one is lost.
+    let exchanges = if sweep.edge(at).0.check == Check::Dns { 5.0 } else { 3.0 };
     let is_in_proportion = cause.totals.as_ref().is_none_or(|totals| {
-        errors <= 3.0 * totals.loss_share() + 0.1 || tally.failed_outright() <= 2 && !tally.has_never_worked()
+        errors <= exchanges * totals.loss_share() + 0.1
+            || tally.failed_outright() <= 2 && !tally.has_never_worked()
     });
     is_in_proportion
         && match cause.symptom {
