@@ -42,6 +42,8 @@ pub fn envelope(data: &RotationData, findings: Vec<Finding>, now: Timestamp) -> 
         measured: vec![CLUSTER.to_owned()],
         findings,
         data: serde_json::json!(data),
+        judged: Vec::new(),
+        skipped: Vec::new(),
         trouble: None,
     }
 }

@@ -12,6 +12,7 @@ use super::{disk::Write, keyring::Keyring, *};
 use crate::{
     files::{all_cas, leaves_due},
     leaves::due,
+    leaves::runbook::Renewal,
     new_ca::CaWishes,
     rescue::{
         plan::{CA_MARGIN, RescuePlan, SeenHost, clock_problem},
@@ -142,6 +143,18 @@ fn a_renewal_lasts_a_year_or_as_long_as_before_up_to_the_cas_end_and_can_be_take
     assert!(!due::leaves(&host, &cas).any(is_due), "one that ends with its CA would be renewed for ever");
     replace(&files, &renewal::replaced_by(&files, "r").unwrap());
     assert_eq!(leaves(&files), first);
+}
+
+#[test]
+#[ignore = "needs kubeadm"]
+fn a_certificate_from_just_before_a_renewal_is_renewed_too() {
+    let hosts = Hosts::new("ECDSA-P256");
+    let host = report(&hosts.files("cp", Credential::Leaves));
+    let cas = due::cas_with_keys(&host.inventory);
+    let earliest = due::leaves(&host, &cas).map(|(_, leaf)| leaf.not_before).min().unwrap();
+    let not_before = earliest - SignedDuration::from_secs(1);
+    let renewal = Renewal { cas, not_before, lifetime_seconds: None, old_end: None, new_end: None };
+    assert!(due::pending(&host, &renewal, false).any(|(entry, _)| entry.path.ends_with("/apiserver.crt")));
 }
 
 #[test]

@@ -35,10 +35,13 @@ pub async fn after_renewal(
     notes.extend(externally_managed(reports, cas));
     let current =
         Vec::from_iter(reports.values().flat_map(|report| due::leaves(report, cas)).map(|(_, leaf)| leaf));
+    // A renewal keeps the key. It may end sooner than what it replaces, if that was new or `--lifetime` is short.
+    let replaces = |leaf: &Certificate, copy: &Certificate| {
+        (&leaf.subject, &leaf.issuer) == (&copy.subject, &copy.issuer)
+            && (leaf.key_id == copy.key_id || leaf.not_after > copy.not_after)
+    };
     let is_outdated = |copy: &Certificate| {
-        current.iter().any(|leaf| {
-            leaf.subject == copy.subject && leaf.issuer == copy.issuer && leaf.not_after > copy.not_after
-        })
+        current.iter().all(|leaf| *leaf != copy) && current.iter().any(|leaf| replaces(leaf, copy))
     };
     notes.extend(copies(client, cas, is_outdated).await);
     Ok(notes)

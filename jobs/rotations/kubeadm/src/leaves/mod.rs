@@ -4,7 +4,7 @@ mod actions;
 pub(crate) mod due;
 mod forecast;
 mod leftovers;
-mod runbook;
+pub(crate) mod runbook;
 
 pub use actions::LeavesActions;
 pub use runbook::Leaves;
