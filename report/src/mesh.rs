@@ -60,7 +60,7 @@ pub fn workload_table(data: &MeshData, rows: usize) -> Table {
             if workload.meshed { "yes" } else { "no" },
             if workload.stale { ", stale" } else { "" }
         );
-        [Cell::text(&workload.subject), Cell::text(meshed), Cell::text(&workload.reason)]
+        [Cell::text(workload.label()), Cell::text(meshed), Cell::text(&workload.reason)]
     });
     Table::new(title, ["Workload", "Meshed", "Because"], rows)
 }

@@ -7,7 +7,9 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
-use keelwatch_results::{ClusterStatus, Finding, Item, Name, Run, SILENT, State, Status, manual, text};
+use keelwatch_results::{
+    ClusterStatus, Finding, Item, Name, Run, SILENT, Skipped, State, Status, manual, text,
+};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
@@ -19,6 +21,7 @@ const RECENT_RUNS: usize = 60;
 const CARDS: usize = 20;
 const FLEET_FINDINGS: usize = 200;
 const RESOLVED_ROWS: usize = 200;
+const SKIPPED_ROWS: usize = 200;
 
 /// A result file that was left out of the report.
 #[derive(Debug, Serialize)]
@@ -110,6 +113,9 @@ struct JobView<'a> {
     node_selector: Option<&'a str>,
     total_runs: String,
     recent: Vec<(Status, String)>,
+    coverage: Option<String>,
+    skipped_remedies: Vec<&'a str>,
+    skipped: Table,
     section: Section,
 }
 
@@ -315,8 +321,26 @@ fn job_view<'a>(
         node_selector: run.scope.node_selector.as_deref(),
         total_runs: text::count(runs.len(), "run"),
         recent: recent.iter().map(|run| (run.status, text::time(run.started))).collect(),
+        coverage: run.coverage_summary(),
+        skipped_remedies: Skipped::remedies(&run.skipped),
+        skipped: skipped_table(&run.skipped),
         section: archive.section(run)?,
     })
+}
+
+fn skipped_table(skipped: &[Skipped]) -> Table {
+    let title = match skipped.len() {
+        ..=SKIPPED_ROWS => "Skipped".to_owned(),
+        all => format!("The first {SKIPPED_ROWS} of {all} skipped"),
+    };
+    let row = |Skipped { what, why, location, .. }: &Skipped| {
+        [
+            Cell::text(what),
+            Cell::text(why),
+            Cell::text(location.as_ref().map_or(String::new(), ToString::to_string)),
+        ]
+    };
+    Table::new(title, ["What", "Why", "Where"], skipped.iter().take(SKIPPED_ROWS).map(row))
 }
 
 fn manual_section(code: &str) -> Option<ManualSection<'_>> {

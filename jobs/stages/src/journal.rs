@@ -170,6 +170,8 @@ pub fn outcome(journal: &StagesData, run: &Name, [started, finished]: [Timestamp
         measured: [vec![whole], measured].concat(),
         findings,
         data: serde_json::json!(journal),
+        judged: Vec::new(),
+        skipped: Vec::new(),
         trouble: None,
     }
 }

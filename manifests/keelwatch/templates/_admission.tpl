@@ -74,7 +74,7 @@ variables:
   - name: paths
     expression: >-
       variables.task == 'agent' ? [] : ['/etc/kubernetes', '/var/lib/kubelet/pki']
-      + (variables.task == 'rotate' ? ['/var/lib/keelwatch'] : variables.task == 'certs' ? ['/var/lib/kubelet/pod-resources'] : [])
+      + (variables.task == 'rotate' ? ['/var/lib/keelwatch'] : variables.task == 'certs' ? ['/var/lib/kubelet/pod-resources'] + ['/var/lib/rancher/k3s', '/var/lib/rancher/rke2'] : [])
 validations:
   - message: the pod must have one container, of the chart's image
     expression: >-

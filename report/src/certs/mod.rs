@@ -38,10 +38,13 @@ pub fn section(latest: &Run) -> Result<Section, Error> {
         "The time that each certificate has left, on a scale that stretches the nearest days.{}",
         shown(timeline::MAX_ROWS)
     );
+    let unlisted = data
+        .unlisted
+        .map_or(String::new(), |count| format!(" (and {count} less urgent ones that were not stored)"));
     let signers = "Each certificate is under the one whose key signed it. Where a CA signed many, the most urgent are shown.";
     Ok(Section {
         summary: Some(format!(
-            "{}, with {}. The next to expire is {}, on {}",
+            "{}{unlisted}, with {}. The next to expire is {}, on {}",
             text::count(urgent.len(), "distinct certificate"),
             text::count(urgent.iter().filter(|own| own.ca).count(), "CA"),
             next.name(),

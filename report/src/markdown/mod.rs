@@ -5,7 +5,7 @@ mod text;
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use keelwatch_results::{
-    Baseline, ClusterStatus, Finding, Item, Severity, Status,
+    Baseline, ClusterStatus, Finding, Item, Severity, Skipped, Status,
     compare::{self, Change, ChangeKind, Side},
     rotation::RotationData,
     stages::StagesData,
@@ -219,8 +219,19 @@ impl Summary {
             let row = format!("| {} | {} {} |", plain(run.job.as_str()), sign(status), run.verdict(status));
             head += &format!("{row} {} |\n", time(run.finished));
             fingerprint_input += &row;
+            // A new cause for skipping is news. Counts are not, because they follow the size of the cluster.
+            fingerprint_input.extend(Skipped::remedies(&run.skipped));
         }
-        Self { head: head + "\n", groups: Vec::new(), tail: String::new(), fingerprint_input }
+        head += "\n";
+        for (job, coverage) in
+            cluster_status.runs.iter().filter_map(|run| Some((&run.job, run.coverage_summary()?)))
+        {
+            head += &format!("- {}: {}\n", plain(job.as_str()), plain(&coverage));
+        }
+        if !head.ends_with("\n\n") {
+            head += "\n";
+        }
+        Self { head, groups: Vec::new(), tail: String::new(), fingerprint_input }
     }
 
     fn add_procedures(&mut self, cluster_status: &ClusterStatus) {

@@ -3,7 +3,7 @@
 use comfy_table::{CellAlignment, Table, presets};
 use console::{StyledObject, style};
 use keelwatch_results::{
-    ClusterStatus, Finding, Run, State, Status,
+    ClusterStatus, Finding, Run, Skipped, State, Status,
     compare::{Change, ChangeKind},
     text::{printable, tally},
 };
@@ -13,7 +13,12 @@ pub fn verdict(run: &Run) -> String {
     let findings: String = run.findings.iter().map(finding).collect();
     let word = run.verdict(run.status);
     let status = coloured(word, if word == run.status.as_str() { run.status } else { Status::Unknown });
-    format!("{findings}{} {}: {status} ({})\n", run.cluster, run.job, tally(&run.findings))
+    format!("{findings}{}{} {}: {status} ({})\n", coverage(run), run.cluster, run.job, tally(&run.findings))
+}
+
+fn coverage(run: &Run) -> String {
+    let remedies = Skipped::remedies(&run.skipped).into_iter().map(|remedy| format!("  {remedy}"));
+    run.coverage_summary().into_iter().chain(remedies).map(|line| printable(&line) + "\n").collect()
 }
 
 pub fn dated_verdict(run: &Run) -> String {

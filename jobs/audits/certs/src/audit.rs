@@ -1,11 +1,10 @@
 //! How the CLI runs this audit.
 
 use anyhow::{Error, Result};
-use keelwatch_audit::{About, Audit, Context, NodeJobs, SharedSettings, Standalone, async_trait};
-use keelwatch_input::Source;
+use keelwatch_audit::{About, Audit, Context, Input, NodeJobs, SharedSettings, Standalone, async_trait};
 use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
-use keelwatch_results::{DataSchema, Finding, Outcome, certs::CertsData};
+use keelwatch_results::{DataSchema, Outcome, certs::CertsData};
 
 use crate::{CertsSettings, audit_offline};
 
@@ -32,20 +31,17 @@ impl Audit for CertsSettings {
         fleet: Option<&Fleet>,
         context: &Context,
     ) -> Result<Outcome> {
-        crate::audit_cluster(cluster, fleet, &self.options(&context.shared), &context.progress)
+        let options = self.options(&context.shared);
+        crate::audit_cluster(cluster, fleet, &options, &self.keystore_passwords()?, &context.progress)
             .await
             .map_err(Error::msg)
     }
 
-    async fn audit_files(
-        &self,
-        files: &[Source],
-        is_named: bool,
-        context: &Context,
-    ) -> Result<Option<Outcome>> {
-        let outcome = audit_offline(files, &self.options(&context.shared)).await.map_err(Error::msg)?;
-        let found_something = outcome.trouble.is_none() || outcome.findings.iter().any(is_about_an_object);
-        Ok((is_named || found_something).then_some(outcome))
+    async fn audit_files(&self, files: &Input, is_named: bool, context: &Context) -> Result<Option<Outcome>> {
+        let options = self.options(&context.shared);
+        let (outcome, has_certificates) =
+            audit_offline(files, &options, &self.keystore_passwords()?).await.map_err(Error::msg)?;
+        Ok((is_named || has_certificates).then_some(outcome))
     }
 
     fn standalone(&self, is_named_alone: bool, shared: &SharedSettings) -> Option<Standalone> {
@@ -54,11 +50,7 @@ impl Audit for CertsSettings {
     }
 
     async fn audit_standalone(&self, context: &Context) -> Result<Outcome> {
-        audit_offline(&[], &self.options(&context.shared)).await.map_err(Error::msg)
+        let audited = audit_offline(&Input::default(), &self.options(&context.shared), &[]).await;
+        Ok(audited.map_err(Error::msg)?.0)
     }
-}
-
-/// The other findings are about files that held nothing this audit could read.
-fn is_about_an_object(finding: &Finding) -> bool {
-    !finding.subject.starts_with("file/") && finding.subject != "source/files"
 }

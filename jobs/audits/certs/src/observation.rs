@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use keelwatch_ca_holders::Holder;
 use keelwatch_node_files::Entry;
-use keelwatch_results::{Finding, Location, Severity};
+use keelwatch_results::{Finding, Location, Severity, Skipped};
 use keelwatch_x509::{Bundle, Certificate, KeyId};
 
 #[derive(Default)]
@@ -13,6 +13,12 @@ pub struct Observation {
     pub findings: Vec<Finding>,
     pub measured: Vec<String>,
     pub notes: Vec<String>,
+    /// Certificates that could not be judged, and sources that were not asked for.
+    pub skipped: Vec<Skipped>,
+    /// Charts and encrypted files, which may or may not hold certificates.
+    pub unrendered: Vec<Skipped>,
+    /// How many Kubernetes objects the files had.
+    pub objects: usize,
     pub rotation: Option<UnfinishedRotation>,
     /// Every CA that a completed rotation had to do with, including the one that it kept.
     pub rotated_cas: Bundle,
@@ -74,6 +80,8 @@ pub struct CertSource {
     pub renewal: Renewal,
     /// For a served certificate, this is the file that it should come from, and the certificate in that file.
     pub on_disk: Option<(String, Certificate)>,
+    /// For a caBundle, the name of the Service that it must verify, such as `webhook.shop.svc`.
+    pub trusts_service: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -144,6 +152,10 @@ impl Observation {
             .unwrap_or_default()
     }
 
+    pub fn skip(&mut self, kind: &str, place: &CertLocation, why: &str, remedy: &str) {
+        self.skipped.push(place.skipped(kind, why, remedy));
+    }
+
     pub fn unreadable(&mut self, place: &CertLocation, cause: &str) {
         let remedy =
             "Fix this error, then run the audit again. Until then, the certificates there are not checked.";
@@ -163,6 +175,15 @@ impl CertLocation {
 
     pub fn at(&self, field: impl Into<String>) -> Self {
         Self { field: Some(field.into()), ..self.clone() }
+    }
+
+    /// One level further into the field.
+    pub fn within(&self, key: &str) -> Self {
+        self.at(self.field.as_ref().map_or(key.to_owned(), |field| format!("{field} > {key}")))
+    }
+
+    pub fn skipped(&self, kind: &str, why: &str, remedy: &str) -> Skipped {
+        Skipped::one(kind, &self.subject, why).with_remedy(remedy).at(self.location.clone())
     }
 
     /// Sorts kube-system first. Every cluster has it, so a finding's subject stays the same when other

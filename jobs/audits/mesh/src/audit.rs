@@ -1,8 +1,7 @@
 //! How the CLI runs this audit.
 
 use anyhow::{Result, ensure};
-use keelwatch_audit::{About, Audit, Context, async_trait};
-use keelwatch_input::Source;
+use keelwatch_audit::{About, Audit, Context, Input, async_trait};
 use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{DataSchema, Outcome, mesh::MeshData};
@@ -31,12 +30,7 @@ impl Audit for MeshSettings {
         crate::audit_cluster(cluster, &self.options(&context.shared)).await
     }
 
-    async fn audit_files(
-        &self,
-        files: &[Source],
-        is_named: bool,
-        context: &Context,
-    ) -> Result<Option<Outcome>> {
+    async fn audit_files(&self, files: &Input, is_named: bool, context: &Context) -> Result<Option<Outcome>> {
         let (outcome, has_input) = crate::audit_files(files, &self.options(&context.shared));
         ensure!(has_input || !is_named, "-f has no Kubernetes object for the mesh audit");
         Ok(has_input.then_some(outcome))

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde_json::Value;
 
-use crate::ports::Ports;
+use crate::{Options, ports::Ports};
 
 const OPAQUE: &str = "25,587,3306,4444,5432,6379,9300,11211";
 const SKIPPED: &str = "4567,4568";
@@ -21,6 +21,8 @@ pub struct Config {
     pub version: Option<String>,
     /// This is `None` if neither the version nor the Helm values are known.
     pub native_sidecars: Option<bool>,
+    /// This is `None` if neither a flag nor the Helm values say.
+    pub uses_cni: Option<bool>,
     pub opaque: Ports,
     pub skip_inbound: Ports,
     pub skip_outbound: Ports,
@@ -31,7 +33,8 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn of(values: &Value, given: Option<&Version>) -> Self {
+    pub fn of(values: &Value, options: &Options) -> Self {
+        let given = options.version.as_ref();
         let ports = |value: &Value, default: &str| {
             let text = value.as_str().map(str::to_owned).or(value.as_u64().map(|port| port.to_string()));
             Ports::read(text.as_deref().unwrap_or(default), &|_| None).0
@@ -41,10 +44,11 @@ impl Config {
         let by_version = || Some(installed?.parse::<Version>().ok()?.has_native_sidecars);
         Self {
             version: given.map(Version::to_string).or(installed.map(str::to_owned)),
-            native_sidecars: given
-                .map(|version| version.has_native_sidecars)
-                .or(proxy["nativeSidecar"].as_bool())
+            native_sidecars: proxy["nativeSidecar"]
+                .as_bool()
+                .or(given.map(|version| version.has_native_sidecars))
                 .or_else(by_version),
+            uses_cni: options.uses_cni.or(values.is_object().then(|| values["cniEnabled"] == true)),
             opaque: ports(&proxy["opaquePorts"], OPAQUE),
             skip_inbound: ports(&values["proxyInit"]["ignoreInboundPorts"], SKIPPED),
             skip_outbound: ports(&values["proxyInit"]["ignoreOutboundPorts"], SKIPPED),

@@ -7,6 +7,7 @@ mod audit;
 mod config;
 pub mod fuzzing;
 mod objects;
+mod outcome;
 mod ports;
 pub mod restart;
 mod settings;
@@ -16,18 +17,18 @@ mod verdict;
 use anyhow::Context;
 pub use config::Version;
 use jiff::Timestamp;
-use keelwatch_input::Source;
 use keelwatch_kube::Cluster;
-use keelwatch_results::{Outcome, Scope, mesh::JOB};
+use keelwatch_manifests::{Environment, Input};
+use keelwatch_results::{Outcome, Skipped, text::some_of};
 pub use settings::MeshSettings;
-
-use crate::objects::Objects;
 
 #[derive(Debug, Clone)]
 pub struct Options {
     pub linkerd_namespace: String,
     /// Overrides the Linkerd version found in the input.
     pub version: Option<Version>,
+    /// Whether Linkerd's CNI plugin is used, for an input with no `linkerd-config`.
+    pub uses_cni: Option<bool>,
     /// The namespace for manifests that do not set one.
     pub default_namespace: String,
     pub keep_monitoring_out: bool,
@@ -39,37 +40,32 @@ pub struct Options {
 async fn audit_cluster(cluster: &Cluster, options: &Options) -> anyhow::Result<Outcome> {
     let objects = sources::cluster::read(cluster, options).await;
     let objects = objects.with_context(|| format!("cannot audit the mesh of {}", cluster.address()))?;
-    Ok(conclude(&objects, "api", options, Timestamp::now() + cluster.clock_correction().await))
+    let now = Timestamp::now() + cluster.clock_correction().await;
+    Ok(outcome::of(&[Environment { name: None, objects }], options, now))
 }
 
 /// Also returns whether the files contained anything to check.
-pub fn audit_files(sources: &[Source], options: &Options) -> (Outcome, bool) {
-    let objects = sources::files::read(sources, options);
-    let mut outcome = conclude(&objects, Scope::FILES, options, Timestamp::now());
-    let broken = objects.findings.iter().filter(|finding| finding.code == objects::UNREADABLE);
-    let broken: Vec<_> = broken.map(|finding| finding.message.as_str()).collect();
-    outcome.trouble = (!broken.is_empty()).then(|| keelwatch_results::text::some_of(&broken));
-    (outcome, objects.number_read > 0 || !broken.is_empty())
+pub fn audit_files(input: &Input, options: &Options) -> (Outcome, bool) {
+    let mut reading = sources::files::read(input, options);
+    let broken: Vec<_> = reading.unreadable.iter().map(|finding| finding.message.as_str()).collect();
+    let trouble = (!broken.is_empty()).then(|| some_of(&broken));
+    let has_input = reading.objects > 0 || trouble.is_some() || !reading.skipped.is_empty();
+    reading.environments[0].objects.notes.extend(reading.notes);
+
+    let mut outcome = outcome::of(&reading.environments, options, Timestamp::now());
+    outcome.findings.extend(reading.unreadable.into_iter().chain(reading.failed_builds));
+    outcome.findings = keelwatch_results::Finding::one_for_each_key(outcome.findings);
+    outcome.skipped.extend(reading.skipped);
+    outcome.trouble = trouble;
+    if outcome::has_judged_nothing(&outcome) && outcome.skipped.iter().any(is_what_the_audit_is_for) {
+        outcome.add_nothing_judged("mesh.not-covered");
+    }
+    (outcome, has_input)
 }
 
-fn conclude(objects: &Objects, source: &str, options: &Options, now: Timestamp) -> Outcome {
-    let (findings, data) = verdict::decide(objects, options, now);
-    let policies = [
-        ("monitoring-policy", options.keep_monitoring_out),
-        ("outbound-443-policy", options.skip_outbound_443),
-    ];
-    let sources =
-        [source].into_iter().chain(policies.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name));
-    let subjects =
-        data.workloads.iter().map(|workload| workload.subject.clone()).filter(|_| source == Scope::FILES);
-    Outcome {
-        job: JOB,
-        started: now,
-        finished: now,
-        scope: Scope { sources: sources.map(str::to_owned).collect(), at: options.at, ..Scope::default() },
-        measured: objects.measured.iter().cloned().chain(subjects).collect(),
-        findings,
-        data: serde_json::json!(data),
-        trouble: None,
+fn is_what_the_audit_is_for(skipped: &Skipped) -> bool {
+    match skipped.kind.as_deref() {
+        Some("Secret") => skipped.what.ends_with(objects::ISSUER),
+        kind => !matches!(kind, Some("Namespace" | "Service" | "Server" | "annotation")),
     }
 }

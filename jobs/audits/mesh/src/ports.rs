@@ -24,6 +24,13 @@ impl Ports {
         (Self(ports), bad)
     }
 
+    /// Reads a list that has brackets, quotes, or other separators than commas.
+    pub fn probably_meant(text: &str, resolve: &dyn Fn(&str) -> Option<u16>) -> Self {
+        let items =
+            text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').filter(|item| !item.is_empty());
+        Self::read(&Vec::from_iter(items).join(","), resolve).0
+    }
+
     pub fn has(&self, port: u16) -> bool {
         self.0.iter().any(|range| range.contains(&port))
     }
@@ -68,6 +75,16 @@ const fn protocol(
     Protocol { name, words, own_ports, shared_ports, server_speaks_first: false }
 }
 
+/// Ports that a server uses for something other than its own protocol.
+const SIDE_PROTOCOLS: [(u16, &str); 6] = [
+    (4369, "Erlang's port mapper"),
+    (25672, "Erlang's distribution protocol"),
+    (5552, "RabbitMQ's stream protocol"),
+    (7199, "JMX"),
+    (4444, "Galera's state transfer"),
+    (16379, "Redis's cluster bus"),
+];
+
 static PROTOCOLS: [Protocol; 14] = [
     Protocol {
         server_speaks_first: true,
@@ -84,8 +101,8 @@ static PROTOCOLS: [Protocol; 14] = [
     protocol("PostgreSQL", &["postgres", "postgresql", "pgbouncer"], &[5432, 6432], &[]),
     protocol("MongoDB", &["mongo", "mongodb"], &[27017], &[]),
     protocol("Memcached", &["memcache", "memcached"], &[11211], &[]),
-    protocol("AMQP", &["amqp", "rabbitmq"], &[5672], &[4369, 25672]),
-    protocol("Kafka", &["kafka"], &[9092], &[9093]),
+    protocol("AMQP", &["amqp", "rabbitmq"], &[5672], &[5671, 5552, 4369, 25672]),
+    protocol("Kafka", &["kafka"], &[9092], &[9093, 9094, 9095, 19092, 29092]),
     protocol("ZooKeeper", &["zookeeper"], &[2181], &[2888, 3888]),
     protocol("MQTT", &["mqtt", "mosquitto"], &[1883], &[]),
     protocol("Elasticsearch's transport", &[], &[9300], &[]),
@@ -152,6 +169,14 @@ impl Protocol {
 
     pub fn on_port(port: u16) -> Option<&'static Self> {
         PROTOCOLS.iter().find(|protocol| protocol.own_ports.contains(&port))
+    }
+
+    pub fn name_on(&self, port: u16) -> &'static str {
+        let is_its_own = self.own_ports.contains(&port) || self.also_uses(port);
+        SIDE_PROTOCOLS
+            .iter()
+            .find(|(side, _)| *side == port && is_its_own)
+            .map_or(self.name, |(_, name)| name)
     }
 
     pub fn default_port(&self) -> u16 {

@@ -2,8 +2,8 @@
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use keelwatch_agent::Key;
-use keelwatch_audit::{About, Audit, Context, NodeJobs, SharedSettings, Standalone, async_trait};
-use keelwatch_input::{Source, files::read_text};
+use keelwatch_audit::{About, Audit, Context, Input, NodeJobs, SharedSettings, Standalone, async_trait};
+use keelwatch_input::files::read_text;
 use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{DataSchema, Outcome, network::NetworkData};
@@ -41,12 +41,7 @@ impl Audit for NetworkSettings {
         Ok(crate::audit_cluster(cluster, fleet, &self.options(&context.shared)?, &context.progress).await?)
     }
 
-    async fn audit_files(
-        &self,
-        files: &[Source],
-        is_named: bool,
-        context: &Context,
-    ) -> Result<Option<Outcome>> {
+    async fn audit_files(&self, files: &Input, is_named: bool, context: &Context) -> Result<Option<Outcome>> {
         let audit = manifests::audit(files, context.shared.namespace.as_deref().unwrap_or("default"));
         ensure!(audit.has_input || !is_named, "-f has no Kubernetes object for the network audit");
         Ok((is_named || audit.is_relevant).then_some(audit.outcome))

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use jiff::Timestamp;
 use keelwatch_results::{
-    Finding, Outcome, Scope,
+    Finding, Judged, Outcome, Scope, Skipped,
     network::{
         self as published, Check, Coverage, EdgeStatus, ErrorClass, Evidence, JOB, JobData, Latency,
         NetworkData, NodeInfo,
@@ -49,12 +49,29 @@ pub fn outcome_with(
         started,
         finished,
         measured: measured(sweep, &data, scope.is_partial()),
+        judged: vec![
+            Judged::new("node", data.coverage.covered_nodes),
+            Judged::new("pair", data.coverage.probed_pairs as usize),
+        ],
+        skipped: skipped(sweep, &data),
         scope,
         findings: Finding::one_for_each_key(verdict.into_iter().map(|explained| explained.finding).collect()),
         data: serde_json::json!(data),
         trouble: trouble.map(str::to_owned),
     }
     .unknown_if_in_trouble("network.not-covered", "Sweep two hosts or more, or name an endpoint to probe.")
+}
+
+fn skipped(sweep: &Sweep, data: &NetworkData) -> Vec<Skipped> {
+    let nodes = blame::reasons(sweep)
+        .into_iter()
+        .map(|(node, (_, reason))| Skipped::one("node", format!("node/{node}"), reason));
+    let unprobed = data.coverage.pairs.saturating_sub(data.coverage.probed_pairs);
+    let unsampled = (data.coverage.sampled_peers.is_some() && unprobed > 0)
+        .then(|| Skipped::all(format!("{unprobed} pairs of nodes"), "not in this run's sample"));
+    let host_network =
+        sweep.host_network_refused.iter().map(|_| Skipped::all("the host network", "agents may not use it"));
+    nodes.chain(unsampled).chain(host_network).collect()
 }
 
 pub fn data(sweep: &Sweep, verdict: &[Explained]) -> NetworkData {

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
-use keelwatch_audit::{Audit, NodeJobs, Standalone};
+use keelwatch_audit::{Audit, Input, NodeJobs, Standalone};
 use keelwatch_input::files::read_source;
 use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
@@ -73,10 +73,11 @@ async fn audit_files(named: &[String], files: &[PathBuf], settings: &Settings) -
     let sources =
         spawn_blocking(move || paths.iter().map(|path| read_source(path)).collect::<Result<Vec<_>>>())
             .await??;
+    let input = Input::load(sources).await;
     let context = settings.audit_context();
     let mut outcomes = Vec::new();
     for audit in audits.into_iter().filter(reads_files) {
-        outcomes.extend(audit.audit_files(&sources, !named.is_empty(), &context).await?);
+        outcomes.extend(audit.audit_files(&input, !named.is_empty(), &context).await?);
     }
     ensure!(!outcomes.is_empty(), "-f has no certificate and no Kubernetes object that could be read");
     Ok(outcomes)

@@ -38,7 +38,18 @@ fn run(job: &'static str, minutes_ago: i64, findings: &[&str], data: serde_json:
     let findings = findings.iter().copied().map(testing::finding).collect();
     let scope = Scope::default();
     let measured = vec!["node/*".to_owned()];
-    let outcome = Outcome { job, started, finished: started, scope, measured, findings, data, trouble: None };
+    let outcome = Outcome {
+        job,
+        started,
+        finished: started,
+        scope,
+        measured,
+        judged: vec![],
+        skipped: vec![],
+        findings,
+        data,
+        trouble: None,
+    };
     Run::new(Name::resembling("prod"), None, outcome, 0)
 }
 

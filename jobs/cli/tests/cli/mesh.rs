@@ -13,18 +13,18 @@ use serde_json::{Value, json};
 
 use crate::support::{Finish, NONE, Ran, User, source_root};
 
-const INJECT: &str = "linkerd.io/inject";
-const OPAQUE: &str = "config.linkerd.io/opaque-ports";
+pub const INJECT: &str = "linkerd.io/inject";
+pub const OPAQUE: &str = "config.linkerd.io/opaque-ports";
 
 pub fn namespace(name: &str, annotations: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "annotations": annotations}})
 }
 
-fn meshed() -> Value {
+pub fn meshed() -> Value {
     namespace("a", json!({INJECT: "enabled"}))
 }
 
-fn workload(kind: &str, annotations: Value, container: Value) -> Value {
+pub fn workload(kind: &str, annotations: Value, container: Value) -> Value {
     let pod = json!({"metadata": {"labels": {"app": "x"}, "annotations": annotations}, "spec": {"containers": [container]}});
     let spec = if kind == "CronJob" {
         json!({"jobTemplate": {"spec": {"template": pod}}})
@@ -34,11 +34,11 @@ fn workload(kind: &str, annotations: Value, container: Value) -> Value {
     json!({"kind": kind, "metadata": {"name": "x", "namespace": "a"}, "spec": spec})
 }
 
-fn deployment(annotations: Value) -> Value {
+pub fn deployment(annotations: Value) -> Value {
     workload("Deployment", annotations, json!({"name": "c", "image": "app"}))
 }
 
-fn with(mut object: Value, pointer: &str, value: Value) -> Value {
+pub fn with(mut object: Value, pointer: &str, value: Value) -> Value {
     *pointer.split('/').fold(&mut object, |inner, key| &mut inner[key]) = value;
     object
 }
@@ -47,14 +47,14 @@ pub fn control(name: &str, data: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "namespace": "linkerd"}, "data": data})
 }
 
-fn audit(objects: &[Value], flags: &str) -> Ran {
+pub fn audit(objects: &[Value], flags: &str) -> Ran {
     let user = User::new();
     user.write("in.yaml", Vec::from_iter(objects.iter().map(Value::to_string)).join("\n---\n"));
     user.run(&format!("audit mesh -f in.yaml -o json --fail-on never {flags}")).exits(0)
 }
 
 /// Each finding's severity and code.
-fn verdict(objects: &[Value], flags: &str) -> String {
+pub fn verdict(objects: &[Value], flags: &str) -> String {
     Vec::from_iter(
         audit(objects, flags)
             .findings()

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 pub use async_trait::async_trait;
 use jiff::Timestamp;
-use keelwatch_input::Source;
 use keelwatch_kube::Cluster;
+pub use keelwatch_manifests::Input;
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::{DataSchema, Outcome};
 
@@ -38,7 +38,7 @@ pub trait Audit {
     /// It returns `None` if the user did not name this audit, and the files hold nothing of its kind.
     async fn audit_files(
         &self,
-        _files: &[Source],
+        _files: &Input,
         _is_named: bool,
         _context: &Context,
     ) -> Result<Option<Outcome>> {

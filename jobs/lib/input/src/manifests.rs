@@ -2,13 +2,19 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::Value;
+use serde_saphyr::DuplicateKeyPolicy;
 
 use crate::limits;
+
+pub const ENCRYPTED: &str = "SOPS";
+pub const NOT_SUBSTITUTED: &str = "not yet substituted";
 
 pub struct Document {
     /// The number of the document's first line that is neither blank nor a comment, counted from 1.
     pub line: usize,
     pub content: Result<Value, String>,
+    /// The line of the first key that is repeated in its mapping. As with kubectl, the last value is used.
+    pub repeated_key: Option<usize>,
     /// Where each item starts, if it is a List in block YAML.
     pub item_lines: Vec<usize>,
     /// The template named in the `# Source:` line that Helm puts above the document.
@@ -29,24 +35,35 @@ pub fn documents(text: &str) -> impl Iterator<Item = Document> {
         };
         namespace = heading("# Namespace: ").or(namespace.take());
         let line = first_line + piece.lines().position(is_content)?;
-        let content = serde_json::from_str(piece)
-            .or_else(|_| serde_saphyr::from_str_with_options(piece, limits::of(piece)));
+        let row_of = |error: &serde_saphyr::Error| {
+            error.location().map_or(0, |at| (at.line() as usize).saturating_sub(1))
+        };
+        let mut repeated_key = None;
+        let content = serde_json::from_str(piece).or_else(|_| {
+            let mut options = limits::of(piece);
+            match serde_saphyr::from_str_with_options(piece, options.clone()) {
+                Err(error) if error.without_snippet().to_string().to_lowercase().contains("duplicate") => {
+                    repeated_key = Some(first_line + row_of(&error));
+                    options.duplicate_keys = DuplicateKeyPolicy::LastWins;
+                    serde_saphyr::from_str_with_options(piece, options)
+                }
+                parsed => parsed,
+            }
+        });
         let content = content.map_err(|error| {
-            let (row, column) =
-                error.location().map_or((0, 1), |at| ((at.line() as usize).saturating_sub(1), at.column()));
-            let message = error.without_snippet().to_string().to_lowercase();
-            let cause = match piece.lines().nth(row).unwrap_or_default() {
-                _ if message.contains("duplicate") => "repeats a key",
+            let cause = match piece.lines().nth(row_of(&error)).unwrap_or_default() {
                 _ if limits::caused(&error) => limits::EXCEEDED,
                 text if text.contains("{{") => "is a template that has not been rendered",
                 text if text.contains('\t') => "is not valid YAML: indent with spaces, not tabs",
                 _ => "is not valid YAML",
             };
-            format!("line {} {cause} (column {column})", first_line + row)
+            let column = error.location().map_or(1, |at| at.column());
+            format!("line {} {cause} (column {column})", first_line + row_of(&error))
         });
         (content != Ok(Value::Null)).then_some(Document {
             line,
             content,
+            repeated_key,
             item_lines: item_lines(piece, first_line),
             template: heading("# Source: "),
             namespace: namespace.clone(),
@@ -84,6 +101,31 @@ pub fn secret_entry(secret: &Value, key: &str) -> Option<Result<Vec<u8>, String>
     plain
         .or(secret["data"][key].as_str().map(from_base64))
         .filter(|content| content.as_ref() != Ok(&Vec::new()))
+}
+
+/// Why a value is not yet what the cluster will get, if a later tool decrypts it or fills it in.
+pub fn placeholder(value: &str) -> Option<&'static str> {
+    // Vault's webhook, helm-secrets and vals, and Argo CD's Vault plugin.
+    const PREFIXES: [&str; 3] = ["vault:", "ref+", "<"];
+    // envsubst and Flux, kustomize and make, Go and Jinja templates, and token replacement in CI.
+    const MARKERS: [&str; 6] = ["${", "$(", "{{", "#{", "<path:", "%%"];
+    let value = value.trim();
+    let is_variable =
+        |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    if value.starts_with("ENC[") {
+        return Some(ENCRYPTED);
+    }
+    let is_placeholder = PREFIXES.iter().any(|prefix| value.starts_with(prefix))
+        || MARKERS.iter().any(|marker| value.contains(marker))
+        || value.strip_prefix('$').is_some_and(is_variable)
+        || value.strip_prefix("__").and_then(|rest| rest.strip_suffix("__")).is_some_and(is_variable);
+    (is_placeholder && !value.contains("-----BEGIN ")).then_some(NOT_SUBSTITUTED)
+}
+
+/// Like `placeholder`, for one key of a Secret. A placeholder may be in base64 too.
+pub fn secret_placeholder(secret: &Value, key: &str) -> Option<&'static str> {
+    let written = secret["stringData"][key].as_str().or(secret["data"][key].as_str())?;
+    placeholder(written).or_else(|| placeholder(str::from_utf8(&from_base64(written).ok()?).ok()?))
 }
 
 pub fn from_base64(text: &str) -> Result<Vec<u8>, String> {
@@ -148,6 +190,12 @@ mod tests {
         let read = Vec::from_iter(documents(text).map(|document| (document.template, document.namespace)));
         let [template, shop] = ["c/templates/a.yaml", "shop"].map(|text| Some(text.to_owned()));
         assert_eq!(read, [(None, None), (template, shop.clone()), (None, shop)]);
+    }
+
+    #[test]
+    fn the_last_of_a_repeated_key_wins() {
+        let document = documents("---\na:\n  b: {c: 1}\n  b: {d: 2}\n").next().unwrap();
+        assert_eq!((document.content, document.repeated_key), (Ok(json!({"a": {"b": {"d": 2}}})), Some(4)));
     }
 
     #[test]

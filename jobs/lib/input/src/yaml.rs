@@ -9,6 +9,8 @@ use serde::{
 
 use crate::{closest, limits, suggestion};
 
+const SEVERAL_DOCUMENTS: &str = ": it holds more than one YAML document";
+
 /// Returns the section in which a misplaced key belongs.
 pub type Locate = fn(&str) -> Option<String>;
 
@@ -24,14 +26,34 @@ pub fn parse<T: DeserializeOwned>(yaml: &str, locate: Locate) -> Result<Option<T
     limits::check(yaml)?;
     let mut found = None;
     for document in serde_yaml::Deserializer::from_str(yaml) {
-        if let Some(value) =
-            Option::<T>::deserialize(document).map_err(|error| describe(&error, yaml, locate))?
-            && found.replace(value).is_some()
-        {
-            return Err(": it holds more than one YAML document".to_owned());
+        match Option::<T>::deserialize(document) {
+            Ok(None) => {}
+            Ok(Some(value)) if found.is_none() => found = Some(value),
+            Ok(Some(_)) => return Err(SEVERAL_DOCUMENTS.to_owned()),
+            Err(error) if is_merge_key_or_quoted_number(&error, yaml) => {
+                return parse_leniently(yaml, locate);
+            }
+            Err(error) => return Err(describe(&error, yaml, locate)),
         }
     }
     Ok(found)
+}
+
+/// serde_yaml gives the better messages, with the path to the value, but reads neither of these.
+fn is_merge_key_or_quoted_number(error: &serde_yaml::Error, yaml: &str) -> bool {
+    let message = error.to_string();
+    let quoted = message.split_once("invalid type: string \"").and_then(|(_, rest)| rest.split_once('"'));
+    yaml.contains("<<:") || quoted.is_some_and(|(text, _)| text.parse::<f64>().is_ok())
+}
+
+fn parse_leniently<T: DeserializeOwned>(yaml: &str, locate: Locate) -> Result<Option<T>, String> {
+    let mut all = serde_saphyr::from_multiple_with_options(yaml, limits::of(yaml)).map_err(|error| {
+        let place = error.location().map_or(String::new(), |at| format!(":{}:{}", at.line(), at.column()));
+        let message = error.without_snippet().to_string();
+        let message = message.split(" at line ").next().unwrap_or_default();
+        format!("{place}: {}", with_suggestion(message, locate).as_deref().unwrap_or(message))
+    })?;
+    if all.len() > 1 { Err(SEVERAL_DOCUMENTS.to_owned()) } else { Ok(all.pop()) }
 }
 
 /// Returns ":LINE:COLUMN" of a value, for an error that is found only after the whole file is parsed.
@@ -65,7 +87,8 @@ fn with_suggestion(message: &str, locate: Locate) -> Option<String> {
         None => ("value", message.split_once("unknown variant `")?),
     };
     let (given, expected) = rest.rsplit_once("`, expected ")?;
-    let known = expected.split('`').skip(1).step_by(2);
+    let known = expected.trim_start_matches("one of ").split([',', ' ']).map(|word| word.trim_matches('`'));
+    let known = known.filter(|word| !word.is_empty() && *word != "or");
     let is_a_typo =
         closest(given, known.clone()).is_some_and(|near| strsim::damerau_levenshtein(given, near) == 1);
     let advice = match locate(given).filter(|_| kind == "key" && !is_a_typo) {

@@ -2,19 +2,15 @@
 
 use std::{
     env,
-    fs::File,
-    io::Read,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock, PoisonError, RwLock, atomic::AtomicBool},
     time::Duration,
 };
 
 use async_recursion::async_recursion as boxed;
-use keelwatch_input::files::MAX_FILE_BYTES;
-use keelwatch_results::text;
-use kube::config::{Config, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::Config;
 
-use crate::Error;
+use crate::{Error, kubeconfig};
 
 const IN_POD_VARIABLE: &str = "KUBERNETES_SERVICE_HOST";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -50,7 +46,7 @@ struct OverTheNetwork;
 
 impl Connector for OverTheNetwork {
     fn client(&self, config: Config) -> Result<kube::Client, kube::Error> {
-        kube::Client::try_from(config)
+        crate::client::build(config)
     }
 }
 
@@ -204,51 +200,5 @@ async fn load(files: &[PathBuf], context: Option<&str>) -> Result<(Config, Strin
     if files.is_empty() {
         return Err(no_kubeconfig());
     }
-    let mut merged = Kubeconfig::default();
-    for file in files {
-        merged = read(file)
-            .and_then(|next| merged.merge(next).map_err(|error| describe(&error)))
-            .map_err(|problem| Error::Kubeconfig(format!("{}: {problem}", file.display())))?;
-    }
-    let source = files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(", ");
-    let known: Vec<_> = merged.contexts.iter().map(|context| context.name.as_str()).collect();
-    let context = match context.or(merged.current_context.as_deref()).filter(|name| !name.is_empty()) {
-        Some(name) if known.contains(&name) => name.to_owned(),
-        missing => {
-            let problem =
-                missing.map_or("no current context".to_owned(), |name| format!("no context {name:?}"));
-            return Err(Error::Kubeconfig(format!("{source}: {problem}; --context may be one of {known:?}")));
-        }
-    };
-    let options = KubeConfigOptions { context: Some(context.clone()), ..Default::default() };
-    match Config::from_custom_kubeconfig(merged, &options).await {
-        Ok(config) => Ok((config, context)),
-        Err(error) => Err(Error::Kubeconfig(format!("{source}: {}", describe(&error)))),
-    }
-}
-
-fn read(file: &Path) -> Result<Kubeconfig, String> {
-    let mut bytes = Vec::new();
-    File::open(file)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| error.to_string())?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20));
-    }
-    // Only `read_from` resolves relative paths, and a pipe cannot be read twice.
-    let parsed = if file.is_file() {
-        Kubeconfig::read_from(file)
-    } else {
-        Kubeconfig::from_yaml(&text::decode(&bytes)?)
-    };
-    parsed.map_err(|error| describe(&error))
-}
-
-fn describe(error: &KubeconfigError) -> String {
-    match error {
-        // The default message quotes nearby lines, and in a kubeconfig those are keys and tokens.
-        KubeconfigError::Parse(cause) => format!("not a valid kubeconfig: {}", cause.without_snippet()),
-        KubeconfigError::ReadConfig(cause, _) => cause.to_string(),
-        other => other.to_string(),
-    }
+    kubeconfig::load(files, context).await.map_err(Error::Kubeconfig)
 }

@@ -5,6 +5,7 @@ use std::{fs, sync::PoisonError};
 use base64::{Engine, engine::general_purpose::STANDARD};
 
 use keelwatch_x509::{Bundle, Certificate, PrivateKey};
+use kube::config::AuthInfo;
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
@@ -16,6 +17,16 @@ pub struct ClientCertificate {
     pub key: Option<Result<Vec<u8>, String>>,
 }
 
+impl ClientCertificate {
+    pub(crate) fn of(user: &AuthInfo) -> Option<Self> {
+        let certificate =
+            content(user.client_certificate_data.as_deref(), user.client_certificate.as_deref())?;
+        let key =
+            content(user.client_key_data.as_ref().map(|key| key.expose_secret()), user.client_key.as_deref());
+        Some(Self { certificate, key })
+    }
+}
+
 impl Cluster {
     /// The bundle is empty if the system's CAs are trusted, or if verification is off.
     pub fn trusted(&self) -> Bundle {
@@ -24,12 +35,7 @@ impl Cluster {
 
     /// Returns `None` for a token or an exec plugin.
     pub fn expose_client_certificate(&self) -> Option<ClientCertificate> {
-        let user = &self.config.auth_info;
-        let certificate =
-            content(user.client_certificate_data.as_deref(), user.client_certificate.as_deref())?;
-        let key =
-            content(user.client_key_data.as_ref().map(|key| key.expose_secret()), user.client_key.as_deref());
-        Some(ClientCertificate { certificate, key })
+        ClientCertificate::of(&self.config.auth_info)
     }
 
     /// Switches this client and all its clones to new certificates, once a new connection has shown that they

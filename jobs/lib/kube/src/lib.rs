@@ -1,9 +1,11 @@
 //! Access to a Kubernetes API server. Every call has a deadline.
 
+mod client;
 mod connect;
 mod credentials;
 mod error;
 mod jobs;
+mod kubeconfig;
 mod lease;
 mod node_jobs;
 mod nodes;
@@ -11,6 +13,7 @@ mod pod_state;
 mod request;
 mod resources;
 mod tls;
+mod verifier;
 mod watch;
 
 pub use connect::{Cluster, ConnectOptions, Connector};

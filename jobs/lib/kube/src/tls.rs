@@ -15,15 +15,13 @@ use jiff::Timestamp;
 
 use keelwatch_x509::{Certificate, ChainRecorder};
 use rustls::{
-    RootCertStore,
-    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
-    crypto::aws_lc_rs::default_provider,
+    client::danger::ServerCertVerifier,
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
 use tokio::net::TcpStream;
-use tower_service::Service;
+use tower::{BoxError, Service};
 
-use crate::{Cluster, Error, request::with_deadline};
+use crate::{Cluster, Error, request::with_deadline, verifier::KubectlVerifier};
 
 /// The span in which the served chain is valid.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,12 +38,9 @@ impl Cluster {
         let (chain, name) = with_deadline(self.handshake()).await?;
         let dates = common_validity(&parsed(&chain)?);
         if let Some(roots) = &self.config.root_cert {
-            let mut store = RootCertStore::empty();
-            store.add_parsable_certificates(roots.iter().map(|der| CertificateDer::from(der.as_slice())));
             let while_valid =
                 UnixTime::since_unix_epoch(Duration::from_secs(dates.not_before.as_second().max(0) as u64));
-            WebPkiServerVerifier::builder_with_provider(store.into(), default_provider().into())
-                .build()
+            KubectlVerifier::trusting(roots)
                 .map_err(|error| Error::from_transport(&error))?
                 .verify_server_cert(&chain[0], &chain[1..], &name, &[], while_valid)
                 .map_err(|error| Error::from_transport(&error))?;
@@ -66,7 +61,9 @@ impl Cluster {
             .map_err(|error| Error::from_transport(&error))?;
         let recorder = Arc::new(ChainRecorder::default());
         let config = recorder.config().map_err(|error| Error::from_transport(&error))?;
-        let stream = dial(url, self.config.proxy_url.as_ref()).await?;
+        let stream = dial(url, self.config.proxy_url.as_ref())
+            .await
+            .map_err(|error| Error::from_transport(&*error))?;
         let handshake =
             tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name.clone(), stream).await;
         match (recorder.chain(), handshake) {
@@ -89,7 +86,7 @@ fn common_validity(chain: &[Certificate]) -> ServedCertificate {
 }
 
 /// Connects by the same route as the client's own connections.
-async fn dial(url: &Uri, proxy: Option<&Uri>) -> Result<TcpStream, Error> {
+pub(crate) async fn dial(url: &Uri, proxy: Option<&Uri>) -> Result<TcpStream, BoxError> {
     let mut direct = HttpConnector::new();
     direct.enforce_http(false);
     let stream = match proxy {
@@ -106,16 +103,19 @@ async fn dial(url: &Uri, proxy: Option<&Uri>) -> Result<TcpStream, Error> {
             call(SocksV5::new(proxy.clone(), direct), url).await?
         }
         Some(_) => {
-            return Err(Error::Untrusted("the certificate cannot be read through an HTTPS proxy".to_owned()));
+            return Err(rustls::Error::General(
+                "the certificate cannot be read through an HTTPS proxy".into(),
+            )
+            .into());
         }
     };
     Ok(stream.into_inner())
 }
 
-async fn call<S: Service<Uri, Error: std::error::Error + 'static>>(
+async fn call<S: Service<Uri, Error: Into<BoxError>>>(
     mut connector: S,
     url: &Uri,
-) -> Result<S::Response, Error> {
-    poll_fn(|context| connector.poll_ready(context)).await.map_err(|error| Error::from_transport(&error))?;
-    connector.call(url.clone()).await.map_err(|error| Error::from_transport(&error))
+) -> Result<S::Response, BoxError> {
+    poll_fn(|context| connector.poll_ready(context)).await.map_err(Into::into)?;
+    connector.call(url.clone()).await.map_err(Into::into)
 }

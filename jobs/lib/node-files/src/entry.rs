@@ -30,10 +30,15 @@ pub enum EntryPart {
 
 impl Entry {
     pub fn of(path: &str, content: Result<Vec<u8>, String>) -> Self {
-        let Material { certificates, keys, problems } = match content {
-            Ok(bytes) => Material::read(&bytes),
-            Err(problem) => Material { problems: vec![problem], ..Material::default() },
-        };
+        match content {
+            Ok(bytes) => Self::of_material(path, Material::read(&bytes)),
+            Err(problem) => {
+                Self::of_material(path, Material { problems: vec![problem], ..Material::default() })
+            }
+        }
+    }
+
+    pub fn of_material(path: &str, Material { certificates, keys, problems }: Material) -> Self {
         let key = keys.into_iter().next().map(|key| key.id);
         Self {
             path: path.to_owned(),
@@ -53,6 +58,12 @@ impl Entry {
             problem: self.problem.clone().or(problem.map(|cause| format!("its key: {cause}"))),
             ..self
         }
+    }
+
+    /// Of the keys that are named as its own, takes one that matches, or else the first.
+    pub fn choose_key(&mut self, candidates: Vec<KeyId>) {
+        let matching = candidates.iter().find(|key| self.certificates.iter().any(|own| own.key_id == **key));
+        self.key = self.key.take().or(matching.or(candidates.first()).cloned());
     }
 
     /// Returns the certificate that matches the key or, failing that, the first one that is not a CA.

@@ -74,7 +74,7 @@ impl Inventory {
 
 /// A key is reported with the certificate of the same name. A key with no certificate, such as `sa.key`, is
 /// not read.
-fn entries_of(root: &Root, path: &str) -> Vec<Entry> {
+pub(crate) fn entries_of(root: &Root, path: &str) -> Vec<Entry> {
     let read = |path: &str| root.read(path).map_err(|error| error.to_string());
     match path.rsplit_once('.') {
         _ if paths::file_name(path).starts_with('.') || paths::is_dated_kubelet_pair(path) => Vec::new(),

@@ -32,6 +32,18 @@ impl Kubeconfig {
         if is_config && has_lists { Ok(Self(document)) } else { Err(document) }
     }
 
+    /// Helm values may have lists called `clusters` and `users` too.
+    pub fn is_kubectls(&self) -> bool {
+        let has_section = |list: &str, section| {
+            self.0[list].as_array().into_iter().flatten().any(|it| it[section].is_object())
+        };
+        self.0["kind"] == "Config" || has_section("clusters", "cluster") || has_section("users", "user")
+    }
+
+    pub fn expose(self) -> Value {
+        self.0
+    }
+
     pub fn expose_yaml(&self) -> Result<String, String> {
         manifests::to_yaml(&self.0)
     }

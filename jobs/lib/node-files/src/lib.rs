@@ -4,6 +4,7 @@
 //! Everything that can be serialised here is public. For a private key, that is only a hash of its public
 //! key.
 
+mod distribution;
 mod entry;
 mod inventory;
 mod kubeconfig;
@@ -13,6 +14,7 @@ mod root;
 mod static_pod;
 pub mod tls;
 
+pub use distribution::Distribution;
 pub use entry::{Entry, EntryPart};
 pub use inventory::{Inventory, Served};
 pub use kubeconfig::Kubeconfig;

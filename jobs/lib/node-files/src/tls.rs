@@ -24,9 +24,25 @@ pub fn served_chain(host: &str, port: u16) -> Result<Vec<Certificate>, String> {
     let handshake = connection.complete_io(&mut socket);
     match (recorder.chain(), handshake) {
         (Some(chain), _) => chain.iter().map(|der| Certificate::from_der(der)).collect(),
+        (None, Err(error)) if has_nothing_in_common(&error) => Err(format!(
+            "{host}:{port} accepts none of the ciphers and versions that were offered: TLS 1.3, and TLS 1.2 with ECDHE and \
+             AES-GCM or ChaCha20. It may have only CBC ciphers or RSA key exchange. Save its certificate with `openssl \
+             s_client -showcerts`, and audit that file"
+        )),
         (None, Err(error)) => Err(format!("no TLS handshake with {host}:{port}: {error}")),
         (None, Ok(_)) => Err(format!("{host}:{port} served no certificate")),
     }
+}
+
+fn has_nothing_in_common(error: &std::io::Error) -> bool {
+    use rustls::AlertDescription::{HandshakeFailure, InsufficientSecurity, ProtocolVersion};
+    matches!(
+        error.get_ref().and_then(|inner| inner.downcast_ref()),
+        Some(
+            rustls::Error::AlertReceived(HandshakeFailure | InsufficientSecurity | ProtocolVersion)
+                | rustls::Error::PeerIncompatible(_)
+        )
+    )
 }
 
 /// The HTTP status of a GET. `client` is the PEM of a certificate and its key.

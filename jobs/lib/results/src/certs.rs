@@ -15,12 +15,27 @@ pub struct CertsData {
     pub at: Timestamp,
     /// Each distinct certificate, in the order of the places where they are.
     pub certificates: Vec<CertificateRecord>,
+    /// How many more were judged, and left out because the result was too large to store.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unlisted: Option<usize>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }
 
 impl RunData for CertsData {
     const JOB: &'static str = JOB;
+}
+
+impl CertsData {
+    /// Keeps those that matter most, in their order: those with a problem, then CAs, then the next to expire.
+    pub fn keep_most_urgent(&mut self, count: usize) {
+        let mut ranked = Vec::from_iter(std::mem::take(&mut self.certificates).into_iter().enumerate());
+        ranked.sort_by_key(|(_, it)| (std::cmp::Reverse(it.status), !it.ca, it.not_after));
+        self.unlisted = Some(self.unlisted.unwrap_or(0) + ranked.len().saturating_sub(count));
+        ranked.truncate(count);
+        ranked.sort_by_key(|(position, _)| *position);
+        self.certificates = ranked.into_iter().map(|(_, record)| record).collect();
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -63,5 +78,38 @@ impl CertificateRecord {
     pub fn place(&self) -> String {
         let first = self.found_in.first().cloned().unwrap_or_default();
         if self.places > 1 { format!("{first} and {} more", self.places - 1) } else { first }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{MAX_RESULT_BYTES, Name, Run, testing};
+
+    #[test]
+    fn a_result_that_is_too_large_is_stored_without_its_least_urgent_certificates() {
+        let record = |number: i64| CertificateRecord {
+            subject: number.to_string(),
+            issuer: "x".repeat(MAX_RESULT_BYTES / 11_000),
+            sha256: String::new(),
+            id: String::new(),
+            not_before: Timestamp::UNIX_EPOCH,
+            not_after: testing::hour(number),
+            sans: Vec::new(),
+            key_type: String::new(),
+            ca: false,
+            signed_by: None,
+            status: if number == 11_999 { Status::Fail } else { Status::Pass },
+            found_in: Vec::new(),
+            places: 1,
+        };
+        let certificates = (0..12_000).map(record).collect();
+        let data = CertsData { at: testing::hour(0), certificates, unlisted: None, notes: Vec::new() };
+        let run =
+            Run { job: Name::resembling(JOB), data: serde_json::json!(data).into(), ..testing::run(0, &[]) };
+        let stored: CertsData =
+            Run::decode(run.encode_for_storage().unwrap().as_bytes()).unwrap().data_of().unwrap();
+        let last_two = Vec::from_iter(stored.certificates[9_998..].iter().map(CertificateRecord::name));
+        assert_eq!((stored.unlisted, last_two), (Some(2_000), vec!["9998", "11999"]));
     }
 }

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, value::RawValue};
 
-use crate::{Run, SCHEMA_VERSION, formats::Format, text};
+use crate::{Run, SCHEMA_VERSION, certs::CertsData, formats::Format, text};
 
 /// Many times the result of a 5,000-node audit.
 pub const MAX_RESULT_BYTES: usize = 32 << 20;
@@ -90,6 +90,17 @@ impl Run {
         let mut out = String::new();
         self.write(&mut out, 0);
         out + "\n"
+    }
+
+    /// Returns `None` if it is too large to read back. A certificate audit first leaves out healthy certificates.
+    pub fn encode_for_storage(&self) -> Option<String> {
+        const LISTED_CERTIFICATES: usize = 10_000;
+        let fits = |json: &String| json.len() <= MAX_RESULT_BYTES;
+        Some(self.encode()).filter(fits).or_else(|| {
+            let mut data: CertsData = self.data_of()?;
+            data.keep_most_urgent(LISTED_CERTIFICATES);
+            Some(Self { data: serde_json::json!(data).into(), ..self.clone() }.encode()).filter(fits)
+        })
     }
 
     /// The array that `-o json` prints.

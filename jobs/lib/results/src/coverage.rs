@@ -13,6 +13,8 @@ const ALL_NODES: &str = "node/*";
 #[derive(Debug, Default, PartialEq)]
 pub struct Coverage {
     measured: BTreeSet<String>,
+    /// These are exceptions to the wildcards in `measured`.
+    skipped: BTreeSet<String>,
     /// The nodes that existed but were not measured, if the run says.
     unmeasured_nodes: Option<BTreeSet<String>>,
     /// A broken node hides the state of its links.
@@ -43,6 +45,7 @@ impl Coverage {
             sampled_links: sample
                 .map(|data| links.filter(|link| was_probed(&data, link)).map(str::to_owned).collect()),
             failing_subjects: sweep.failing_subjects.into_iter().collect(),
+            skipped: run.skipped.iter().map(|it| it.what.clone()).collect(),
             measured,
         }
     }
@@ -87,7 +90,8 @@ impl Coverage {
         let mut wildcards = subject.match_indices('/').skip(is_on_a_node.into());
         self.measured.contains(subject)
             || is_on_a_node && self.measured.contains("node/*/*")
-            || wildcards.any(|(at, _)| self.measured.contains(&format!("{}/*", &subject[..at])))
+            || !self.skipped.contains(subject)
+                && wildcards.any(|(at, _)| self.measured.contains(&format!("{}/*", &subject[..at])))
     }
 
     fn saw_deleted(&self, node: &str) -> bool {

@@ -26,12 +26,21 @@ impl RunData for MeshData {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MeshWorkload {
     pub subject: String,
+    /// The folders or files that set this definition apart, if the input defines several environments.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub environment: Option<String>,
     /// Whether a new pod of it has Linkerd's proxy: from the webhook, or from its own template.
     pub meshed: bool,
     pub reason: String,
     /// Some of its running pods are not as a new one would be.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stale: bool,
+}
+
+impl MeshWorkload {
+    pub fn label(&self) -> String {
+        self.environment.as_ref().map_or(self.subject.clone(), |name| format!("{} ({name})", self.subject))
+    }
 }
 
 impl MeshData {

@@ -41,6 +41,8 @@ pub fn outcome(findings: Vec<Finding>, now: Timestamp) -> Outcome {
         measured: Vec::new(),
         findings,
         data: serde_json::json!({}),
+        judged: Vec::new(),
+        skipped: Vec::new(),
         trouble: None,
     }
 }

@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Data, Finding, Name, RunData, Severity, Status, changes::ClusterChange, network::NetworkData,
-    rotation::RotationData,
+    Data, Finding, Judged, Name, RunData, Severity, Skipped, Status, changes::ClusterChange,
+    network::NetworkData, rotation::RotationData,
 };
 
 /// Raised only when an older reader would misread a result. New fields do not raise it.
@@ -40,6 +40,12 @@ pub struct Run {
     /// The subjects that were covered. `KIND/*` stands for every one of that kind.
     #[serde(default)]
     pub measured: Vec<String>,
+    /// How much an audit judged.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub judged: Vec<Judged>,
+    /// What was in scope, and was not judged.
+    #[serde(default)]
+    pub skipped: Vec<Skipped>,
     /// Worst first, and those that are waived last.
     pub findings: Vec<Finding>,
     /// The deploys, rotations and changes of nodes during this run and shortly before it, oldest first.
@@ -94,6 +100,9 @@ pub struct Outcome {
     pub finished: Timestamp,
     pub scope: Scope,
     pub measured: Vec<String>,
+    /// The first is what the audit exists for, and is given even if it is zero.
+    pub judged: Vec<Judged>,
+    pub skipped: Vec<Skipped>,
     pub findings: Vec<Finding>,
     pub data: serde_json::Value,
     /// The reason why the job could not be completed, although it has partial results.
@@ -108,6 +117,14 @@ impl Outcome {
             self.findings.push(Finding::new(code, Severity::Unknown, "cluster", message, remedy));
         }
         self
+    }
+
+    /// For an input that holds things to judge, all of which were skipped.
+    pub fn add_nothing_judged(&mut self, code: &str) {
+        let message = format!("Nothing was judged. Skipped {}", Skipped::summary(&self.skipped));
+        let remedy = Skipped::remedies(&self.skipped).join(" ");
+        self.findings.push(Finding::new(code, Severity::Unknown, "source/files", message, remedy));
+        self.findings = Finding::one_for_each_key(std::mem::take(&mut self.findings));
     }
 }
 
@@ -126,6 +143,8 @@ impl Run {
             status: Status::Unknown,
             scope: outcome.scope,
             measured: outcome.measured,
+            judged: outcome.judged,
+            skipped: outcome.skipped,
             findings: outcome.findings,
             changes: Vec::new(),
             data: outcome.data.into(),
@@ -218,6 +237,8 @@ pub(crate) mod tests {
             finished: started,
             scope: Scope::default(),
             measured: vec![],
+            judged: vec![],
+            skipped: vec![],
             findings: severities
                 .iter()
                 .map(|s| Finding::new("clock.step", *s, "auditor", "m", "r"))

@@ -27,6 +27,8 @@ pub fn run(at_hour: i64, findings: &[&str]) -> Run {
         measured: vec!["node/*".to_owned()],
         findings: findings.iter().copied().map(finding).collect(),
         data: json!({"nodes": []}),
+        judged: Vec::new(),
+        skipped: Vec::new(),
         trouble: None,
     };
     Run::new(Name::resembling("prod"), None, outcome, 0)

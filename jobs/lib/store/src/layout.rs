@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
-use keelwatch_results::{MAX_RESULT_BYTES, Name, Run, stages::StagesData, text, to_reviewable_json};
+use keelwatch_results::{Name, Run, stages::StagesData, text, to_reviewable_json};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{Error, tree::Change};
@@ -54,7 +54,7 @@ fn is_an_update_of(stored: &[u8], run: &Run) -> bool {
 
 /// Nothing is stored that could not be read back.
 fn encode(run: &Run) -> Result<Arc<String>, Error> {
-    Some(Arc::new(run.encode())).filter(|json| json.len() <= MAX_RESULT_BYTES).ok_or(Error::TooLarge)
+    run.encode_for_storage().map(Arc::new).ok_or(Error::TooLarge)
 }
 
 pub fn replace_run(

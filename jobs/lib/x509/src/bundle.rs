@@ -1,6 +1,9 @@
 //! Certificates that are trusted together.
 
-use std::{collections::BTreeSet, ops::Deref};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    ops::Deref,
+};
 
 use keelwatch_results::text::some_of;
 use serde::{Deserialize, Serialize};
@@ -38,16 +41,30 @@ impl Bundle {
         self.iter().any(|ca| other.contains(ca))
     }
 
-    /// Whether a chain of signatures leads from `leaf` to one of these CAs. `others` may be used as
-    /// intermediates. Dates are not checked.
+    /// Whether a chain of signatures leads from `leaf` to one of these CAs, within each CA's flags and path length.
+    /// `others` may be used as intermediates. Dates are not checked.
     pub fn verifies(&self, leaf: &Certificate, others: &[Certificate]) -> bool {
-        let mut unused: Vec<_> = others.iter().filter(|ca| ca.may_sign).collect();
-        let mut reached = vec![leaf];
-        while let Some(next) = reached.pop() {
-            if self.iter().any(|ca| ca == next || ca.may_sign && next.is_issued_by(ca)) {
+        self.has_path(leaf, others, 0)
+    }
+
+    /// Whether what `issuer` signs would be verified.
+    pub fn lets_issue(&self, issuer: &Certificate, others: &[Certificate]) -> bool {
+        self.has_path(issuer, others, u64::from(issuer.subject != issuer.issuer))
+    }
+
+    /// Searches the shortest paths first, because those fit the most path lengths.
+    fn has_path(&self, start: &Certificate, others: &[Certificate], cas_below: u64) -> bool {
+        let mut unused: Vec<_> = others.iter().collect();
+        let mut reached = VecDeque::from([(start, cas_below)]);
+        while let Some((next, cas_below)) = reached.pop_front() {
+            let has_signed_it = |ca: &Certificate| {
+                ca.may_sign && ca.path_length.is_none_or(|limit| cas_below <= limit) && next.is_issued_by(ca)
+            };
+            if self.iter().any(|ca| ca == next || has_signed_it(ca)) {
                 return true;
             }
-            reached.extend(unused.extract_if(.., |ca| next.is_issued_by(ca)));
+            let signers = unused.extract_if(.., |ca| has_signed_it(ca));
+            reached.extend(signers.map(|ca| (ca, cas_below + u64::from(ca.subject != ca.issuer))));
         }
         false
     }

@@ -32,6 +32,11 @@ pub struct Facts {
     /// A self-issued v1 certificate counts, since it has no way to say so.
     pub is_ca: bool,
     pub may_sign: bool,
+    /// How many CAs may be between it and a leaf.
+    pub path_length: Option<u64>,
+    pub has_name_constraints: bool,
+    /// Its extended key usage, if it has one, allows a TLS server.
+    pub may_serve: bool,
     pub signature_oid: String,
     /// The hash that it is signed with, if that one is broken.
     pub broken_hash: Option<&'static str>,
@@ -60,6 +65,9 @@ impl Certificate {
             key_id: KeyId::of(&parsed.public_key().subject_public_key.data),
             is_ca,
             may_sign: is_ca,
+            path_length: None,
+            has_name_constraints: false,
+            may_serve: true,
             signature_oid: parsed.signature_algorithm.algorithm.to_id_string(),
             broken_hash: signature::broken_hash(&parsed.signature_algorithm),
             subject_key_identifier: None,
@@ -152,6 +160,11 @@ impl Facts {
                 self.sans = names.general_names.iter().map(alternative_name).collect();
             }
             ParsedExtension::KeyUsage(usage) => self.may_sign &= usage.key_cert_sign(),
+            ParsedExtension::BasicConstraints(limits) => {
+                self.path_length = limits.path_len_constraint.map(u64::from)
+            }
+            ParsedExtension::NameConstraints(_) => self.has_name_constraints = true,
+            ParsedExtension::ExtendedKeyUsage(usage) => self.may_serve = usage.any || usage.server_auth,
             ParsedExtension::SubjectKeyIdentifier(id) => self.subject_key_identifier = Some(id.0.to_vec()),
             ParsedExtension::AuthorityKeyIdentifier(authority) => {
                 self.authority_key_identifier = authority.key_identifier.as_ref().map(|id| id.0.to_vec());

@@ -33,7 +33,7 @@ pub enum KeyType {
 }
 
 /// A hash of the public key, which is enough to match a private key to a certificate.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct KeyId(String);
 
 /// It has no `Debug` and no `Serialize`, so that it cannot reach a log or a result by accident.

@@ -74,7 +74,7 @@ impl Material {
         let (label, rest) = block.split_once(DASHES).ok_or("the BEGIN line is truncated")?;
         let is_certificate = ["CERTIFICATE", "X509 CERTIFICATE", "TRUSTED CERTIFICATE"].contains(&label);
         if label == "PKCS7" {
-            return Err("PKCS#7 is not read: convert it with `openssl pkcs7 -print_certs`".to_owned());
+            return Err("it is PKCS#7, where PEM certificates are needed: convert it with `openssl pkcs7 -print_certs`".to_owned());
         } else if !is_certificate && !label.ends_with("PRIVATE KEY") {
             return Ok(());
         }
@@ -98,7 +98,7 @@ impl Material {
 }
 
 /// Text above a block may be in any encoding.
-fn text_of(bytes: &[u8]) -> String {
+pub(crate) fn text_of(bytes: &[u8]) -> String {
     let lossy = |_| String::from_utf8_lossy(bytes).into_owned();
     text::decode(bytes).map_or_else(lossy, String::from)
 }

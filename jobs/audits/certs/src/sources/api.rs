@@ -31,8 +31,8 @@ fn kinds_with_ca_bundles() -> [Collection; 4] {
     ]
 }
 
-pub async fn read(cluster: &Cluster, with_secrets: bool, seen: &mut Observation) {
-    let mut reader = ObjectReader { cluster, seen, managed: HashMap::new() };
+pub async fn read(cluster: &Cluster, with_secrets: bool, passwords: &[String], seen: &mut Observation) {
+    let mut reader = ObjectReader { cluster, passwords, seen, managed: HashMap::new() };
     let mut has_all = reader.add(ROOT_CA, &Collection::all::<ConfigMap>().with_name(ROOT_CA)).await;
     for (namespace, name) in [CLUSTER_INFO, SHARED_CLIENT_CAS] {
         has_all &= reader.add(name, &Collection::namespaced::<ConfigMap>(namespace).with_name(name)).await;
@@ -45,12 +45,14 @@ pub async fn read(cluster: &Cluster, with_secrets: bool, seen: &mut Observation)
     // Secrets are read only if we know which ones cert-manager renews. Otherwise every short-lived
     // certificate would be a false alarm.
     if with_secrets && reader.learn_renewals().await {
-        reader.add_kind(&Collection::all::<Secret>().with_fields("type=kubernetes.io/tls")).await;
+        // Helm's records are large, and hold only copies of what a release once had.
+        reader.add_kind(&Collection::all::<Secret>().with_fields("type!=helm.sh/release.v1")).await;
     }
 }
 
 struct ObjectReader<'a> {
     cluster: &'a Cluster,
+    passwords: &'a [String],
     seen: &'a mut Observation,
     /// The cert-manager Certificates, keyed by the subject of their Secret.
     managed: HashMap<String, Managed>,
@@ -76,18 +78,25 @@ impl ObjectReader<'_> {
         };
         let found = self.list(collection, |object| {
             let mut found = Observation::default();
-            objects::add(collection.kind(), &object, &objects::Origin::Live(&self.managed), &mut found);
+            objects::add(
+                collection.kind(),
+                &object,
+                &objects::Origin::Live(&self.managed),
+                self.passwords,
+                &mut found,
+            );
             for cert_source in &mut found.cert_sources {
                 cert_source.certificates = cert_source.certificates.iter().map(shared).collect();
                 cert_source.given_cas.iter_mut().for_each(|(cas, _)| *cas = cas.iter().map(shared).collect());
             }
-            (found.cert_sources.into_boxed_slice(), found.findings)
+            (found.cert_sources.into_boxed_slice(), found.findings, found.skipped)
         });
         let found = found.await;
         let Some(found) = self.report_if_unreadable(source, found) else { return false };
-        for (cert_sources, findings) in found {
+        for (cert_sources, findings, skipped) in found {
             self.seen.cert_sources.extend(cert_sources);
             self.seen.findings.extend(findings);
+            self.seen.skipped.extend(skipped);
         }
         true
     }

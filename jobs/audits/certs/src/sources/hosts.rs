@@ -4,26 +4,28 @@ use std::{collections::BTreeMap, time::Duration};
 
 use keelwatch_ca_holders::Holder;
 use keelwatch_kube::{Cluster, Node};
-use keelwatch_node_files::{Entry, Inventory, Layout, Root, Served, paths};
+use keelwatch_node_files::{Distribution, Entry, Inventory, Layout, Root, Served};
 use keelwatch_node_jobs::{Fleet, HOST_MOUNT, NodeTask, OnNode};
-use keelwatch_results::text::{count, some_of};
+use keelwatch_results::{
+    Skipped,
+    text::{count, some_of},
+};
 use keelwatch_x509::Bundle;
 
 use super::kubeadm::{KubeadmLayout, is_kubelet_self_signed};
 use crate::observation::{CaKind, CertLocation, CertSource, Observation, Rank, Renewal, Role};
 
 const TASK: &str = "certs";
-const MOUNTS: [(&str, &str); 3] = [
-    (paths::KUBERNETES, "Directory"),
-    (paths::KUBELET_PKI, "Directory"),
-    (paths::KUBELET_SOCKETS, "DirectoryOrCreate"),
-];
 /// If more nodes than this fail for the same reason, they are reported in one finding.
 const MAX_SEPARATE_FINDINGS: usize = 3;
 
 /// The Job on each node runs this function.
 pub fn answer_on_node(node: &OnNode) -> anyhow::Result<()> {
     let root = Root::new(HOST_MOUNT);
+    let distribution = Distribution::ALL.into_iter().find(|it| it.name() == node.order).unwrap_or_default();
+    if let Some(inventory) = distribution.inventory(&root) {
+        return Ok(node.answer(&serde_json::to_string(&inventory)?)?);
+    }
     let real = Layout::read(&root, None);
     let mut inventory = Inventory::take(&root, &real.clone().by_kubeadms_name(&root), &node.address);
     inventory.pki_links_to = (real != inventory.layout).then_some(real.pki);
@@ -34,22 +36,23 @@ pub async fn read(
     cluster: &Cluster,
     fleet: &Fleet,
     selector: Option<&str>,
+    layout: Option<Distribution>,
     seen: &mut Observation,
 ) -> Result<(), String> {
     let all = cluster.nodes(selector).await.map_err(|error| format!("cannot list nodes: {error}"))?;
     let (nodes, others): (Vec<_>, Vec<_>) = all.iter().partition(|node| node.takes_node_pods());
     if nodes.is_empty() {
         return Err("there is no Linux node to read, or none matches the selector".to_owned());
-    } else if !others.is_empty() {
-        let names: Vec<_> = others.into_iter().map(Node::name).collect();
-        seen.notes.push(format!(
-            "Skipped these nodes, which are virtual, not Linux or being removed: {}",
-            some_of(&names)
-        ));
     }
+    let skip = |node: &Node| {
+        Skipped::one("node", format!("node/{}", node.name()), "virtual, not Linux or being removed")
+    };
+    seen.skipped.extend(others.into_iter().map(skip));
+    let distribution = layout.unwrap_or_else(|| Distribution::of_kubelet(&nodes[0].system().kubelet));
     let task = NodeTask {
         name: TASK,
-        mounts: &MOUNTS,
+        order: distribution.name().to_owned(),
+        mounts: distribution.mounts(),
         working_time: Duration::from_secs(60),
         ..NodeTask::default()
     };

@@ -7,5 +7,8 @@ pub mod files;
 pub mod hosts;
 mod kubeadm;
 pub mod left_behind;
+mod manifests;
+mod nested;
 mod objects;
+mod pairing;
 mod processes;

@@ -1,15 +1,16 @@
 //! The certificates in a Kubernetes object, whether it is live or in a manifest.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
-use keelwatch_input::manifests::{from_base64, secret_entry};
+use keelwatch_input::manifests::{ENCRYPTED, from_base64, placeholder, secret_entry, secret_placeholder};
+use keelwatch_manifests::{PIPE_SOPS, placeholder_remedy};
 use keelwatch_node_files::{Entry, Kubeconfig};
 use keelwatch_results::{Location, Severity};
 use keelwatch_x509::Certificate;
 use serde_json::Value;
 
-use super::kubeadm::role_by_content;
+use super::{nested::Search, pairing};
 use crate::observation::{CaGroup, CaKind, CertLocation, CertSource, Observation, Rank, Renewal, Role};
 
 pub const ROOT_CA: &str = "kube-root-ca.crt";
@@ -45,21 +46,25 @@ impl Managed {
     }
 }
 
-pub fn add(kind: &str, object: &Value, origin: &Origin, seen: &mut Observation) {
+pub fn subject_of(kind: &str, object: &Value) -> String {
     let [namespace, name] =
         ["namespace", "name"].map(|key| object["metadata"][key].as_str().unwrap_or_default());
-    let parts = [&kind.to_lowercase(), namespace, name];
-    let mut place = CertLocation::new(
-        Rank::Object,
-        Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("/"),
-    );
+    Vec::from_iter([&kind.to_lowercase(), namespace, name].into_iter().filter(|part| !part.is_empty()))
+        .join("/")
+}
+
+pub fn add(kind: &str, object: &Value, origin: &Origin, passwords: &[String], seen: &mut Observation) {
+    let mut place = CertLocation::new(Rank::Object, subject_of(kind, object));
     if let Origin::File(location) = origin {
         place.location = Some(location.clone());
     }
-    let mut add_bundle = |field: String, holder: &Value| {
-        if let Some(text) = holder["caBundle"].as_str().filter(|text| !["", PLACEHOLDER].contains(text)) {
-            seen.add(Entry::of("", from_base64(text)), CertSource::new(place.at(field), Role::Trust, None));
-        }
+    let is_live = matches!(origin, Origin::Live(_));
+    // A controller replaces such a caBundle once the object is applied.
+    let annotations = object["metadata"]["annotations"].as_object().into_iter().flatten();
+    let is_replaced = !is_live && annotations.into_iter().any(|(key, _)| key.contains("/inject-ca"));
+    let mut add_bundle = |field: String, client: &Value| {
+        let service = service_name(&client["service"]).filter(|_| !is_replaced);
+        add_ca_bundle(kind, &client["caBundle"], service, place.at(field), seen);
     };
     match kind {
         "ValidatingWebhookConfiguration" | "MutatingWebhookConfiguration" => {
@@ -74,24 +79,79 @@ pub fn add(kind: &str, object: &Value, origin: &Origin, seen: &mut Observation) 
         "CustomResourceDefinition" => {
             add_bundle("caBundle".to_owned(), &object["spec"]["conversion"]["webhook"]["clientConfig"])
         }
-        "ConfigMap" => {
-            add_config_map(object, (namespace, name), &place, matches!(origin, Origin::Live(_)), seen)
+        "ConfigMap" => add_config_map(object, &place, is_live, &mut Search::new(seen, passwords)),
+        "Secret" => add_secret(object, &place, origin, &mut Search::new(seen, passwords)),
+        "SealedSecret" => {
+            let mut keys = object["spec"]["encryptedData"].as_object().into_iter().flatten();
+            if keys.any(|(key, _)| pairing::is_called_certificate(key)) {
+                seen.skip(
+                    kind,
+                    &place,
+                    "sealed",
+                    "To judge a sealed certificate, audit its cluster with `--secrets`.",
+                );
+            }
         }
-        "Secret" => add_secret(object, &place, origin, seen),
-        _ => {}
+        // `metadata` may have an earlier version of the object, in kubectl's annotation.
+        _ => {
+            let fields = object.as_object().into_iter().flatten().filter(|(key, _)| *key != "metadata");
+            fields.for_each(|(key, field)| Search::new(seen, passwords).in_tree(field, &place.at(key)));
+        }
     }
 }
 
-fn add_config_map(
-    object: &Value,
-    name: (&str, &str),
-    place: &CertLocation,
-    is_live: bool,
+fn service_name(service: &Value) -> Option<String> {
+    Some(format!("{}.{}.svc", service["name"].as_str()?, service["namespace"].as_str()?))
+}
+
+fn add_ca_bundle(
+    kind: &str,
+    value: &Value,
+    service: Option<String>,
+    place: CertLocation,
     seen: &mut Observation,
 ) {
+    match value.as_str().unwrap_or_default() {
+        "" => {}
+        PLACEHOLDER if kind == "CustomResourceDefinition" => {
+            let message = format!(
+                "{place} is the placeholder {PLACEHOLDER}. Since Kubernetes 1.31 the API server does not serve a new CRD \
+                 with it, and refuses it in an update once the real CA has been filled in"
+            );
+            let remedy = "Remove the caBundle field, and let the controller that injects the CA add it.";
+            seen.findings.push(place.finding("certs.placeholder", Severity::Warn, message, remedy));
+        }
+        PLACEHOLDER => {
+            let remedy = "To judge a caBundle that a controller fills in, audit the cluster once it has.";
+            seen.skip("caBundle", &place, &format!("the placeholder {PLACEHOLDER}"), remedy);
+        }
+        text if let Some(why) = placeholder(text) => {
+            seen.skip("caBundle", &place, why, placeholder_remedy(why))
+        }
+        text => {
+            let cert_source =
+                CertSource { trusts_service: service, ..CertSource::new(place, Role::Trust, None) };
+            seen.add(Entry::of("", from_base64(text)), cert_source);
+        }
+    }
+}
+
+fn add_config_map(object: &Value, place: &CertLocation, is_live: bool, search: &mut Search) {
+    let [namespace, name] =
+        ["namespace", "name"].map(|key| object["metadata"][key].as_str().unwrap_or_default());
+    let name = (namespace, name);
+    let binary = object["binaryData"].as_object().into_iter().flatten();
+    let mut others =
+        Vec::from_iter(binary.filter_map(|(key, it)| Some((key.as_str(), from_base64(it.as_str()?).ok()?))));
     for (key, text) in object["data"].as_object().into_iter().flatten() {
         let text = text.as_str().unwrap_or_default();
         let (rank, role, ca_kind) = match (name, key.as_str()) {
+            _ if let Some(why) =
+                placeholder(text).filter(|_| !is_live && pairing::is_called_certificate(key)) =>
+            {
+                search.seen.skip("ConfigMap", place, why, placeholder_remedy(why));
+                continue;
+            }
             ((_, ROOT_CA), "ca.crt") => (Rank::RootConfigMap, Role::Trust, CaKind::Cluster),
             (CLUSTER_INFO, "kubeconfig") => (Rank::Object, Role::Trust, CaKind::Cluster),
             (SHARED_CLIENT_CAS, "client-ca-file") => (Rank::Object, Role::TrustOrSeparate, CaKind::Cluster),
@@ -99,7 +159,7 @@ fn add_config_map(
                 (Rank::Object, Role::TrustOrSeparate, CaKind::FrontProxy)
             }
             _ => {
-                add_if_it_has_certificates(text.as_bytes(), place.at(key), seen);
+                others.push((key, text.into()));
                 continue;
             }
         };
@@ -114,26 +174,53 @@ fn add_config_map(
             ("kubeconfig", Err(problem)) => vec![Entry::of("", Err(problem))],
             _ => vec![Entry::of("", Ok(text.into()))],
         };
-        entries.into_iter().for_each(|entry| seen.add(entry, cert_source.clone()));
+        entries.into_iter().for_each(|entry| search.seen.add(entry, cert_source.clone()));
     }
+    search.in_files(&others, place);
 }
 
-fn add_secret(object: &Value, place: &CertLocation, origin: &Origin, seen: &mut Observation) {
-    let content = |key: &str| secret_entry(object, key);
-    let Some(own) = content("tls.crt") else {
-        for key in
-            ["data", "stringData"].iter().filter_map(|map| object[map].as_object()).flat_map(|map| map.keys())
-        {
-            add_if_it_has_certificates(
-                &content(key).and_then(Result::ok).unwrap_or_default(),
-                place.at(key),
-                seen,
-            );
+fn add_secret(object: &Value, place: &CertLocation, origin: &Origin, search: &mut Search) {
+    let maps = ["data", "stringData"].iter().filter_map(|map| object[map].as_object());
+    let keys = BTreeSet::from_iter(maps.flat_map(|map| map.keys()).map(String::as_str));
+    let unresolved =
+        |key: &str| secret_placeholder(object, key).filter(|_| matches!(origin, Origin::File(_)));
+    let is_part_of_a_pair = |key: &str| pairing::is_called_certificate(key) || key == "tls.key";
+    match keys.iter().filter(|key| is_part_of_a_pair(key)).find_map(|key| unresolved(key)) {
+        Some(why) => search.seen.skip("Secret", place, why, placeholder_remedy(why)),
+        None if object["sops"].is_object() => {
+            search.seen.unrendered.push(place.skipped("Secret", ENCRYPTED, PIPE_SOPS))
         }
-        return;
-    };
-    let has_key_field = ["data", "stringData"].iter().any(|map| object[map]["tls.key"].is_string());
-    let entry = Entry::of("", own).with_key(content("tls.key").or(has_key_field.then(|| Ok(Vec::new()))));
+        None => {}
+    }
+    let content = |key: &str| secret_entry(object, key).filter(|_| unresolved(key).is_none());
+    let mut others = keys.clone();
+    if let Some(own) = content("tls.crt") {
+        // An empty key is a fault. One that is filled in later is not.
+        let is_key_due = keys.contains("tls.key") && unresolved("tls.key").is_none();
+        let entry = Entry::of("", own).with_key(content("tls.key").or(is_key_due.then(|| Ok(Vec::new()))));
+        add_tls_pair(entry, content("ca.crt"), place, origin, search.seen);
+        others.retain(|key| !["tls.crt", "tls.key", "ca.crt"].contains(key));
+    }
+    let mut files = Vec::new();
+    for key in others {
+        match content(key) {
+            Some(Ok(bytes)) => files.push((key, bytes)),
+            Some(Err(cause)) if pairing::is_called_certificate(key) => {
+                search.seen.unreadable(&place.at(key), &cause)
+            }
+            _ => {}
+        }
+    }
+    search.in_files(&files, place);
+}
+
+fn add_tls_pair(
+    entry: Entry,
+    cas: Option<Result<Vec<u8>, String>>,
+    place: &CertLocation,
+    origin: &Origin,
+    seen: &mut Observation,
+) {
     if entry.leaf() != entry.certificates.first() {
         let message = format!(
             "In {}, the server's certificate is not the first, so Go and OpenSSL compare the key with the \
@@ -152,7 +239,7 @@ fn add_secret(object: &Value, place: &CertLocation, origin: &Origin, seen: &mut 
         cert_source.renewal =
             managed.get(&place.subject).map_or(Renewal::ByHand, |managed| managed.renewal_of(leaf));
     }
-    if let Some(cas) = content("ca.crt").map(|content| Entry::of("", content)) {
+    if let Some(cas) = cas.map(|content| Entry::of("", content)) {
         // Some servers keep the CA of their clients there.
         let is_its_issuers = cert_source.renewal != Renewal::ByHand
             || cas
@@ -167,12 +254,4 @@ fn add_secret(object: &Value, place: &CertLocation, origin: &Origin, seen: &mut 
         );
     }
     seen.add(entry, cert_source);
-}
-
-fn add_if_it_has_certificates(bytes: &[u8], place: CertLocation, seen: &mut Observation) {
-    if String::from_utf8_lossy(bytes).lines().any(|line| line.starts_with("-----BEGIN CERTIFICATE-----")) {
-        let entry = Entry::of("", Ok(bytes.to_vec()));
-        let cert_source = CertSource::new(place, role_by_content(&entry), None);
-        seen.add(entry, cert_source);
-    }
 }

@@ -143,8 +143,18 @@ fn disagreement(
     evidence: &[&CertSource],
     rotation: Option<&UnfinishedRotation>,
 ) -> Option<Finding> {
-    let extra = group.cas.without(&majority.cas);
-    let missing = majority.cas.without(&group.cas);
+    // kubeadm keeps an intermediate CA with its chain in ca.crt, and copies only the first to other places.
+    let shared = group.cas.without(&group.cas.without(&majority.cas));
+    let both = group.cas.with(&majority.cas);
+    let is_above_a_shared_ca = |ca: &&Certificate| {
+        shared.iter().any(|own| {
+            !own.is_self_signed() && own.key_id != ca.key_id && Bundle::from(*ca).verifies(own, &both)
+        })
+    };
+    let differing =
+        |cas: Bundle| Bundle::from_iter(cas.iter().filter(|ca| !is_above_a_shared_ca(ca)).cloned());
+    let extra = differing(group.cas.without(&majority.cas));
+    let missing = differing(majority.cas.without(&group.cas));
     let is_separate = !group.cas.overlaps(&majority.cas);
     let members: Vec<_> =
         group.members.iter().copied().filter(|m| !is_separate || m.role != Role::TrustOrSeparate).collect();

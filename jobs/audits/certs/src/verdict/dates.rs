@@ -1,14 +1,16 @@
 //! Finds certificates that are expired, not yet valid, or about to expire.
 
-use std::time::Duration;
+use std::{collections::HashMap, path::Path, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_results::{Finding, Severity, text};
+use keelwatch_x509::KeyId;
 
 use super::catalogue::{Catalogue, CatalogueEntry};
 use crate::{
     Options,
     observation::{CaKind, CertSource, Rank, Renewal, Role},
+    settings::{WARN_CA_DAYS, WARN_DAYS},
 };
 
 pub const EXPIRED: &str = "certs.expired";
@@ -19,6 +21,11 @@ pub const RESCUE: &str = "On kubeadm, run `keelwatch rescue --host NAME... --via
 /// A renewal takes a moment, and a certificate made just now may come from a clock that is a little ahead.
 const RENEWAL_GRACE: SignedDuration = SignedDuration::from_mins(15);
 const CLOCK_GRACE: SignedDuration = SignedDuration::from_secs(60);
+
+/// What renews itself usually does so with a third to a fifth of its life left.
+const WARN_AT_PART_OF_LIFE: u32 = 5;
+
+type CasByKey<'a> = HashMap<&'a KeyId, Vec<&'a CatalogueEntry<'a>>>;
 
 pub struct DateVerdict {
     code: &'static str,
@@ -35,6 +42,10 @@ pub fn judge(
     at: Timestamp,
     now: Timestamp,
 ) -> Vec<Option<DateVerdict>> {
+    let mut cas_by_key = CasByKey::new();
+    for known in catalogue.0.iter().filter(|known| known.certificate.is_ca) {
+        cas_by_key.entry(&known.certificate.key_id).or_default().push(known);
+    }
     let judge = |known: &CatalogueEntry| {
         let verdict = by_dates(known, options, at);
         let renewals = || {
@@ -52,6 +63,14 @@ pub fn judge(
                 (verdict.code == EXPIRED).then(|| {
                     verdict.downgraded("It is the kubelet's self-signed certificate, which nothing verifies")
                 })
+            }
+            (Some(verdict), _) if let Some(renewed) = renewal_beside(known, &cas_by_key, options, at) => {
+                Some(
+                    verdict.downgraded(&format!(
+                        "It has been renewed with the same key, in {}",
+                        renewed.place()
+                    )),
+                )
             }
             (Some(verdict), _) if is_unused(known, catalogue, at) => Some(verdict.downgraded(
                 "Its bundle also has a valid certificate, and no certificate in this audit depends on it",
@@ -88,14 +107,7 @@ fn by_dates(known: &CatalogueEntry, options: &Options, at: Timestamp) -> Option<
     let apart = |time: Timestamp| text::duration(time.duration_since(at).as_millis() as i64);
     let left = Duration::try_from(own.not_after.duration_since(at));
     let end = text::time(own.not_after);
-    let warn_within =
-        if own.is_ca { options.warn_ca_within.max(options.warn_within) } else { options.warn_within };
-    // Some ingresses and webhooks use a self-signed, one-year certificate with CA:TRUE. Those are as easy to
-    // replace as a leaf.
-    let is_used_as_leaf = known.signs.is_empty()
-        && !own.sans.is_empty()
-        && known.cert_sources.iter().all(|h| h.key.is_some() && h.role == Role::Identity);
-    let warn_within = if is_used_as_leaf { options.warn_within } else { warn_within };
+    let warn_within = warn_within(known, options);
     let (code, severity, predicate) = match left {
         Err(_) => (EXPIRED, Severity::Fail, format!("expired {} ago, on {end}", apart(own.not_after))),
         Ok(_) if own.not_before.duration_since(at) > CLOCK_GRACE => (
@@ -114,6 +126,55 @@ fn by_dates(known: &CatalogueEntry, options: &Options, at: Timestamp) -> Option<
         Ok(_) => return None,
     };
     Some(DateVerdict { code, severity, predicate })
+}
+
+fn warn_within(known: &CatalogueEntry, options: &Options) -> Duration {
+    let own = known.certificate;
+    // Some ingresses and webhooks use a self-signed, one-year certificate with CA:TRUE. Those are as easy to
+    // replace as a leaf.
+    let is_used_as_leaf = known.signs.is_empty()
+        && !own.sans.is_empty()
+        && known.cert_sources.iter().all(|h| h.key.is_some() && h.role == Role::Identity);
+    let days = |count| Duration::from_secs(count * 86_400);
+    let (threshold, default) = match own.is_ca && !is_used_as_leaf {
+        true => (options.warn_ca_within.max(options.warn_within), days(WARN_CA_DAYS)),
+        false => (options.warn_within, days(WARN_DAYS)),
+    };
+    // A threshold that the user chose is kept, and nothing renews kubeadm's certificates. One that is due from the
+    // day it is issued is reported, unless something is known to renew it.
+    let life = Duration::try_from(own.not_after.duration_since(own.not_before)).unwrap_or_default();
+    let is_scaled = threshold == default
+        && options.warn_within == days(WARN_DAYS)
+        && life > days(WARN_DAYS)
+        && known.cert_sources.iter().all(|cert_source| cert_source.ca_group.is_none());
+    if is_scaled { threshold.min(life / WARN_AT_PART_OF_LIFE) } else { threshold }
+}
+
+/// A CA with the same name and key verifies all that the old one did. It must be in every place that the old one is.
+fn renewal_beside<'a>(
+    known: &CatalogueEntry,
+    cas_by_key: &CasByKey<'a>,
+    options: &Options,
+    at: Timestamp,
+) -> Option<&'a CatalogueEntry<'a>> {
+    let own = known.certificate;
+    let folder = |it: &'_ CertSource| {
+        let file = it
+            .place
+            .subject
+            .strip_prefix("file/")
+            .filter(|_| it.ca_group.is_none() && it.place.field.is_none());
+        file.and_then(|file| Path::new(file).parent()).map(Path::to_owned)
+    };
+    let is_beside = |old: &CertSource, new: &CertSource| {
+        (&old.place.subject, &old.place.location) == (&new.place.subject, &new.place.location)
+            || folder(old).is_some() && folder(old) == folder(new)
+    };
+    cas_by_key.get(&own.key_id).filter(|_| own.is_ca)?.iter().copied().find(|other| {
+        other.certificate.subject == own.subject
+            && by_dates(other, options, at).is_none()
+            && known.cert_sources.iter().all(|old| other.cert_sources.iter().any(|new| is_beside(old, new)))
+    })
 }
 
 /// A short lifetime is not a problem while the certificate is renewed on time.

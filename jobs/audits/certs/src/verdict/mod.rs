@@ -2,10 +2,12 @@
 
 mod agreement;
 mod catalogue;
+mod constraints;
 mod dates;
 mod leftovers;
 pub mod locked_out;
 mod pairs;
+mod webhooks;
 
 use jiff::Timestamp;
 use keelwatch_results::{Finding, Status, certs::CertsData};
@@ -21,12 +23,19 @@ pub fn decide(seen: &Observation, options: &Options, now: Timestamp) -> (Vec<Fin
 
     let statuses =
         dates.iter().map(|verdict| verdict.as_ref().map_or(Status::Pass, |verdict| verdict.severity.into()));
-    let data = CertsData { at, certificates: catalogue.records(statuses), notes: seen.notes.clone() };
+    let data = CertsData {
+        at,
+        certificates: catalogue.records(statuses),
+        unlisted: None,
+        notes: seen.notes.clone(),
+    };
     let findings = [
         seen.findings.clone(),
         dates::findings(&catalogue, &dates),
         pairs::wrong_keys(&seen.cert_sources, &agreement.swapped),
         pairs::wrong_chains(&seen.cert_sources),
+        constraints::judge(&catalogue),
+        webhooks::wrong_ca_bundles(&seen.cert_sources),
         pairs::stale_servers(&seen.cert_sources),
         pairs::weak(&catalogue),
         leftovers::stale_processes(&seen.processes, options, at),

@@ -9,7 +9,7 @@ mod wording;
 
 use jiff::Timestamp;
 use keelwatch_results::{
-    Finding, Outcome, Scope, Status,
+    Finding, Judged, Outcome, Scope, Skipped, Status,
     clock::{ClockData, JOB, Method, NodeOffset, NtpOffset, UnmeasuredNode, Validity},
 };
 
@@ -185,6 +185,8 @@ fn into_outcome(verdict: ClockVerdict, observation: &Observation, options: &Opti
         }
         ([], _, _) => Some("no node's clock could be measured".to_owned()),
     };
+    let unmeasured = verdict.data.unmeasured.iter();
+    let skipped = unmeasured.map(|node| Skipped::one("node", format!("node/{}", node.name), &node.reason));
     let sources = ["leases"].into_iter().chain(options.ntp.as_ref().map(|_| "ntp"));
     Outcome {
         job: JOB,
@@ -196,6 +198,8 @@ fn into_outcome(verdict: ClockVerdict, observation: &Observation, options: &Opti
             at: None,
         },
         measured: verdict.measured,
+        judged: vec![Judged::new("node", verdict.data.nodes.len())],
+        skipped: skipped.collect(),
         findings: verdict.findings,
         data: serde_json::json!(verdict.data),
         trouble,

@@ -1,12 +1,15 @@
 //! Kubernetes objects, reduced to the fields that the audit needs.
 
 mod read;
+mod server;
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use keelwatch_results::{Finding, Location, Severity};
+use keelwatch_results::{Finding, Location, Severity, Skipped};
 use serde_json::Value;
+
+pub use self::server::Server;
 
 pub const UNREADABLE: &str = "mesh.unreadable";
 pub const CONFIG: &str = "linkerd-config";
@@ -14,19 +17,22 @@ pub const TRUST_ROOTS: &str = "linkerd-identity-trust-roots";
 pub const ISSUER: &str = "linkerd-identity-issuer";
 pub const PROXY: &str = "linkerd-proxy";
 
+const PODS_OF_AN_OPERATOR: &str = "the metadata of its pods";
+
 pub type Map = BTreeMap<String, String>;
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Objects {
     pub namespaces: BTreeMap<String, (Meta, ObjectLocation)>,
-    /// Workloads, keyed by subject. A later one replaces an earlier one, as with `kubectl apply`.
+    /// Workloads, Services and Servers are keyed by subject.
     pub workloads: BTreeMap<String, Workload>,
     pub pods: Vec<RunningPod>,
-    pub services: Vec<Service>,
+    pub services: BTreeMap<String, Service>,
+    pub servers: BTreeMap<String, Server>,
     /// The complete objects of Linkerd's control plane and of cert-manager, keyed by subject.
     pub control: BTreeMap<String, (Value, ObjectLocation)>,
     pub is_live: bool,
-    pub number_read: usize,
+    pub skipped: Vec<Skipped>,
     pub findings: Vec<Finding>,
     pub measured: Vec<String>,
     pub notes: Vec<String>,
@@ -36,6 +42,8 @@ pub struct Objects {
 pub struct ObjectLocation {
     pub subject: String,
     pub location: Option<Location>,
+    /// Which file or build it is from.
+    pub unit: usize,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -45,6 +53,8 @@ pub struct Meta {
     pub annotations: Map,
     /// The annotations whose value is not a string. The API server refuses those.
     pub unquoted: Vec<String>,
+    /// The annotations whose value a later tool fills in, and why. They are not in `annotations`.
+    pub unresolved: Vec<(String, &'static str)>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -65,6 +75,8 @@ pub struct PodSpec {
     pub host_network: bool,
     pub mounts_no_token: bool,
     pub containers: Vec<Container>,
+    /// Why the number of one of its ports is not known yet.
+    pub unresolved_port: Option<&'static str>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -72,12 +84,14 @@ pub struct Container {
     pub name: String,
     pub image: String,
     pub is_init: bool,
-    /// The command and arguments. They are kept only if they mention the proxy.
+    /// The command and arguments. They are kept only for an init container, or if they mention the proxy.
     pub command: String,
+    pub user: Option<i64>,
     /// The TCP ports, each with its name.
     pub ports: Vec<(u16, String)>,
 }
 
+#[derive(Clone)]
 pub struct RunningPod {
     pub name: String,
     /// The subject of its workload, or of its Job.
@@ -88,6 +102,7 @@ pub struct RunningPod {
     pub anchors: Option<String>,
 }
 
+#[derive(Clone)]
 pub struct Service {
     pub place: ObjectLocation,
     pub namespace: String,
@@ -99,6 +114,7 @@ pub struct Service {
     pub ports: Vec<ServicePort>,
 }
 
+#[derive(Clone)]
 pub struct ServicePort {
     pub port: u16,
     pub name: String,
@@ -108,6 +124,10 @@ pub struct ServicePort {
 }
 
 impl ObjectLocation {
+    pub fn skipped(&self, kind: &str, why: &str, remedy: &str) -> Skipped {
+        Skipped::one(kind, &self.subject, why).with_remedy(remedy).at(self.location.clone())
+    }
+
     pub fn finding(
         &self,
         code: &str,
@@ -129,6 +149,10 @@ impl Objects {
 }
 
 impl Workload {
+    pub fn is_known_from_a_pod(&self) -> bool {
+        self.pod_path == PODS_OF_AN_OPERATOR
+    }
+
     pub fn port_named(&self, name: &str) -> Option<u16> {
         let mut all = self.spec.containers.iter().flat_map(|container| &container.ports);
         all.find(|(_, own)| own == name && !name.is_empty()).map(|(port, _)| *port)

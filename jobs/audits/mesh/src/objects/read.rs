@@ -1,27 +1,27 @@
 //! Parses an object's JSON. Live objects and manifests use the same code.
 
+use keelwatch_input::manifests::placeholder;
 use keelwatch_results::Location;
 use serde_json::Value;
 
 use super::{
-    CONFIG, Container, ISSUER, Meta, ObjectLocation, Objects, PROXY, PodSpec, RunningPod, Service,
-    ServicePort, TRUST_ROOTS, Workload, items, text,
+    CONFIG, Container, ISSUER, Meta, ObjectLocation, Objects, PODS_OF_AN_OPERATOR, PROXY, PodSpec,
+    RunningPod, Server, Service, ServicePort, TRUST_ROOTS, Workload, items, text,
 };
 
 const ANCHORS_VARIABLE: &str = "LINKERD2_PROXY_IDENTITY_TRUST_ANCHORS";
 
 impl Objects {
-    /// `namespace` is used for an object that does not set one. Unknown kinds are ignored.
+    /// Returns whether the audit has a use for the object.
     pub fn add(
         &mut self,
         kind: &str,
         object: &Value,
         namespace: &str,
-        location: Option<Location>,
-    ) -> Result<(), String> {
+        (location, unit): (Option<Location>, usize),
+    ) -> Result<bool, String> {
         let metadata = &object["metadata"];
-        let namespace =
-            Some(text(&metadata["namespace"])).filter(|own| !own.is_empty()).unwrap_or(namespace.to_owned());
+        let namespace = namespace.to_owned();
         let name = Some(text(&metadata["name"]))
             .filter(|name| !name.is_empty())
             .unwrap_or(text(&metadata["generateName"]));
@@ -30,12 +30,17 @@ impl Objects {
         } else {
             format!("{namespace}/")
         };
-        let place = ObjectLocation { subject: format!("{}/{scope}{name}", kind.to_lowercase()), location };
+        let place =
+            ObjectLocation { subject: format!("{}/{scope}{name}", kind.to_lowercase()), location, unit };
         let api = object["apiVersion"].as_str().unwrap_or_default();
-        self.number_read += 1;
         match (kind, pod_template(kind, object)) {
             ("Namespace", _) => _ = self.namespaces.insert(name, (Meta::of(metadata), place)),
-            ("Service", _) if !api.contains('/') => self.services.push(Service::of(object, namespace, place)),
+            ("Service", _) if !api.contains('/') => {
+                self.services.insert(place.subject.clone(), Service::of(object, namespace, place));
+            }
+            ("Server", _) if self.is_live || api.starts_with("policy.linkerd.io/") => {
+                self.servers.insert(place.subject.clone(), Server::of(&object["spec"], namespace, place));
+            }
             ("ConfigMap" | "Secret", _) if [CONFIG, TRUST_ROOTS, ISSUER].contains(&name.as_str()) => {
                 self.keep_whole(object, place)
             }
@@ -45,12 +50,11 @@ impl Objects {
                 self.keep_whole(object, place)
             }
             ("Deployment" | "StatefulSet" | "DaemonSet" | "Job", None) => {
-                self.notes.push(format!(
-                    "{} has no spec.template.spec, as in a patch, and was not judged",
-                    place.subject
-                ));
+                let remedy = "To judge a patch, audit the kustomization that applies it.";
+                self.skipped.push(place.skipped(kind, "no pod template, as in a patch", remedy));
+                return Ok(false);
             }
-            (_, None) => {}
+            (_, None) => return Ok(false),
             _ if name.is_empty() => return Err(format!("the {kind} has no name")),
             ("Pod", Some((path, pod))) => {
                 self.add_pod(&pod, Workload::of(kind, object, (path, &pod), namespace, place))
@@ -59,7 +63,7 @@ impl Objects {
                 self.add_workload(object, Workload::of(kind, object, (path, &pod), namespace, place))
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     fn keep_whole(&mut self, object: &Value, place: ObjectLocation) {
@@ -132,7 +136,7 @@ impl Objects {
                 workload.place.subject.clone_from(&subject);
                 self.workloads.entry(subject).or_insert(Workload {
                     is_one_shot: false,
-                    pod_path: "the metadata of its pods",
+                    pod_path: PODS_OF_AN_OPERATOR,
                     ..workload
                 });
             }
@@ -162,6 +166,10 @@ fn pod_template<'a>(kind: &str, object: &'a Value) -> Option<(&'static str, std:
         }
         "Workflow" | "WorkflowTemplate" => ("spec.podMetadata", Owned(workflow_pod(spec)?)),
         "CronWorkflow" => ("spec.workflowSpec.podMetadata", Owned(workflow_pod(&spec["workflowSpec"])?)),
+        // Knative's Service, OpenShift's DeploymentConfig and OpenKruise's kinds have the same shape.
+        _ if spec["template"]["spec"]["containers"].is_array() => {
+            ("spec.template.metadata", Borrowed(&spec["template"]))
+        }
         _ => return None,
     })
 }
@@ -208,7 +216,7 @@ impl Workload {
         let lists = [("initContainers", true), ("containers", false)];
         let containers = lists
             .iter()
-            .flat_map(|(list, is_init)| items(&spec[list]).map(|it| Container::of(it, *is_init)))
+            .flat_map(|(list, is_init)| items(&spec[list]).map(|it| Container::of(it, spec, *is_init)))
             .collect();
         let ends = matches!(spec["restartPolicy"].as_str(), Some("Never" | "OnFailure"));
         Self {
@@ -221,6 +229,9 @@ impl Workload {
                 host_network: spec["hostNetwork"] == true,
                 mounts_no_token: spec["automountServiceAccountToken"] == false,
                 containers,
+                unresolved_port: items(&spec["containers"])
+                    .flat_map(|container| items(&container["ports"]))
+                    .find_map(|port| placeholder(port["containerPort"].as_str()?)),
             },
             is_one_shot: ends || kind.ends_with("Job") || kind.contains("Workflow"),
         }
@@ -228,7 +239,7 @@ impl Workload {
 }
 
 impl Container {
-    fn of(container: &Value, is_init: bool) -> Self {
+    fn of(container: &Value, pod_spec: &Value, is_init: bool) -> Self {
         let words =
             ["command", "args"].iter().flat_map(|key| items(&container[key])).chain([&container["source"]]);
         let command = Vec::from_iter(words.map(text)).join(" ");
@@ -237,7 +248,8 @@ impl Container {
             name: text(&container["name"]),
             image: text(&container["image"]),
             is_init,
-            command: if command.contains("linkerd-await") || command.contains("/shutdown") {
+            user: [container, pod_spec].iter().find_map(|it| it["securityContext"]["runAsUser"].as_i64()),
+            command: if is_init || command.contains("linkerd-await") || command.contains("/shutdown") {
                 command
             } else {
                 String::new()
@@ -277,10 +289,13 @@ impl Service {
 impl Meta {
     fn of(metadata: &Value) -> Self {
         let is_linkerds =
-            |key: &String| key.split('/').next().is_some_and(|prefix| prefix.ends_with("linkerd.io"));
-        let all =
+            |key: &String| key.split('/').next().is_some_and(|prefix| prefix.contains("linkerd"));
+        let written =
             metadata["annotations"].as_object().into_iter().flatten().filter(|(key, _)| is_linkerds(key));
+        let unresolved = |value: &Value| placeholder(value.as_str()?);
+        let all = written.clone().filter(|(_, value)| unresolved(value).is_none());
         Self {
+            unresolved: written.filter_map(|(key, value)| Some((key.clone(), unresolved(value)?))).collect(),
             labels: map(&metadata["labels"]).collect(),
             annotations: all.clone().map(|(key, value)| (key.clone(), text(value))).collect(),
             unquoted: all

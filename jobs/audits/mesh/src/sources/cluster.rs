@@ -8,7 +8,7 @@ use k8s_openapi::api::{
     core::v1::{ConfigMap, Namespace, Pod, Secret, Service},
 };
 use keelwatch_kube::{Cluster, Collection, Error};
-use keelwatch_results::Severity;
+use keelwatch_results::{Severity, Skipped};
 use serde_json::{Value, value::RawValue};
 
 use crate::{
@@ -57,6 +57,7 @@ pub async fn read(cluster: &Cluster, options: &Options) -> Result<Objects, Error
             "source",
         ]);
         return Ok(Objects {
+            is_live: true,
             notes: vec![note],
             measured: measured.map(|kind| format!("{}/*", kind.to_lowercase())).collect(),
             ..Objects::default()
@@ -69,6 +70,7 @@ pub async fn read(cluster: &Cluster, options: &Options) -> Result<Objects, Error
         let listed = reader.list(collection).await;
         reader.note(&format!("source/{}s", collection.kind().to_lowercase()), listed.err());
     }
+    reader.list_servers().await;
     let roots = reader.get(&config_maps, TRUST_ROOTS).await;
     reader.note(&format!("configmap/{linkerd_namespace}/{TRUST_ROOTS}"), roots.err());
     match reader.get(&Collection::namespaced::<Secret>(linkerd_namespace), ISSUER).await {
@@ -91,7 +93,7 @@ impl ClusterReader<'_> {
         let kind = collection.kind();
         let object = self.cluster.get::<Value>(&collection.object(name)).await?;
         Ok(object.is_some_and(|object| {
-            self.objects.borrow_mut().add(kind, &object, self.linkerd_namespace, None).is_ok()
+            self.objects.borrow_mut().add(kind, &object, self.linkerd_namespace, (None, 0)).is_ok()
         }))
     }
 
@@ -99,12 +101,9 @@ impl ClusterReader<'_> {
         let kind = collection.kind();
         // `add` fails only for an object with no name, and the API server never returns one.
         let add = |raw: Box<RawValue>| {
-            drop(self.objects.borrow_mut().add(
-                kind,
-                &serde_json::from_str(raw.get()).unwrap_or_default(),
-                "",
-                None,
-            ))
+            let object: Value = serde_json::from_str(raw.get()).unwrap_or_default();
+            let namespace = object["metadata"]["namespace"].as_str().unwrap_or_default();
+            drop(self.objects.borrow_mut().add(kind, &object, namespace, (None, 0)))
         };
         match self.cluster.list_as(collection, add).await {
             Err(error) if !error.is_status(404) => return Err(error),
@@ -113,9 +112,24 @@ impl ClusterReader<'_> {
         Ok(())
     }
 
+    /// Linkerd 2.14 serves only the older version. A role that was written for keelwatch 0.1.0 may list neither.
+    async fn list_servers(&self) {
+        for version in ["v1beta1", "v1beta3"] {
+            match self.list(&Collection::custom("policy.linkerd.io", version, "Server", None)).await {
+                Err(Error::Forbidden(_)) => {
+                    let skipped = Skipped::all("Linkerd's Servers", "it may not list them");
+                    let remedy =
+                        "To take Linkerd's policy into account, allow `list` of `servers.policy.linkerd.io`.";
+                    return self.objects.borrow_mut().skipped.push(skipped.with_remedy(remedy));
+                }
+                listed => self.note("source/servers", listed.err()),
+            }
+        }
+    }
+
     fn note(&self, subject: &str, error: Option<Error>) {
         let mut objects = self.objects.borrow_mut();
-        let place = ObjectLocation { subject: subject.to_owned(), location: None };
+        let place = ObjectLocation { subject: subject.to_owned(), ..ObjectLocation::default() };
         match error {
             Some(error) => objects.findings.push(place.finding(
                 UNREADABLE,

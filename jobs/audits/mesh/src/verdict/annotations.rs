@@ -4,7 +4,8 @@ use keelwatch_results::{Finding, Severity};
 
 use super::{
     injection::Injection,
-    keys::{AWAIT, INJECT, NATIVE_SIDECAR, OPAQUE, SKIP_INBOUND, SKIP_OUTBOUND, VALUES, WEBHOOKS, boolean},
+    keys::{INJECT, NATIVE_SIDECAR, OPAQUE, WEBHOOKS},
+    known_annotations::{Form, ReadOn, is_unknown, likely_meant, look_up},
     subject::WorkloadSubject,
 };
 use crate::{
@@ -39,13 +40,25 @@ pub fn of_namespace(meta: &Meta, place: &ObjectLocation) -> Vec<Finding> {
             remedy,
         ));
     }
-    if let Some(value) = meta.annotations.get(NATIVE_SIDECAR[1]) {
-        let remedy = format!("Set `{}: \"{value}\"` in `metadata.annotations`.", NATIVE_SIDECAR[2]);
+    for (key, value) in &meta.annotations {
+        let (message, first) = match look_up(key) {
+            _ if key == NATIVE_SIDECAR[1] && meta.annotations.contains_key(NATIVE_SIDECAR[2]) => continue,
+            _ if key == NATIVE_SIDECAR[1] => (
+                format!("Pods do not inherit {key} from a namespace"),
+                format!("Set `{}: \"{value}\"` in `metadata.annotations`.", NATIVE_SIDECAR[2]),
+            ),
+            Some((_, ReadOn::Pod)) => (
+                format!("Pods do not inherit {key} from a namespace"),
+                "Put it on each pod template.".to_owned(),
+            ),
+            Some((_, ReadOn::Service)) => (only_on_services(key), "Put it on each Service.".to_owned()),
+            _ => continue,
+        };
         findings.push(place.finding(
             CODE,
             Severity::Warn,
-            format!("Pods do not inherit {} from a namespace", NATIVE_SIDECAR[1]),
-            remedy,
+            message,
+            format!("{first} {}", remove(key, "metadata")),
         ));
     }
     findings
@@ -58,10 +71,34 @@ pub fn of_service(service: &Service) -> Vec<Finding> {
     bad_values(&service.meta, &service.place, "metadata", &named)
 }
 
+/// Finds a pod's setting on a Service that selects the workload. Charts often put one set of annotations on everything.
+pub fn on_service_only(subject: &WorkloadSubject, injection: &Injection, service: &Service) -> Vec<Finding> {
+    let is_lost = |(key, value): &(&String, &String)| match key.as_str() {
+        OPAQUE => false,
+        INJECT => {
+            injection.is_meshed() == (*value == "disabled")
+                && !subject.workload.pod.annotations.contains_key(INJECT)
+        }
+        key => is_setting(key) && injection.is_meshed() && !subject.already_has(key, value),
+    };
+    let finding = |(key, value): (&String, &String)| {
+        let message = format!("{key} is on the Service, and Linkerd reads it only on pods and namespaces");
+        let remedy = format!("On {}: {}", subject.workload.place.subject, subject.annotate(key, value));
+        service.place.finding(CODE, Severity::Warn, message, remedy)
+    };
+    service.meta.annotations.iter().filter(is_lost).map(finding).collect()
+}
+
 pub fn of_workload(subject: &WorkloadSubject, injection: &Injection) -> Vec<Finding> {
     let workload = subject.workload;
     let mut findings =
         bad_values(&workload.pod, &workload.place, workload.pod_path, &|name| workload.port_named(name));
+    for key in
+        workload.pod.annotations.keys().filter(|key| matches!(look_up(key), Some((_, ReadOn::Service))))
+    {
+        let remedy = format!("Put it on the Service. {}", remove(key, workload.pod_path));
+        findings.push(workload.place.finding(CODE, Severity::Warn, only_on_services(key), remedy));
+    }
     let misplaced = [
         (&workload.outer.annotations, "is on the workload, and Linkerd reads it only on the pod template"),
         (&workload.pod.labels, "is a label, and Linkerd reads it only as an annotation"),
@@ -85,7 +122,7 @@ pub fn of_workload(subject: &WorkloadSubject, injection: &Injection) -> Vec<Find
             }
             (true, true) => (Severity::Fail, ", so its pods are still injected"),
             (true, false) => (Severity::Fail, ", so its pods are not injected"),
-            (false, true) if subject.setting(key) != Some(value) => (Severity::Warn, ""),
+            (false, true) if !subject.already_has(key, value) => (Severity::Warn, ""),
             (false, _) => continue,
         };
         findings.push(workload.place.finding(
@@ -99,7 +136,15 @@ pub fn of_workload(subject: &WorkloadSubject, injection: &Injection) -> Vec<Find
 }
 
 fn is_setting(key: &str) -> bool {
-    key == INJECT || key != WEBHOOKS && key.starts_with("config.") && key.contains("linkerd.io/")
+    matches!(look_up(key), Some((_, ReadOn::Pod | ReadOn::PodOrNamespace)))
+}
+
+fn only_on_services(key: &str) -> String {
+    format!("Linkerd reads {key} only on Services and routes")
+}
+
+fn remove(key: &str, path: &str) -> String {
+    format!("Remove `{key}` from `{path}.annotations`.")
 }
 
 fn bad_values(
@@ -108,66 +153,48 @@ fn bad_values(
     path: &str,
     resolve: &dyn Fn(&str) -> Option<u16>,
 ) -> Vec<Finding> {
-    let judge = |(key, value): (&String, &String)| {
-        let guess = |known: &[&'static str]| {
-            let is_off = boolean(value) == Some(false)
-                || value.to_lowercase().starts_with("dis")
-                || ["no", "off"].contains(&value.as_str());
-            known
-                .iter()
-                .copied()
-                .find(|word| word.eq_ignore_ascii_case(value))
-                .unwrap_or(known[usize::from(is_off)])
-                .to_owned()
-        };
-        let (severity, fault, right) = match key.as_str() {
-            INJECT if !value.is_empty() && !VALUES.contains(&value.as_str()) => (
-                Severity::Fail,
-                "it must be enabled, disabled or ingress, and any other value stops injection".to_owned(),
-                guess(&VALUES),
-            ),
-            AWAIT if !VALUES[..2].contains(&value.as_str()) => {
-                (Severity::Warn, "it must be enabled or disabled".to_owned(), guess(&VALUES[..2]))
-            }
-            key if NATIVE_SIDECAR.contains(&key) && boolean(value).is_none() => {
-                (Severity::Warn, "it must be true or false".to_owned(), guess(&["true", "false"]))
-            }
-            OPAQUE | SKIP_INBOUND | SKIP_OUTBOUND => {
-                return bad_ports(key, value, resolve).or_else(|| unquoted(meta, key, value));
-            }
-            _ => return unquoted(meta, key, value),
-        };
-        Some((severity, fault, right))
-    };
-    let finding = |(key, value): (&String, &String)| {
-        let (severity, fault, right) = judge((key, value))?;
+    let bad_value = |key: &String, value: &String| {
+        let (severity, fault, right) = invalid(key, value, resolve).or_else(|| unquoted(meta, key, value))?;
         let remedy = format!("Set `{key}: \"{right}\"` in `{path}.annotations`.");
         Some(place.finding(CODE, severity, format!("{key} is {value:?}: {fault}"), remedy))
     };
-    let misspelt = |(key, value): (&String, &String)| {
-        let meant = likely_meant(key).filter(|meant| !meta.annotations.contains_key(*meant))?;
-        let remedy = format!("Set `{meant}: \"{value}\"` in `{path}.annotations`.");
-        Some(place.finding(CODE, Severity::Warn, format!("Linkerd has no annotation {key}"), remedy))
+    let unknown_key = |key: &String, value: &String| {
+        let mut message = format!("Linkerd has no annotation {key}");
+        let mut remedy = remove(key, path);
+        match likely_meant(key).map(|meant| (meant, meta.annotations.get(meant))) {
+            Some((_, Some(its_value))) if its_value == value => return None,
+            Some((meant, None)) => {
+                let value = invalid(meant, value, resolve).map_or(value.clone(), |(.., right)| right);
+                message += &format!(". Did you mean {meant}?");
+                remedy = format!("Set `{meant}: \"{value}\"` in `{path}.annotations`. {remedy}");
+            }
+            _ => {}
+        }
+        Some(place.finding(CODE, Severity::Warn, message, remedy))
     };
-    meta.annotations
-        .iter()
-        .filter_map(|annotation| misspelt(annotation).or_else(|| finding(annotation)))
-        .collect()
-}
-
-/// Suggests only close matches to the keys that this audit knows, because Linkerd has many other keys.
-fn likely_meant(key: &str) -> Option<&'static str> {
-    let stem = |key: &str| {
-        let name = key.rsplit('/').next().unwrap_or_default().to_lowercase().replace(['-', '_'], "");
-        name.trim_end_matches('s').trim_end_matches("ion").to_owned()
+    let judge = |(key, value): (&String, &String)| {
+        if is_unknown(key) { unknown_key(key, value) } else { bad_value(key, value) }
     };
-    [INJECT, OPAQUE, SKIP_INBOUND, SKIP_OUTBOUND, AWAIT]
-        .into_iter()
-        .find(|known| *known != key && stem(known) == stem(key))
+    meta.annotations.iter().filter_map(judge).collect()
 }
 
 /// The severity, what is wrong, and the value that was probably intended.
 type InvalidValue = (Severity, String, String);
+
+fn invalid(key: &str, value: &str, resolve: &dyn Fn(&str) -> Option<u16>) -> Option<InvalidValue> {
+    let (form, _) = look_up(key)?;
+    if form == Form::Ports {
+        return bad_ports(key, value, resolve);
+    }
+    let (expected, right) = form.objection(value).filter(|_| key != INJECT || !value.is_empty())?;
+    let (severity, effect) = match form {
+        _ if key == INJECT => (Severity::Fail, ", and any other value stops injection"),
+        _ if key.ends_with("pull-policy") => (Severity::Fail, ", and the API server refuses the pod"),
+        Form::Subnets => (Severity::Fail, ", and anything else stops the pod from starting"),
+        _ => (Severity::Warn, ""),
+    };
+    Some((severity, format!("it must be {expected}{effect}"), right))
+}
 
 fn unquoted(meta: &Meta, key: &String, value: &str) -> Option<InvalidValue> {
     meta.unquoted.contains(key).then(|| {
@@ -180,7 +207,8 @@ fn unquoted(meta: &Meta, key: &String, value: &str) -> Option<InvalidValue> {
 }
 
 fn bad_ports(key: &str, value: &str, resolve: &dyn Fn(&str) -> Option<u16>) -> Option<InvalidValue> {
-    let (meant, unknown) = Ports::read(&value.replace(';', ","), resolve);
+    let unknown = Ports::read(&value.replace(';', ","), resolve).1;
+    let meant = Ports::probably_meant(value, resolve);
     let meant = if meant.has(0) { "PORT,LOW-HIGH".to_owned() } else { meant.to_string() };
     let (severity, bad, effect) = match key {
         OPAQUE => (

@@ -1,9 +1,10 @@
 //! The checks of `linkerd check` on the trust anchors and the issuer, and the cert-manager objects behind the issuer.
 
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_input::manifests::secret_entry;
+use keelwatch_input::manifests::{placeholder, secret_entry, secret_placeholder};
+use keelwatch_manifests::placeholder_remedy;
 use keelwatch_node_files::Entry;
-use keelwatch_results::{Finding, Severity, text::time};
+use keelwatch_results::{Finding, Severity, Skipped, text::time};
 use keelwatch_x509::{Bundle, Certificate, KeyType};
 use serde_json::Value;
 
@@ -25,6 +26,7 @@ pub struct MeshIdentity {
     pub anchors: Option<Bundle>,
     /// The issuer's certificate and its chain. It is empty if the issuer was not read.
     pub issuer: Vec<Certificate>,
+    pub skipped: Vec<Skipped>,
 }
 
 type IdentityProblem = (Severity, String);
@@ -55,17 +57,26 @@ pub fn judge(
         );
     };
     let absent = |subject: String| {
-        (objects.is_live && objects.measured.contains(&subject), ObjectLocation { subject, location: None })
+        (
+            objects.is_live && objects.measured.contains(&subject),
+            ObjectLocation { subject, ..ObjectLocation::default() },
+        )
     };
 
     let (is_missing, place) = absent(format!("configmap/{home}/{TRUST_ROOTS}"));
     let remedy = "Follow Linkerd's procedure to rotate the trust anchor. For a new mesh, create one with \
          `keelwatch mesh init`.";
-    match objects
+    let roots = objects
         .control
         .get(&place.subject)
-        .map(|(roots, place)| (Bundle::read(text(&roots["data"]["ca-bundle.crt"]).as_bytes()), place))
-    {
+        .map(|(roots, place)| (text(&roots["data"]["ca-bundle.crt"]), place));
+    match roots.as_ref().map(|(pem, place)| (Bundle::read(pem.as_bytes()), *place)) {
+        Some((_, place))
+            if let Some(why) =
+                roots.as_ref().and_then(|(pem, _)| placeholder(pem)).filter(|_| !objects.is_live) =>
+        {
+            identity.skipped.push(place.skipped("ConfigMap", why, placeholder_remedy(why)));
+        }
         Some((Ok(anchors), place)) => {
             report(place, anchors.iter().flat_map(|anchor| anchor_faults(anchor, at)).collect(), remedy);
             identity.anchors = Some(anchors);
@@ -97,6 +108,9 @@ pub fn judge(
     let remedy = "Create a new ECDSA P-256 issuer certificate from a current trust anchor (with cert-manager, run \
          `cmctl renew`). Then look for the event IssuerUpdated.";
     match objects.control.get(&place.subject) {
+        Some((secret, place)) if let Some(why) = unresolved(secret).filter(|_| !objects.is_live) => {
+            identity.skipped.push(place.skipped("Secret", why, placeholder_remedy(why)));
+        }
         Some((secret, place)) => {
             let renewal = managed
                 .map(|(certificate, _)| certificate)
@@ -119,9 +133,11 @@ pub fn judge(
             vec![(Severity::Fail, "Linkerd is installed, but its issuer is missing".to_owned())],
             remedy,
         ),
-        None if objects.is_live => {
+        // With no Linkerd, there is no issuer to read.
+        None if objects.is_live && !objects.control.is_empty() => {
             let remedy =
                 "To check the issuer, allow `get` on that Secret: set `mesh.readIssuer: true` in the chart.";
+            identity.skipped.push(place.skipped("Secret", "it may not be read", remedy));
             report(
                 &place,
                 vec![(
@@ -134,6 +150,10 @@ pub fn judge(
         None => {}
     }
     identity
+}
+
+fn unresolved(issuer: &Value) -> Option<&'static str> {
+    ["tls.crt", "tls.key", "crt.pem", "key.pem"].iter().find_map(|key| secret_placeholder(issuer, key))
 }
 
 fn anchor_faults(anchor: &Certificate, at: Timestamp) -> Vec<IdentityProblem> {
@@ -206,6 +226,14 @@ fn issuer_faults(
         (
             identity.anchors.as_ref().is_some_and(|anchors| !anchors.verifies(issuer, chain)),
             "is not signed by any trust anchor".to_owned(),
+        ),
+        (
+            identity
+                .anchors
+                .as_ref()
+                .is_some_and(|it| it.verifies(issuer, chain) && !it.lets_issue(issuer, chain)),
+            "is under a CA whose pathlen allows no further CA, so no proxy's certificate can be verified"
+                .to_owned(),
         ),
     ];
     let faults = dates

@@ -7,6 +7,7 @@ pub const OPAQUE: &str = "config.linkerd.io/opaque-ports";
 pub const SKIP_INBOUND: &str = "config.linkerd.io/skip-inbound-ports";
 pub const SKIP_OUTBOUND: &str = "config.linkerd.io/skip-outbound-ports";
 pub const AWAIT: &str = "config.linkerd.io/proxy-await";
+pub const SHUTDOWN: &str = "config.linkerd.io/proxy-admin-shutdown";
 pub const NATIVE_SIDECAR: [&str; 3] = [
     "config.linkerd.io/proxy-enable-native-sidecar",
     "config.beta.linkerd.io/proxy-enable-native-sidecar",

@@ -3,22 +3,17 @@
 use keelwatch_results::{Finding, Severity};
 
 use super::{
-    keys::{AWAIT, INJECT, NATIVE_SIDECAR, boolean},
+    keys::{AWAIT, INJECT, SHUTDOWN},
     subject::WorkloadSubject,
 };
-use crate::objects::PROXY;
 
 pub fn judge(subject: &WorkloadSubject) -> impl Iterator<Item = Finding> {
     never_ends(subject).into_iter().chain(starts_early(subject))
 }
 
 fn never_ends(subject: &WorkloadSubject) -> Option<Finding> {
-    const SHUTDOWN: &str = "config.linkerd.io/proxy-admin-shutdown";
     let WorkloadSubject { workload, config, .. } = subject;
-    let set = NATIVE_SIDECAR.iter().find_map(|key| Some((*key, boolean(subject.setting(key)?)?)));
-    let own_proxy = workload.spec.containers.iter().find(|container| container.name == PROXY);
-    let is_native =
-        own_proxy.map(|proxy| proxy.is_init).or(set.map(|(_, is_on)| is_on)).or(config.native_sidecars);
+    let is_native = subject.has_native_sidecar();
     if !workload.is_one_shot || is_native == Some(true) {
         return None;
     }
@@ -26,8 +21,7 @@ fn never_ends(subject: &WorkloadSubject) -> Option<Finding> {
         command.contains("/shutdown")
             || command.split_whitespace().any(|word| ["-S", "--shutdown"].contains(&word))
     };
-    // Every version that has native sidecars knows the alpha key.
-    let native = subject.annotate(set.map_or(NATIVE_SIDECAR[2], |(key, _)| key), true);
+    let native = subject.use_native_sidecar();
     let either = format!("{native} Or keep it out of the mesh, with `{INJECT}: \"disabled\"` there.");
     let (severity, message, remedy) = match is_native {
         _ if workload.spec.containers.iter().any(|container| shuts_down(&container.command)) => {

@@ -55,12 +55,7 @@ pub fn judge(subject: &WorkloadSubject, options: &Options) -> Option<Finding> {
     let skipped = subject.ports(SKIP_OUTBOUND, &subject.config.skip_outbound);
     let (message, remedy) = match () {
         // Linkerd decides whether its own pods are meshed, including its Prometheus.
-        _ if workload.pod.labels.keys().any(|key| {
-            ["linkerd.io/extension", "linkerd.io/control-plane-component"].contains(&key.as_str())
-        }) =>
-        {
-            return None;
-        }
+        _ if subject.is_linkerds_own() => return None,
         _ if options.keep_monitoring_out && (has_its_image || workload.namespace == "monitoring") => (
             "This monitoring workload is meshed, so it would fail together with the mesh that it monitors",
             subject.annotate(INJECT, "disabled"),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::{admissionregistration::v1::ValidatingWebhook, networking::v1::NetworkPolicySpec};
-use keelwatch_manifests::Object;
+use keelwatch_manifests::{Collection, Object};
 use keelwatch_results::{Finding, Location, Severity};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -19,12 +19,9 @@ const OTHER_POLICY_KINDS: [&str; 5] = [
     "ClusterNetworkPolicy",
 ];
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Objects {
-    pub read: usize,
-    /// How many of them a check looks at.
-    pub relevant: usize,
-    /// These are keyed by subject, so that a later copy of an object replaces an earlier one.
+    /// These are keyed by subject.
     pub policies: BTreeMap<String, Located<NetworkPolicySpec>>,
     /// A mutating webhook has every field that the check reads, too.
     pub webhooks: BTreeMap<String, Located<Vec<ValidatingWebhook>>>,
@@ -35,6 +32,7 @@ pub struct Objects {
     namespaces: BTreeMap<String, BTreeMap<String, String>>,
 }
 
+#[derive(Clone)]
 pub struct Located<T> {
     pub subject: String,
     pub namespace: String,
@@ -43,51 +41,67 @@ pub struct Located<T> {
     pub spec: T,
 }
 
+#[derive(Clone)]
 pub struct Workload {
     pub pod_labels: BTreeMap<String, String>,
     pub uses_host_network: bool,
     pub replicas: Option<i64>,
 }
 
-impl Objects {
-    pub fn add(&mut self, object: Object) -> Result<(), String> {
-        self.read += 1;
+impl Collection for Objects {
+    fn add(&mut self, object: &Object) -> Result<bool, String> {
         let content = object.content;
         let spec = &content["spec"];
         let group = content["apiVersion"].as_str().unwrap_or_default().split('/').next().unwrap_or_default();
         match (group, object.kind) {
             (_, "Namespace") => {
-                let namespace = locate(&object, strings(&content["metadata"]["labels"]));
+                let namespace = locate(object, strings(&content["metadata"]["labels"]));
                 self.namespaces.insert(namespace.name, namespace.spec);
             }
             (_, "Service") => {
-                let service = locate(&object, strings(&spec["selector"]));
+                let service = locate(object, strings(&spec["selector"]));
                 self.services.insert((service.namespace, service.name), service.spec);
             }
             ("networking.k8s.io" | "", "NetworkPolicy") => {
-                self.relevant += 1;
-                let policy = locate(&object, parse::<Option<_>>(spec, "spec")?.unwrap_or_default());
+                let policy = locate(object, parse::<Option<_>>(spec, "spec")?.unwrap_or_default());
                 self.policies.insert(policy.subject.clone(), policy);
             }
             (_, "ValidatingWebhookConfiguration" | "MutatingWebhookConfiguration") => {
-                self.relevant += 1;
-                let mut hooks = locate(
-                    &object,
-                    parse::<Option<_>>(&content["webhooks"], "webhooks")?.unwrap_or_default(),
-                );
+                let mut hooks =
+                    locate(object, parse::<Option<_>>(&content["webhooks"], "webhooks")?.unwrap_or_default());
                 hooks.subject = format!("{}/{}", object.kind.to_lowercase(), hooks.name);
                 self.webhooks.insert(hooks.subject.clone(), hooks);
             }
-            (_, "Pod") => self.add_workload(&object, content),
-            (_, "CronJob") => self.add_workload(&object, &spec["jobTemplate"]["spec"]["template"]),
+            (_, "Pod") => self.add_workload(object, content),
+            (_, "CronJob") => self.add_workload(object, &spec["jobTemplate"]["spec"]["template"]),
             (_, "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet" | "Job" | "Rollout") => {
-                self.add_workload(&object, &spec["template"])
+                self.add_workload(object, &spec["template"])
             }
             (_, kind) => {
-                self.has_other_policies |= kind == "NetworkPolicy" || OTHER_POLICY_KINDS.contains(&kind)
+                self.has_other_policies |= kind == "NetworkPolicy" || OTHER_POLICY_KINDS.contains(&kind);
+                return Ok(false);
             }
         }
-        Ok(())
+        Ok(true)
+    }
+
+    fn merge(&mut self, later: Self) {
+        self.policies.extend(later.policies);
+        self.webhooks.extend(later.webhooks);
+        self.workloads.extend(later.workloads);
+        self.services.extend(later.services);
+        self.namespaces.extend(later.namespaces);
+        self.has_other_policies |= later.has_other_policies;
+    }
+}
+
+impl Objects {
+    /// The objects that a check is about. The others are only their context.
+    pub fn checked(&self) -> impl Iterator<Item = (&str, &Location)> {
+        let policies = self.policies.values().map(|it| (it.subject.as_str(), &it.location));
+        let webhooks = self.webhooks.values().map(|it| (it.subject.as_str(), &it.location));
+        let dns = self.workloads.values().filter(|it| it.is_cluster_dns());
+        policies.chain(webhooks).chain(dns.map(|it| (it.subject.as_str(), &it.location)))
     }
 
     /// Only the name is known of a namespace that is not in the manifests.
@@ -109,7 +123,6 @@ impl Objects {
             replicas: object.content["spec"]["replicas"].as_i64(),
         };
         let workload = locate(object, workload);
-        self.relevant += usize::from(workload.is_cluster_dns());
         self.workloads.insert(workload.subject.clone(), workload);
     }
 }
@@ -140,7 +153,7 @@ impl Located<Workload> {
 fn locate<T>(object: &Object, spec: T) -> Located<T> {
     let field = |name: &str| object.content["metadata"][name].as_str().filter(|text| !text.is_empty());
     let name = field("name").unwrap_or_default().to_owned();
-    let namespace = field("namespace").unwrap_or(object.default_namespace).to_owned();
+    let namespace = object.namespace.to_owned();
     let subject = format!("{}/{namespace}/{name}", object.kind.to_lowercase());
     Located { subject, namespace, name, location: object.location.clone(), spec }
 }

@@ -1,4 +1,6 @@
+use futures::FutureExt;
 use keelwatch_input::Source;
+use keelwatch_manifests::Input;
 
 use super::audit;
 
@@ -9,7 +11,7 @@ const UDP: &str = "ports: [{protocol: UDP, port: 53}]";
 /// The severity of each finding.
 fn severities(documents: &[String]) -> String {
     let source = Source::File { path: "a.yaml".to_owned(), bytes: documents.join("\n---\n").into_bytes() };
-    let findings = audit(&[source], "shop").outcome.findings;
+    let findings = audit(&Input::load(vec![source]).now_or_never().unwrap(), "shop").outcome.findings;
     Vec::from_iter(findings.iter().map(|finding| finding.severity.as_str())).join(" ")
 }
 

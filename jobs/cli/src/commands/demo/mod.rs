@@ -9,7 +9,7 @@ use keelwatch_agent::{
     Agent, AgentConfig, Key,
     faults::{Faults, Relay},
 };
-use keelwatch_audit::Audit;
+use keelwatch_audit::{Audit, Input};
 use keelwatch_input::{Source, files::read_source};
 use keelwatch_network::Peer;
 use keelwatch_results::Name;
@@ -72,8 +72,10 @@ pub async fn run(settings: &Settings, storage: &Storage) -> Result<Gate> {
     let mut batch = Batch::new(settings, storage);
     batch.add(Name::resembling("demo"), None, outcome);
     let context = settings.audit_context();
-    let certs = settings.certs.audit_files(&[Source::Folder(pki)], true, &context).await?;
-    let mesh = settings.mesh.audit_files(&[read_source(&shop)?], true, &context).await?;
+    let certs =
+        settings.certs.audit_files(&Input::load(vec![Source::Folder(pki)]).await, true, &context).await?;
+    let mesh =
+        settings.mesh.audit_files(&Input::load(vec![read_source(&shop)?]).await, true, &context).await?;
     for outcome in certs.into_iter().chain(mesh) {
         batch.add(Name::resembling("demo"), None, outcome);
     }

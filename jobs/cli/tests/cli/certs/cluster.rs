@@ -38,6 +38,11 @@ fn by_default_it_only_reads_and_asks_for_no_secret() {
     let ran = User::of(&cluster).run("audit certs -o json").exits(0);
     assert_eq!(ran.findings(), NONE);
     assert_eq!(ran.result()["data"]["certificates"][1]["places"], 601);
+    let table = User::of(&cluster).run("audit certs").stdout;
+    assert!(
+        table.contains("the hosts' certificate files (--hosts is off)")
+            && table.contains("add `--hosts --image")
+    );
     assert!(
         cluster.requests().iter().all(|request| request.method == "GET" && !request.uri.contains("secrets"))
     );

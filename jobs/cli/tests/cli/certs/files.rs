@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::assert_no_key_leaked;
 use crate::support::{Finish, NONE, Ran, User, source_root};
 
-fn audit(ssl: &OpenSsl, arguments: &str) -> Ran {
+pub fn audit(ssl: &OpenSsl, arguments: &str) -> Ran {
     User::new().keelwatch(&format!("audit certs -o json {arguments}")).current_dir(ssl.path("")).ran()
 }
 
@@ -19,7 +19,7 @@ fn audit(ssl: &OpenSsl, arguments: &str) -> Ran {
 fn dates_are_judged_by_their_limits_and_by_the_day_asked_about() {
     let ssl = OpenSsl::new();
     ssl.ca("ca", "/CN=ca", 400, EC);
-    ssl.ca("old-ca", "/CN=old", 100, EC);
+    ssl.ca("old-ca", "/CN=old", 20, EC);
     for (name, days) in [("gone", -1), ("urgent", 6), ("soon", 29), ("fine", 100)] {
         ssl.leaf(name, "ca", &format!("/CN={name}"), days, "");
     }
@@ -165,8 +165,8 @@ fn a_secret_that_no_server_could_load_does_not_pass_even_with_no_audit_named() {
     ssl.run("x509 -in leaf.crt -trustout -addtrust serverAuth -out trusted.pem");
     ssl.run("crl2pkcs7 -nocrl -certfile leaf.crt -out p7.pem");
     assert_eq!(
-        audit(&ssl, "-f trusted.pem -f p7.pem").exits(0).findings(),
-        ["unknown certs.unreadable file/p7.pem"]
+        audit(&ssl, "-f trusted.pem -f p7.pem").exits(0).result()["data"]["certificates"][0]["places"],
+        2
     );
     assert_eq!(audit(&ssl, "-f leaf.key").exits(2).findings(), ["unknown certs.unreadable source/files"]);
 }

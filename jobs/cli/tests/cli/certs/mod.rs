@@ -2,6 +2,7 @@
 
 mod cluster;
 mod files;
+mod hidden;
 
 use std::path::Path;
 

@@ -133,3 +133,28 @@ fn the_cronjob_reads_secrets_and_hosts_only_once_it_is_told_to() {
     assert_eq!(findings(&result), ["fail certs.expiring secret/keelwatch/web"]);
     assert!(result["measured"].as_array().unwrap().contains(&json!("node/*")));
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn an_expired_certificate_is_found_in_a_live_keystore_and_in_the_folders_of_k3s() {
+    let user = admin();
+    let ssl = OpenSsl::new();
+    ssl.ca("ca", "/CN=k3s-server-ca", 4000, EC);
+    ssl.leaf("gone", "ca", "/CN=gone", -1, "");
+    ssl.run("pkcs12 -export -in gone.crt -inkey gone.key -passout pass:p -out gone.p12");
+    let store = ssl.path("gone.p12");
+    kubectl(&format!(
+        "create secret generic store --from-file={} --from-literal=gone.password=p",
+        store.display()
+    ));
+    let in_secret = user.run("audit certs --secrets -o json --no-store");
+    kubectl("delete secret store");
+    assert_eq!(in_secret.findings(), ["fail certs.expired secret/default/store"]);
+
+    let file = "/var/lib/rancher/k3s/agent/client-kubelet.crt";
+    on_node("w1", &format!("mkdir -p $(dirname {file}); printf '%s\\n' '{}' >{file}", ssl.text("gone.crt")));
+    let flags = "--hosts --host-layout k3s --node-selector kubernetes.io/hostname=w1";
+    let on_host = user.run(&format!("audit certs {flags} --image {IMAGE} -o json --no-store"));
+    on_node("w1", "rm -r /var/lib/rancher/k3s");
+    assert_eq!(on_host.findings(), [format!("fail certs.expired node/w1/file{file}")]);
+}

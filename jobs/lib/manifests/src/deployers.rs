@@ -1,0 +1,111 @@
+//! Flux's and Argo CD's objects, which stand for manifests that are somewhere else.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use keelwatch_results::Skipped;
+use serde_json::{Map, Value};
+
+use crate::{NOT_RENDERED, PIPE_HELM, PIPE_RENDERED};
+
+const FLUX: &str = "kustomize.toolkit.fluxcd.io";
+const ARGO: &str = "argoproj.io";
+/// Both tools have these fields of a kustomization, under the same names.
+const SHARED_FIELDS: [&str; 6] =
+    ["namespace", "namePrefix", "nameSuffix", "patches", "components", "commonAnnotations"];
+const NAME_THE_REPO: &str =
+    "To judge what Flux or Argo CD deploys from another folder or repo, name that with `-f`.";
+
+/// A folder that a Flux Kustomization or an Argo CD Application deploys.
+pub struct Target {
+    pub name: String,
+    /// It is relative to the root of a Git repo, which may not be this one.
+    pub path: String,
+    /// What the tool lays over the folder, as the fields of a kustomization.
+    pub overlay: Map<String, Value>,
+    /// For objects that name none.
+    pub default_namespace: Option<String>,
+    pub is_recursive: bool,
+}
+
+pub fn may_be_in(text: &str) -> bool {
+    text.contains(FLUX) || text.contains(ARGO) && text.contains("Application")
+}
+
+/// Returns an entry for each source of the object. It is `None` for a chart, a plugin or a repo's root.
+pub fn targets(kind: &str, object: &Value) -> Vec<Option<Target>> {
+    let spec = &object["spec"];
+    let target = |path: &Value, overlay: &Value| {
+        let fields =
+            SHARED_FIELDS.iter().filter_map(|key| Some(((*key).to_owned(), overlay.get(key)?.clone())));
+        Target {
+            name: object["metadata"]["name"].as_str().unwrap_or_default().to_owned(),
+            path: path.as_str().unwrap_or_default().trim_start_matches("./").trim_matches('/').to_owned(),
+            overlay: fields.collect(),
+            default_namespace: None,
+            is_recursive: true,
+        }
+    };
+    let names_a_folder = |target: &Target| !["", "."].contains(&target.path.as_str());
+    match (group_of(object), kind) {
+        (FLUX, "Kustomization") => {
+            let mut target = target(&spec["path"], spec);
+            target
+                .overlay
+                .extend(spec.get("targetNamespace").map(|name| ("namespace".to_owned(), name.clone())));
+            vec![Some(target).filter(names_a_folder)]
+        }
+        (ARGO, "Application") => {
+            let sources = spec["sources"].as_array().into_iter().flatten().chain(spec.get("source"));
+            let of_source = |source: &Value| {
+                let is_plain = ["chart", "helm", "plugin"].iter().all(|key| source[key].is_null());
+                let target = Target {
+                    default_namespace: spec["destination"]["namespace"].as_str().map(str::to_owned),
+                    is_recursive: source["directory"]["recurse"] == true,
+                    ..target(&source["path"], &source["kustomize"])
+                };
+                Some(target).filter(|target| is_plain && names_a_folder(target))
+            };
+            sources.map(of_source).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+impl Target {
+    /// Looks for the folder from each parent of the file that names it, up to the root of its repo.
+    pub fn find_from(&self, file: &Path) -> Option<PathBuf> {
+        let file = fs::canonicalize(file).ok()?;
+        let repo = file.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(Path::new("/"));
+        let parents = file.ancestors().skip(1).take_while(|folder| folder.starts_with(repo));
+        parents
+            .filter_map(|parent| fs::canonicalize(parent.join(&self.path)).ok())
+            .find(|folder| folder.is_dir())
+    }
+}
+
+/// Says so if the object stands for manifests that were not read. `followed` has the paths of the targets that were.
+pub fn unread(kind: &str, object: &Value, subject: &str, followed: &BTreeSet<String>) -> Option<Skipped> {
+    let targets = targets(kind, object);
+    let is_followed = |target: &Option<Target>| target.as_ref().is_some_and(|it| followed.contains(&it.path));
+    let (noun, why, remedy) = match (group_of(object), kind) {
+        ("helm.toolkit.fluxcd.io" | "helm.fluxcd.io", "HelmRelease") | ("helm.cattle.io", "HelmChart") => {
+            (kind, NOT_RENDERED, PIPE_HELM)
+        }
+        (ARGO, "ApplicationSet") | ("fluxcd.controlplane.io", "ResourceSet") => {
+            (kind, NOT_RENDERED, PIPE_RENDERED)
+        }
+        _ if targets.iter().all(is_followed) => return None,
+        (FLUX, _) => ("Flux Kustomization", "its source is not in the input", NAME_THE_REPO),
+        _ if targets.iter().any(Option::is_none) => (kind, NOT_RENDERED, PIPE_HELM),
+        _ => (kind, "its source is not in the input", NAME_THE_REPO),
+    };
+    Some(Skipped::one(noun, subject, why).with_remedy(remedy))
+}
+
+fn group_of(object: &Value) -> &str {
+    object["apiVersion"].as_str().unwrap_or_default().split('/').next().unwrap_or_default()
+}
