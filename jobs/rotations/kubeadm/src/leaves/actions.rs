@@ -214,7 +214,7 @@ impl LeavesActions {
     /// A rollback leaves the user the newer certificate, which works as well.
     async fn renew_own_certificate(&self, rotation: &Rotation<'_, Leaves>) -> Result<(), Error> {
         let renewal = rotation.credentials()?;
-        let is_due = |own: &&Certificate| own.not_before != renewal.not_before && !rotation.request.rollback;
+        let is_due = |own: &&Certificate| renewal.is_newer_than(own) && !rotation.request.rollback;
         let own = Vec::from_iter(self.access.renewable(&renewal.cas).filter(is_due).cloned());
         self.access.renew(self.sign(rotation, &own).await?.first().cloned()).await.map(drop)
     }

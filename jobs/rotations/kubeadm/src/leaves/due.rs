@@ -32,17 +32,15 @@ pub fn externally_managed(report: &HostReport, cas: &Bundle) -> Vec<String> {
     leaves(report, &all_cas(&report.inventory).without(cas)).map(|(entry, _)| entry.path.clone()).collect()
 }
 
-/// Those that are still to be replaced. A renewal knows its own by their start, which is backdated. So a later start
-/// shows only that a certificate is recent, except for a kubelet's, which Kubernetes backdates as far.
+/// Those that are still to be replaced.
 pub fn pending<'a>(
     report: &'a HostReport,
     renewal: &'a Renewal,
     is_rollback: bool,
 ) -> impl Iterator<Item = (&'a Entry, &'a Certificate)> {
-    leaves(report, &renewal.cas).filter(move |(entry, leaf)| match is_rollback {
+    leaves(report, &renewal.cas).filter(move |(_, leaf)| match is_rollback {
         true => leaf.not_before == renewal.not_before,
-        false if paths::is_within(&entry.path, paths::KUBELET_PKI) => leaf.not_before < renewal.not_before,
-        false => leaf.not_before != renewal.not_before,
+        false => renewal.is_newer_than(leaf),
     })
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_results::{rotation::RotationData, text::time};
 use keelwatch_rotation_driver::{Error, Kind, Record, Stage, Targets};
-use keelwatch_x509::Bundle;
+use keelwatch_x509::{Bundle, Certificate, issue::BACKDATE};
 use serde::{Deserialize, Serialize};
 
 const STAGES: &[Stage<Leaves>] = &[
@@ -78,6 +78,14 @@ pub struct Renewal {
     /// When the first certificate ends: of the old ones, and of the new.
     pub old_end: Option<Timestamp>,
     pub new_end: Option<Timestamp>,
+}
+
+impl Renewal {
+    /// Not every issuer backdates as this one does. So another's certificate counts as issued during the renewal,
+    /// as a kubelet's may be, only if it starts after the renewal really did.
+    pub fn is_newer_than(&self, leaf: &Certificate) -> bool {
+        leaf.not_before != self.not_before && leaf.not_before <= self.not_before + BACKDATE
+    }
 }
 
 impl Kind for Leaves {
