@@ -73,10 +73,15 @@ async fn audit_cluster(
     let mut outcome = conclude(seen, &asked, options, [started, Timestamp::now() + correction]);
     outcome.scope.node_selector = options.node_selector.clone().filter(|_| fleet.is_some());
     // With a server that works, a kubeconfig's expired certificate is only its owner's problem.
-    if refusal
-        .as_ref()
-        .is_some_and(|error| error.is_transient() || matches!(error, ApiError::CertificateDates(_)))
-    {
+    let has_expired_ca =
+        cluster.trusted().iter().map(|ca| ca.not_after).max().is_some_and(|end| end < started);
+    let is_locked_out = |error: &ApiError| match error {
+        ApiError::CertificateDates(_) => true,
+        // The server's own certificate may outlast its CA, but it accepts no client from that CA.
+        ApiError::Unauthorized => has_expired_ca,
+        other => other.is_transient(),
+    };
+    if refusal.as_ref().is_some_and(is_locked_out) {
         outcome.findings = verdict::locked_out::as_one_finding(outcome.findings);
     }
     let is_explained = outcome.findings.iter().any(|finding| finding.severity == Severity::Fail);

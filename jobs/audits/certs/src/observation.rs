@@ -177,6 +177,12 @@ impl CertLocation {
         Self { field: Some(field.into()), ..self.clone() }
     }
 
+    /// The object or file that it is a field of, or else its folder.
+    pub fn container(&self) -> &str {
+        let is_a_whole_file = self.field.is_none() && self.subject.starts_with("file/");
+        self.subject.rsplit_once('/').filter(|_| is_a_whole_file).map_or(&self.subject, |(folder, _)| folder)
+    }
+
     /// One level further into the field.
     pub fn within(&self, key: &str) -> Self {
         self.at(self.field.as_ref().map_or(key.to_owned(), |field| format!("{field} > {key}")))

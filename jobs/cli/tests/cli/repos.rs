@@ -260,3 +260,66 @@ fn the_shared_cases_get_their_right_results() {
         assert_eq!(ran.findings().concat(), expected, "{case}");
     }
 }
+
+#[test]
+#[ignore = "needs kubectl"]
+fn a_failed_build_shows_no_secret_and_a_file_that_is_not_listed_is_not_applied() {
+    let user =
+        repo(&[("kustomization.yaml", "secretGenerator: [{name: s, literals: [password=hunter2, oops]}]")]);
+    assert!(audit(&user).never_shows("hunter2").stdout.contains("literals or files are not valid"));
+
+    let user = repo(&[
+        ("kustomization.yaml", "resources: [db.yaml]"),
+        ("db.yaml", &db("namespace: shop", "")),
+        ("ns.yaml", MESHED),
+    ]);
+    assert_eq!(skipped(&audit(&user)), ["file/repo/ns.yaml: its kustomization does not list it"]);
+}
+
+#[test]
+#[ignore = "needs kubectl"]
+fn flux_ties_the_folders_of_a_cluster_together_and_reaches_those_below() {
+    let flux = |name: &str, path: &str, more: &str| {
+        format!(
+            "{{apiVersion: kustomize.toolkit.fluxcd.io/v1, kind: Kustomization, metadata: {{name: {name}}}, spec: {{path: {path}, {more}}}}}\n---\n"
+        )
+    };
+    let user = repo(&[
+        ("infra/meshed/ns.yaml", MESHED),
+        ("infra/plain/ns.yaml", &MESHED.replace("enabled", "disabled")),
+        ("apps/live/db/db.yaml", &db("namespace: shop", "")),
+        ("apps/test/db/db.yaml", &db("namespace: shop", "")),
+    ]);
+    assert_eq!(audit(&user).findings(), ["unknown mesh.not-covered namespace/shop"]);
+
+    user.write("repo/apps/live/db/db.yaml", db("", ""));
+    user.write("repo/apps/live/db/kustomization.yaml", "resources: [db.yaml]");
+    user.write(
+        "repo/clusters/prod/f.yaml",
+        flux("i", "infra/meshed", "") + &flux("a", "apps/live", "targetNamespace: shop"),
+    );
+    user.write("repo/clusters/dev/f.yaml", flux("i", "infra/plain", "") + &flux("a", "apps/test", ""));
+    assert_eq!(audit(&user).findings(), [BROKEN_DB]);
+}
+
+#[test]
+fn an_object_that_the_api_server_would_refuse_or_rename_is_not_passed() {
+    let job = |annotations| json!({"kind": "Job", "metadata": {"generateName": "j-"}, "spec": {"template": {"metadata": {"annotations": annotations}, "spec": {}}}});
+    let user = repo(&[(
+        "jobs.json",
+        &format!("{}\n{}", job(json!({"linkerd.io/inject": "enabled"})), job(json!({}))),
+    )]);
+    user.run("audit mesh -f repo --linkerd-version 2.19").exits(1);
+    for (broken, cause) in [
+        (job(json!(["a"])).to_string(), "are a list"),
+        (db("", "").replace("containers: [", "containers: ").replace("}]}]}", "}]}}"), "are not a list"),
+        (db("", "").replace("kind: Deployment\n", ""), "has no kind"),
+    ] {
+        repo(&[("a.yaml", &broken)]).run("audit mesh -f repo").exits(2).says(cause);
+    }
+    assert_eq!(
+        skipped(&audit(&repo(&[("db.yaml", &db("namespace: '${NS}'", ""))]))),
+        ["deployment/${NS}/db: not yet substituted"]
+    );
+    assert_eq!(skipped(&audit(&repo(&[("a.yaml", "\0GITCRYPT\0\u{7f}")]))), ["file/repo/a.yaml: git-crypt"]);
+}

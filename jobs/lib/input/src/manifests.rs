@@ -39,7 +39,14 @@ pub fn documents(text: &str) -> impl Iterator<Item = Document> {
             error.location().map_or(0, |at| (at.line() as usize).saturating_sub(1))
         };
         let mut repeated_key = None;
-        let content = serde_json::from_str(piece).or_else(|_| {
+        // kubectl also reads JSON objects one after another, as `jq -c` prints them.
+        let several = |_| {
+            serde_json::Deserializer::from_str(piece)
+                .into_iter::<serde_json::Map<_, _>>()
+                .map(|it| it.map(Value::Object))
+                .collect()
+        };
+        let content = serde_json::from_str(piece).or_else(several).or_else(|_: serde_json::Error| {
             let mut options = limits::of(piece);
             match serde_saphyr::from_str_with_options(piece, options.clone()) {
                 Err(error) if error.without_snippet().to_string().to_lowercase().contains("duplicate") => {

@@ -41,6 +41,7 @@ impl Definitions {
         let replacement = match () {
             // Apps that share a namespace often each bring the same Namespace.
             _ if earlier.content == content && (is_namespace || earlier_unit == unit) => None,
+            _ if earlier_unit == unit && object.content["metadata"]["name"].is_null() => None,
             _ if earlier_unit == unit => Some("replaced later in the same file"),
             _ if is_namespace && is_named => Some("replaced by a later file"),
             _ => {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use keelwatch_results::Skipped;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::{NOT_RENDERED, PIPE_HELM, PIPE_RENDERED};
 
@@ -29,6 +29,9 @@ pub struct Target {
     /// For objects that name none.
     pub default_namespace: Option<String>,
     pub is_recursive: bool,
+    pub is_flux: bool,
+    /// A field that keelwatch does not apply, although it says something that an audit reads.
+    pub unapplied_field: Option<&'static str>,
 }
 
 pub fn may_be_in(text: &str) -> bool {
@@ -44,7 +47,17 @@ pub fn targets(kind: &str, object: &Value) -> Vec<Option<Target>> {
         Target {
             name: object["metadata"]["name"].as_str().unwrap_or_default().to_owned(),
             path: path.as_str().unwrap_or_default().trim_start_matches("./").trim_matches('/').to_owned(),
-            overlay: fields.collect(),
+            overlay: fields.chain(images_in(overlay)).collect(),
+            is_flux: group_of(object) == FLUX,
+            unapplied_field: [
+                ("commonMetadata", &spec["commonMetadata"]),
+                ("managedNamespaceMetadata", &spec["syncPolicy"]["managedNamespaceMetadata"]),
+            ]
+            .into_iter()
+            .find(|(_, metadata)| {
+                ["linkerd.io/", "pod-security."].iter().any(|key| metadata.to_string().contains(key))
+            })
+            .map(|(name, _)| name),
             default_namespace: None,
             is_recursive: true,
         }
@@ -75,6 +88,16 @@ pub fn targets(kind: &str, object: &Value) -> Vec<Option<Target>> {
     }
 }
 
+/// Argo CD writes each as `[OLD=]NEW[:TAG]`. Only a new name can change what an audit makes of an image.
+fn images_in(overlay: &Value) -> Option<(String, Value)> {
+    let as_kustomize_has_it = |image: &Value| match image.as_str() {
+        Some(text) => text.split_once('=').map(|(name, new)| json!({"name": name, "newName": new})),
+        None => Some(image.clone()),
+    };
+    let images = Vec::from_iter(overlay["images"].as_array()?.iter().filter_map(as_kustomize_has_it));
+    (!images.is_empty()).then(|| ("images".to_owned(), images.into()))
+}
+
 impl Target {
     /// Looks for the folder from each parent of the file that names it, up to the root of its repo.
     pub fn find_from(&self, file: &Path) -> Option<PathBuf> {
@@ -95,9 +118,9 @@ pub fn unread(kind: &str, object: &Value, subject: &str, followed: &BTreeSet<Str
         ("helm.toolkit.fluxcd.io" | "helm.fluxcd.io", "HelmRelease") | ("helm.cattle.io", "HelmChart") => {
             (kind, NOT_RENDERED, PIPE_HELM)
         }
-        (ARGO, "ApplicationSet") | ("fluxcd.controlplane.io", "ResourceSet") => {
-            (kind, NOT_RENDERED, PIPE_RENDERED)
-        }
+        (ARGO, "ApplicationSet")
+        | ("template.openshift.io", "Template")
+        | ("fluxcd.controlplane.io", "ResourceSet") => (kind, NOT_RENDERED, PIPE_RENDERED),
         _ if targets.iter().all(is_followed) => return None,
         (FLUX, _) => ("Flux Kustomization", "its source is not in the input", NAME_THE_REPO),
         _ if targets.iter().any(Option::is_none) => (kind, NOT_RENDERED, PIPE_HELM),

@@ -20,7 +20,7 @@ use crate::{
     file_subject,
     kustomization::{self, References},
     render::{self, RenderError},
-    walk::Listing,
+    walk::{Listing, has_objects},
 };
 
 const BUILDS_AT_ONCE: usize = 4;
@@ -86,7 +86,21 @@ impl Input {
         let mut covered = deployed_files;
         covered.extend(builds.iter().flat_map(|build| build.references.files.iter().cloned()));
         let plain = files.iter().filter(|(real, path)| !covered.contains(*real) && !is_kustomization(path));
-        input.units.extend(plain.map(|(_, path)| Unit::of(path, Content::InFolder)));
+        let built_folders: BTreeSet<_> =
+            builds.iter().flat_map(|it| &it.references.files).filter_map(|it| it.parent()).collect();
+        for (real, path) in plain {
+            // It would otherwise count as applied, and could excuse what the build lacks.
+            if !real.parent().is_some_and(|folder| built_folders.contains(folder)) {
+                input.units.push(Unit::of(path, Content::InFolder));
+            } else if has_objects(path) {
+                input.skip(
+                    "file",
+                    path,
+                    "its kustomization does not list it",
+                    "To judge a file by itself, name it with `-f`.",
+                );
+            }
+        }
         input.render(builds).await;
         // A named file may override a Namespace of a folder.
         input.units.sort_by_key(|unit| matches!(unit.content, Content::Named(_)));
@@ -149,53 +163,54 @@ impl Input {
             let Some(folder) = target.find_from(file).filter(|it| !it.join("Chart.yaml").exists()) else {
                 continue;
             };
-            let position = file.join(&target.name);
+            let position = file.strip_prefix(".").unwrap_or(file).join(&target.name);
             let inside = files.range(folder.clone()..).take_while(|(real, _)| real.starts_with(&folder));
             if let Some(file) = kustomization::file_in(&folder) {
                 let build = Build::of(self.as_given(&file), &folder, &target.overlay);
                 builds.push(Build { position, default_namespace: target.default_namespace, ..build });
             } else if inside.clone().next().is_some() {
-                let plain = inside.filter(|(real, _)| {
-                    let mut parents = real.ancestors().skip(1).take_while(|parent| *parent != folder);
-                    parents.all(|parent| target.is_recursive && kustomization::file_in(parent).is_none())
-                });
-                deployed_files.extend(self.add_plain_target(&target, &position, plain));
-                self.mention_unused_overlay(&target, file);
+                let mut plain = Vec::new();
+                for (real, path) in
+                    inside.filter(|(real, _)| target.is_recursive || real.parent() == Some(&folder))
+                {
+                    let parents = real.ancestors().skip(1).take_while(|parent| *parent != folder);
+                    match parents.filter_map(kustomization::file_in).last() {
+                        None => plain.push((real, path)),
+                        // Flux generates a kustomization that includes the outermost ones.
+                        Some(outermost) if outermost == *real && target.is_flux => {
+                            let build =
+                                Build::of(path.clone(), real.parent().unwrap_or(&folder), &target.overlay);
+                            builds.push(Build { position: below(&position, path), ..build });
+                        }
+                        Some(_) => {}
+                    }
+                }
+                if !plain.is_empty() && target.overlay.keys().any(|field| field != "namespace") {
+                    self.skip("overlay", file, "on files with no kustomization", PIPE_RENDERED);
+                }
+                deployed_files.extend(plain.iter().map(|(real, _)| (*real).clone()));
+                self.units.extend(plain.into_iter().map(|(_, path)| Unit {
+                    position: below(&position, path),
+                    default_namespace: target.default_namespace.clone(),
+                    forced_namespace:
+                        target.overlay.get("namespace").and_then(Value::as_str).map(str::to_owned),
+                    ..Unit::of(path, Content::InFolder)
+                }));
             } else {
                 continue;
+            }
+            if let Some(field) = target.unapplied_field {
+                self.skip("overlay", file, &format!("{field} is not applied"), PIPE_RENDERED);
             }
             self.followed.insert(target.path);
         }
         (builds, deployed_files)
     }
 
-    /// Files that the tool puts in no namespace are read as any others are.
-    fn add_plain_target<'a>(
-        &mut self,
-        target: &Target,
-        position: &Path,
-        files: impl Iterator<Item = (&'a PathBuf, &'a PathBuf)>,
-    ) -> Vec<PathBuf> {
-        let forced_namespace = target.overlay.get("namespace").and_then(Value::as_str).map(str::to_owned);
-        let files = files.filter(|_| forced_namespace.is_some() || target.default_namespace.is_some());
-        let add = |(real, path): (&PathBuf, &PathBuf)| {
-            self.units.push(Unit {
-                position: position.join(path.strip_prefix("/").unwrap_or(path)),
-                default_namespace: target.default_namespace.clone(),
-                forced_namespace: forced_namespace.clone(),
-                ..Unit::of(path, Content::InFolder)
-            });
-            real.clone()
-        };
-        files.map(add).collect()
-    }
-
-    fn mention_unused_overlay(&mut self, target: &Target, file: &Path) {
-        if target.overlay.keys().any(|field| field != "namespace") {
-            let path = file.display().to_string();
-            let skipped = Skipped::one("overlay", file_subject(&path), "on a folder with no kustomization");
-            self.skipped.push(skipped.with_remedy(PIPE_RENDERED).at(Some(Location::of(&path))));
-        }
+    fn skip(&mut self, kind: &str, file: &Path, why: &str, remedy: &str) {
+        let path = file.display().to_string();
+        let skipped = Skipped::one(kind, file_subject(&path), why).with_remedy(remedy);
+        self.skipped.push(skipped.at(Some(Location::of(&path))));
     }
 
     /// Adds each kustomization that no other build includes. A base is judged through its overlays.
@@ -236,7 +251,6 @@ impl Input {
         };
         let done: Vec<_> = stream::iter(builds).map(run).buffered(BUILDS_AT_ONCE).collect().await;
         for (build, rendered) in done {
-            let path = build.file.display().to_string();
             let (why, remedy) = match rendered {
                 Ok(Ok(text)) => {
                     let Build { file, position, references, default_namespace, .. } = build;
@@ -249,7 +263,7 @@ impl Input {
                     continue;
                 }
                 Ok(Err(RenderError::Failed(cause))) => {
-                    self.failed_builds.push((path.clone(), cause));
+                    self.failed_builds.push((build.file.display().to_string(), cause));
                     ("kustomize refuses it", PIPE_RENDERED)
                 }
                 Ok(Err(RenderError::NoProgram)) => {
@@ -257,8 +271,7 @@ impl Input {
                 }
                 Err(why) => (why, PIPE_RENDERED),
             };
-            let skipped = Skipped::one("kustomization", file_subject(&path), why).with_remedy(remedy);
-            self.skipped.push(skipped.at(Some(Location::of(&path))));
+            self.skip("kustomization", &build.file, why, remedy);
         }
     }
 }
@@ -293,6 +306,10 @@ impl Build {
             _ => None,
         }
     }
+}
+
+fn below(position: &Path, path: &Path) -> PathBuf {
+    position.join(path.strip_prefix("/").unwrap_or(path))
 }
 
 /// Flux's own Kustomization is often kept in a file of this name too.

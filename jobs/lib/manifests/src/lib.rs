@@ -19,6 +19,7 @@ pub use reader::{Collection, Object, Reading, each_rendered_object, read};
 pub const PIPE_HELM: &str = "To judge a chart, pipe `helm template` or `helmfile template` to `-f -`.";
 pub const PIPE_RENDERED: &str = "To judge what another tool renders or fills in, pipe its output to `-f -`.";
 pub const PIPE_SOPS: &str = "To judge an encrypted file, pipe `sops decrypt FILE` to `-f -`.";
+pub const GIT_CRYPT_HEADER: &[u8] = b"\0GITCRYPT";
 const NOT_RENDERED: &str = "not rendered";
 
 /// The remedy for a value that `keelwatch_input::manifests::placeholder` recognises.

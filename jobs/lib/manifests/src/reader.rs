@@ -15,7 +15,7 @@ use keelwatch_results::{Finding, Location, Severity, Skipped, text};
 use serde_json::Value;
 
 use crate::{
-    Environment, Input, NOT_RENDERED, PIPE_RENDERED, PIPE_SOPS,
+    Environment, GIT_CRYPT_HEADER, Input, NOT_RENDERED, PIPE_RENDERED, PIPE_SOPS,
     definitions::Definitions,
     environments, file_subject,
     input::{Content, Unit},
@@ -112,8 +112,7 @@ impl Input {
     pub fn failed_build_findings(&self, code: &str) -> Vec<Finding> {
         let finding = |(path, cause): &(String, String)| {
             let message = format!("kustomize cannot build {path}, so its objects were not judged: {cause}");
-            let remedy =
-                "Fix it until `kubectl kustomize` succeeds, or pipe your own build's output to `-f -`.";
+            let remedy = "Run `kubectl kustomize` on its folder for the details, and fix it. Or pipe your own build's output to `-f -`.";
             let finding = Finding::new(code, Severity::Unknown, file_subject(path), message, remedy);
             Finding { location: Some(Location::of(path)), ..finding }
         };
@@ -197,13 +196,16 @@ impl<'a> Reader<'a> {
             }
             _ => read_limited(Path::new(&unit.path)).map(Cow::Owned).map_err(|error| error.to_string()),
         };
+        if bytes.as_ref().is_ok_and(|bytes| bytes.starts_with(GIT_CRYPT_HEADER)) {
+            return self.skip_file("file", unit, "git-crypt");
+        }
         let text = match bytes.as_ref().map_err(Clone::clone).and_then(|bytes| text::decode(bytes)) {
             Ok(text) => text,
             Err(problem) => return self.broken.push((Location::of(&unit.path), problem)),
         };
         // A folder also holds other programs' files, which may not be valid Kubernetes YAML.
         let is_in_folder = matches!(unit.content, Content::InFolder);
-        if is_in_folder && !text.contains("kind") {
+        if is_in_folder && !text.contains("kind") && !text.contains("apiVersion") {
             return;
         }
         for document in manifests::documents(&text) {
@@ -232,6 +234,12 @@ impl<'a> Reader<'a> {
                 tracing::warn!("{}", text::printable(&warning));
             }
             self.notes.push(warning);
+        }
+        if content["kind"].is_null()
+            && ["apiVersion", "metadata", "spec"].iter().all(|key| !content[key].is_null())
+        {
+            let location = Location { line: Some(document.line), ..Location::of(&unit.path) };
+            self.broken.push((location, format!("line {}: the object has no kind", document.line)));
         }
         for (kind, content, line) in objects.into_iter().filter(|(kind, ..)| !kind.is_empty()) {
             self.objects += 1;

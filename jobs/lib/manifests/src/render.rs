@@ -7,7 +7,6 @@ use std::{
     time::Duration,
 };
 
-use keelwatch_results::text;
 use serde_json::{Map, Value, json};
 use tokio::{process::Command, time::timeout};
 
@@ -70,14 +69,23 @@ fn relative_to(folder: &Path, wrapper: &Value) -> Value {
     wrapper
 }
 
-/// kustomize repeats "accumulating resources" for each level, and says that a folder is no file, before the cause.
+/// kustomize quotes its input, passwords and keys included, so only the kind of error is taken from what it says.
 fn root_cause(output: &Output) -> String {
+    const CAUSES: [(&str, &str); 10] = [
+        ("cycle detected", "it includes itself"),
+        ("security; file", "it loads a file from outside its own folder"),
+        ("no such file", "a file or folder that it names does not exist"),
+        ("already registered id", "it defines an object twice"),
+        ("loading KV pairs", "a generator's literals or files are not valid"),
+        ("unable to parse SM or JSON patch", "a patch is not valid"),
+        ("no matches for Id", "a patch matches no object"),
+        ("failed to find unique target", "a patch matches no object"),
+        ("invalid Kustomization", "a kustomization has an unknown field, or one of the wrong type"),
+        ("yaml:", "a file is not valid YAML"),
+    ];
     let said = String::from_utf8_lossy(&output.stderr);
-    let error = said.lines().find(|line| line.to_lowercase().starts_with("error")).or(said.lines().last());
-    let cause = error.unwrap_or_default().rsplit("accumulating resources").next().unwrap_or_default();
-    let cause =
-        cause.rsplit("must resolve to a file'").next().unwrap_or_default().trim_matches([':', ' ', '"']);
-    if cause.is_empty() { format!("it ended with {}", output.status) } else { text::clipped(cause, 400) }
+    let known = CAUSES.iter().find(|(sign, _)| said.contains(sign));
+    known.map_or_else(|| format!("it ended with {}", output.status), |(_, cause)| (*cause).to_owned())
 }
 
 /// The absolute path of the file that a rendered object came from.

@@ -94,7 +94,7 @@ fn has_ending(path: &Path, endings: &[&str]) -> bool {
     endings.iter().any(|ending| name.ends_with(ending))
 }
 
-fn has_objects(path: &Path) -> bool {
+pub fn has_objects(path: &Path) -> bool {
     let has_both = |text: &str| text.contains("apiVersion") && text.contains("kind");
     read_limited(path).is_ok_and(|bytes| text::decode(&bytes).is_ok_and(|text| has_both(&text)))
 }

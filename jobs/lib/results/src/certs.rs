@@ -90,7 +90,7 @@ mod tests {
     fn a_result_that_is_too_large_is_stored_without_its_least_urgent_certificates() {
         let record = |number: i64| CertificateRecord {
             subject: number.to_string(),
-            issuer: "x".repeat(MAX_RESULT_BYTES / 11_000),
+            issuer: "x".repeat(MAX_RESULT_BYTES / 10_000),
             sha256: String::new(),
             id: String::new(),
             not_before: Timestamp::UNIX_EPOCH,
@@ -109,7 +109,7 @@ mod tests {
             Run { job: Name::resembling(JOB), data: serde_json::json!(data).into(), ..testing::run(0, &[]) };
         let stored: CertsData =
             Run::decode(run.encode_for_storage().unwrap().as_bytes()).unwrap().data_of().unwrap();
-        let last_two = Vec::from_iter(stored.certificates[9_998..].iter().map(CertificateRecord::name));
-        assert_eq!((stored.unlisted, last_two), (Some(2_000), vec!["9998", "11999"]));
+        let last_two = Vec::from_iter(stored.certificates[998..].iter().map(CertificateRecord::name));
+        assert_eq!((stored.unlisted, last_two), (Some(11_000), vec!["998", "11999"]));
     }
 }

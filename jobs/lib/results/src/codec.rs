@@ -94,12 +94,15 @@ impl Run {
 
     /// Returns `None` if it is too large to read back. A certificate audit first leaves out healthy certificates.
     pub fn encode_for_storage(&self) -> Option<String> {
-        const LISTED_CERTIFICATES: usize = 10_000;
+        const LISTED_CERTIFICATES: [usize; 3] = [10_000, 1_000, 0];
         let fits = |json: &String| json.len() <= MAX_RESULT_BYTES;
         Some(self.encode()).filter(fits).or_else(|| {
             let mut data: CertsData = self.data_of()?;
-            data.keep_most_urgent(LISTED_CERTIFICATES);
-            Some(Self { data: serde_json::json!(data).into(), ..self.clone() }.encode()).filter(fits)
+            let mut shortened = LISTED_CERTIFICATES.into_iter().map(|count| {
+                data.keep_most_urgent(count);
+                Self { data: serde_json::json!(data).into(), ..self.clone() }.encode()
+            });
+            shortened.find(fits)
         })
     }
 
@@ -116,7 +119,9 @@ impl Run {
     /// `data` is written in place, without a copy.
     fn write(&self, out: &mut String, depth: usize) {
         let envelope = serde_json::json!(Self { data: Default::default(), ..self.clone() });
-        let fields = envelope.as_object().into_iter().flatten();
+        // An empty `skipped` is a claim, which only a run that says what it judged can make.
+        let is_claimed = |key: &str| key != "skipped" || !self.judged.is_empty() || !self.skipped.is_empty();
+        let fields = envelope.as_object().into_iter().flatten().filter(|(key, _)| is_claimed(key));
         let fields = fields.map(|(key, field)| (label(key), if key == "data" { &*self.data } else { field }));
         write_members(out, ('{', fields.collect(), '}'), depth);
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use keelwatch_input::{Source, manifests};
-use keelwatch_manifests::{Input, PIPE_RENDERED, placeholder_remedy};
+use keelwatch_manifests::{GIT_CRYPT_HEADER, Input, PIPE_RENDERED, placeholder_remedy};
 use keelwatch_node_files::{Entry, Kubeconfig, Root, paths, read_limited};
 use keelwatch_results::{Location, text};
 use keelwatch_x509::{Keystore, Material, looks_like_material};
@@ -149,6 +149,7 @@ impl File {
             |text: &str| self.is_called_data() && (text.contains("kind") || text.contains("sops"));
         let has_signs = |bytes: &Vec<u8>| {
             looks_like_material(bytes)
+                || encryption_of(bytes).is_some()
                 || Keystore::of(bytes).is_some()
                 || text::decode(bytes).is_ok_and(|text| is_manifest(&text) || mentions_certificates(&text))
         };
@@ -172,6 +173,12 @@ fn entries_of(
 ) -> Vec<Entry> {
     let whole = place(&file.path, None);
     let bytes = file.content.as_deref().unwrap_or_default();
+    if let Some(tool) = encryption_of(bytes) {
+        let skipped = whole.skipped("file", tool, placeholder_remedy(tool));
+        if file.is_called_material() { &mut reader.seen.skipped } else { &mut reader.seen.unrendered }
+            .push(skipped);
+        return Vec::new();
+    }
     if let Some(format) = Keystore::of(bytes) {
         Search::new(reader.seen, reader.passwords).in_keystore(format, bytes, &[], &whole);
         return Vec::new();
@@ -184,6 +191,16 @@ fn entries_of(
             Vec::new()
         }
         _ => vec![with_its_key(file, key_names, reader.seen)],
+    }
+}
+
+/// For a file of which nothing can be read: one from git-crypt, or variables from SOPS.
+fn encryption_of(bytes: &[u8]) -> Option<&'static str> {
+    let has_sops_variables = || str::from_utf8(bytes).is_ok_and(|text| text.contains("\nsops_mac=ENC["));
+    if bytes.starts_with(GIT_CRYPT_HEADER) {
+        Some("git-crypt")
+    } else {
+        has_sops_variables().then_some(manifests::ENCRYPTED)
     }
 }
 
@@ -219,7 +236,7 @@ fn with_its_key(file: &File, key_names: &mut KeyNames, seen: &mut Observation) -
             .flatten()
             .flatten()
             .map(|it| it.file_name().to_string_lossy().into_owned());
-        names.filter(|name| name.to_lowercase().contains("key")).collect()
+        names.filter(|name| pairing::may_be_a_key(name)).collect()
     });
     let own = names.iter().filter(|name| pairing::is_key_of(name, paths::file_name(&file.path), &entry));
     let keys = own

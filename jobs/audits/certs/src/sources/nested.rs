@@ -30,6 +30,17 @@ impl<'a> Search<'a> {
     pub fn in_tree(&mut self, value: &Value, place: &CertLocation) {
         let children: Vec<(String, &Value)> = match value {
             Value::Object(fields) => fields.iter().map(|(key, value)| (key.clone(), value)).collect(),
+            // A list of variables is like a mapping from their names.
+            Value::Array(items) if items.iter().any(is_variable) => {
+                let child = |(at, item): (usize, _)| {
+                    if is_variable(item) {
+                        (text_of(&item["name"]), &item["value"])
+                    } else {
+                        (at.to_string(), item)
+                    }
+                };
+                items.iter().enumerate().map(child).collect()
+            }
             Value::Array(items) => {
                 items.iter().enumerate().map(|(at, item)| (at.to_string(), item)).collect()
             }
@@ -150,6 +161,16 @@ impl<'a> Search<'a> {
         let cert_source = CertSource::new(place, role_by_content(&entry), None);
         self.seen.add(entry, cert_source);
     }
+}
+
+fn is_variable(item: &Value) -> bool {
+    item["name"].is_string()
+        && item["value"].is_string()
+        && item.as_object().is_some_and(|fields| fields.len() == 2)
+}
+
+fn text_of(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
 }
 
 /// Whether the text has PEM, or a run of base64 that is long enough for a certificate. Most text has neither.

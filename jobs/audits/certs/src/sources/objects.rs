@@ -131,9 +131,16 @@ fn add_ca_bundle(
         text => {
             let cert_source =
                 CertSource { trusts_service: service, ..CertSource::new(place, Role::Trust, None) };
-            seen.add(Entry::of("", from_base64(text)), cert_source);
+            seen.add(must_have_certificate(Entry::of("", from_base64(text))), cert_source);
         }
     }
+}
+
+/// PEM of another kind, such as a request, is otherwise passed over.
+fn must_have_certificate(entry: Entry) -> Entry {
+    let held = if entry.key.is_some() { "a private key" } else { "PEM of another kind" };
+    let problem = entry.certificates.is_empty().then(|| format!("it holds {held}, and no certificate"));
+    Entry { problem: entry.problem.clone().or(problem), ..entry }
 }
 
 fn add_config_map(object: &Value, place: &CertLocation, is_live: bool, search: &mut Search) {
@@ -197,7 +204,8 @@ fn add_secret(object: &Value, place: &CertLocation, origin: &Origin, search: &mu
     if let Some(own) = content("tls.crt") {
         // An empty key is a fault. One that is filled in later is not.
         let is_key_due = keys.contains("tls.key") && unresolved("tls.key").is_none();
-        let entry = Entry::of("", own).with_key(content("tls.key").or(is_key_due.then(|| Ok(Vec::new()))));
+        let entry = must_have_certificate(Entry::of("", own))
+            .with_key(content("tls.key").or(is_key_due.then(|| Ok(Vec::new()))));
         add_tls_pair(entry, content("ca.crt"), place, origin, search.seen);
         others.retain(|key| !["tls.crt", "tls.key", "ca.crt"].contains(key));
     }

@@ -3,7 +3,8 @@
 use keelwatch_node_files::Entry;
 
 /// These say what a file or a field holds, and not whose it is.
-const ROLE_WORDS: [&str; 17] = [
+const ROLE_WORDS: [&str; 18] = [
+    "pk8",
     "crt",
     "cert",
     "certs",
@@ -29,9 +30,13 @@ pub fn is_key_of(key_name: &str, certificate_name: &str, certificate: &Entry) ->
     let is_only_the_chain = words(certificate_name).contains(&"chain".to_owned())
         && certificate.leaf().is_some_and(|it| it.is_ca);
     key_name != certificate_name
-        && words(key_name).iter().any(|word| word.ends_with("key"))
+        && may_be_a_key(key_name)
         && owner(key_name) == owner(certificate_name)
         && !is_only_the_chain
+}
+
+pub fn may_be_a_key(name: &str) -> bool {
+    words(name).iter().any(|word| word.ends_with("key") || word == "pk8")
 }
 
 /// Whether a key of a Secret is named as one that holds a certificate.

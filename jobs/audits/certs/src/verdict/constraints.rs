@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use keelwatch_results::{Finding, Severity};
 
 use super::catalogue::{Catalogue, CatalogueEntry};
+use crate::observation::CertSource;
 
 /// No real chain is longer. CAs that have signed each other would otherwise be followed for ever.
 const MAX_DEPTH: usize = 10;
@@ -42,7 +43,38 @@ pub fn judge(catalogue: &Catalogue) -> Vec<Finding> {
             remedy,
         ))
     };
-    catalogue.0.iter().filter_map(finding).collect()
+    catalogue.0.iter().filter_map(finding).chain(beside_the_wrong_ca(catalogue)).collect()
+}
+
+/// A CA with its issuer's name and another key is stored beside it, and the right one is nowhere, as after half a rotation.
+fn beside_the_wrong_ca<'a>(catalogue: &'a Catalogue) -> impl Iterator<Item = Finding> + 'a {
+    let mut cas = HashMap::new();
+    for known in catalogue.0.iter().filter(|known| known.certificate.is_ca) {
+        cas.extend(
+            known.cert_sources.iter().map(|it| ((it.place.container(), &known.certificate.subject), known)),
+        );
+    }
+    // The other sources are checked against their own chain, or the cluster's CAs.
+    let is_alone =
+        |it: &&&CertSource| it.certificates.len() == 1 && it.given_cas.is_none() && it.ca_group.is_none();
+    let finding = move |known: &CatalogueEntry| {
+        let own = known.certificate;
+        let (source, ca) = known
+            .cert_sources
+            .iter()
+            .filter(is_alone)
+            .find_map(|it| Some((it, cas.get(&(it.place.container(), &own.issuer))?)))?;
+        let message = format!(
+            "{}, in {}, is not signed by {}, which is beside it and has its issuer's name",
+            own.label(),
+            source.place,
+            ca.certificate.label()
+        );
+        let remedy = "Put the CA that signed it there, or reissue it from the one that is there.";
+        (!own.is_issued_by(ca.certificate))
+            .then(|| source.place.finding("certs.chain", Severity::Fail, message, remedy))
+    };
+    catalogue.0.iter().filter(|known| known.signer.is_none()).filter_map(finding)
 }
 
 /// Reports the highest CA that is too deep. One that only serves TLS, with a needless `CA:TRUE`, is not an issuer.

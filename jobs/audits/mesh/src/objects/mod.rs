@@ -27,6 +27,8 @@ pub struct Objects {
     /// Workloads, Services and Servers are keyed by subject.
     pub workloads: BTreeMap<String, Workload>,
     pub pods: Vec<RunningPod>,
+    /// The CronJob or CronWorkflow of each Job or Workflow that has one, by subject.
+    pub schedules: BTreeMap<String, String>,
     pub services: BTreeMap<String, Service>,
     pub servers: BTreeMap<String, Server>,
     /// The complete objects of Linkerd's control plane and of cert-manager, keyed by subject.
@@ -100,6 +102,8 @@ pub struct RunningPod {
     pub has_proxy: bool,
     /// The trust anchors in the proxy's environment variable, as PEM.
     pub anchors: Option<String>,
+    /// It takes them from the ConfigMap when it starts, as the control plane does.
+    pub reads_the_bundle: bool,
 }
 
 #[derive(Clone)]

@@ -30,8 +30,14 @@ impl Objects {
         } else {
             format!("{namespace}/")
         };
-        let place =
-            ObjectLocation { subject: format!("{}/{scope}{name}", kind.to_lowercase()), location, unit };
+        let subject_of = |name: &str| format!("{}/{scope}{name}", kind.to_lowercase());
+        // Each object with a generateName is created, whatever the others are called.
+        let numbered = (2..).map(|number| format!("{name}#{number}"));
+        let is_taken =
+            |name: &String| metadata["name"].is_null() && self.workloads.contains_key(&subject_of(name));
+        let unique =
+            [name.clone()].into_iter().chain(numbered).find(|name| !is_taken(name)).unwrap_or_default();
+        let place = ObjectLocation { subject: subject_of(&unique), location, unit };
         let api = object["apiVersion"].as_str().unwrap_or_default();
         match (kind, pod_template(kind, object)) {
             ("Namespace", _) => _ = self.namespaces.insert(name, (Meta::of(metadata), place)),
@@ -56,6 +62,12 @@ impl Objects {
             }
             (_, None) => return Ok(false),
             _ if name.is_empty() => return Err(format!("the {kind} has no name")),
+            (_, Some((_, pod))) if pod["spec"]["containers"].is_object() => {
+                return Err(format!("the containers of the {kind} are not a list"));
+            }
+            (_, Some((_, pod))) if pod["metadata"]["annotations"].is_array() => {
+                return Err(format!("the annotations of the {kind}'s pod are a list, and not a mapping"));
+            }
             ("Pod", Some((path, pod))) => {
                 self.add_pod(&pod, Workload::of(kind, object, (path, &pod), namespace, place))
             }
@@ -75,6 +87,10 @@ impl Objects {
     fn add_workload(&mut self, object: &Value, workload: Workload) {
         let is_made = controller(object)
             .is_some_and(|(kind, _)| ["Deployment", "CronJob", "CronWorkflow"].contains(&kind.as_str()));
+        if let Some((kind, name)) = controller(object).filter(|(kind, _)| kind.starts_with("Cron")) {
+            let schedule = format!("{}/{}/{name}", kind.to_lowercase(), workload.namespace);
+            self.schedules.insert(workload.place.subject.clone(), schedule);
+        }
         let status = &object["status"];
         if !is_made && status["completionTime"].is_null() && status["finishedAt"].is_null() {
             self.workloads.insert(workload.place.subject.clone(), workload);
@@ -107,15 +123,16 @@ impl Objects {
                 .iter()
                 .flat_map(|list| items(&pod["spec"][list]))
                 .find(|it| it["name"] == PROXY);
-            let anchors = proxy.and_then(|proxy| {
-                items(&proxy["env"]).find(|variable| variable["name"] == ANCHORS_VARIABLE)?["value"].as_str()
-            });
+            let variable =
+                proxy.and_then(|proxy| items(&proxy["env"]).find(|it| it["name"] == ANCHORS_VARIABLE));
             self.pods.push(RunningPod {
                 name: text(&metadata["name"]),
                 owner: owner.clone().unwrap_or(workload.place.subject.clone()),
                 created: text(&metadata["creationTimestamp"]).parse().unwrap_or_default(),
                 has_proxy: proxy.is_some(),
-                anchors: anchors.map(str::to_owned),
+                anchors: variable.and_then(|it| it["value"].as_str()).map(str::to_owned),
+                reads_the_bundle: variable
+                    .is_some_and(|it| it["valueFrom"]["configMapKeyRef"]["name"] == TRUST_ROOTS),
             });
         }
         // Containers that the webhook injected are not part of the author's spec.
@@ -212,6 +229,8 @@ impl Workload {
         let of_its_jobs = Meta::of(&object["spec"]["jobTemplate"]["metadata"]);
         outer.annotations.extend(of_its_jobs.annotations);
         outer.labels.extend(of_its_jobs.labels);
+        // These are indented one level too little, so they are beside the template's metadata.
+        outer.annotations.extend(Meta::of(pod).annotations);
         let spec = &pod["spec"];
         let lists = [("initContainers", true), ("containers", false)];
         let containers = lists

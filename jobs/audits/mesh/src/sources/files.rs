@@ -1,8 +1,9 @@
 //! Reads objects from manifest files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use keelwatch_manifests::{Collection, Environment, Input, Object, Reading};
+use keelwatch_results::Severity;
 
 use crate::{
     Options,
@@ -20,6 +21,7 @@ impl Collection for Objects {
         self.servers.extend(later.servers);
         self.control.extend(later.control);
         self.pods.extend(later.pods);
+        self.schedules.extend(later.schedules);
         self.skipped.extend(later.skipped);
         for (subject, workload) in later.workloads {
             // A workload's own definition says more than one of its pods does.
@@ -41,19 +43,32 @@ pub fn read(input: &Input, options: &Options) -> Reading<Objects> {
 fn share_namespaces(environments: &mut [Environment<Objects>]) {
     let mut agreed = BTreeMap::new();
     for (name, namespace) in environments.iter().flat_map(|it| &it.objects.namespaces) {
-        let first = agreed.entry(name.clone()).or_insert_with(|| Some(namespace.clone()));
-        first.take_if(|(meta, _)| meta.annotations != namespace.0.annotations);
+        let first = agreed.entry(name.clone()).or_insert_with(|| Ok(namespace.clone()));
+        if first.as_ref().is_ok_and(|(meta, _)| meta.annotations != namespace.0.annotations) {
+            *first = Err(namespace.1.clone());
+        }
     }
     for Environment { name: environment, objects } in environments {
-        for workload in objects.workloads.values() {
-            let name = &workload.namespace;
-            if let Some(Some(namespace)) = agreed.get(name).filter(|_| !objects.namespaces.contains_key(name))
-            {
-                objects.namespaces.insert(name.clone(), namespace.clone());
-                objects.notes.push(format!(
-                    "{} does not define the Namespace {name}, so it is taken from the other environments",
-                    environment.as_deref().unwrap_or_default()
-                ));
+        let environment = environment.as_deref().unwrap_or_default();
+        let lacking = objects
+            .workloads
+            .values()
+            .map(|it| it.namespace.clone())
+            .filter(|it| !objects.namespaces.contains_key(it));
+        for name in BTreeSet::from_iter(lacking) {
+            match agreed.get(&name) {
+                Some(Ok(namespace)) => {
+                    objects.notes.push(format!("{environment} does not define the Namespace {name}, so it is taken from the other environments"));
+                    objects.namespaces.insert(name, namespace.clone());
+                }
+                Some(Err(place)) => objects.findings.push(place.finding(
+                    "mesh.not-covered",
+                    Severity::Unknown,
+                    "Other environments define this Namespace in different ways, and this one does not. Its workloads were judged \
+                     as if it had no Linkerd annotation",
+                    "Name the folders of one environment together with `-f`.",
+                )),
+                None => {}
             }
         }
     }

@@ -12,7 +12,7 @@ use crate::{
     objects::{Container, Meta, ObjectLocation, PROXY},
 };
 
-const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
+pub const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 const PROXY_UID: i64 = 2102;
 /// A command that has one of these, and none of the next, only prepares files or the kernel.
 const LOCAL_PROGRAMS: [&str; 10] =

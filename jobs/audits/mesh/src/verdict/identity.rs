@@ -5,6 +5,7 @@ use keelwatch_input::manifests::{placeholder, secret_entry, secret_placeholder};
 use keelwatch_manifests::placeholder_remedy;
 use keelwatch_node_files::Entry;
 use keelwatch_results::{Finding, Severity, Skipped, text::time};
+use keelwatch_workloads::data_changed;
 use keelwatch_x509::{Bundle, Certificate, KeyType};
 use serde_json::Value;
 
@@ -24,6 +25,8 @@ const SECRET_CAVEAT: &str = "This is the Secret's content, and the identity serv
 #[derive(Default)]
 pub struct MeshIdentity {
     pub anchors: Option<Bundle>,
+    /// When the bundle was last written, if its ConfigMap says.
+    pub anchors_changed: Option<Timestamp>,
     /// The issuer's certificate and its chain. It is empty if the issuer was not read.
     pub issuer: Vec<Certificate>,
     pub skipped: Vec<Skipped>,
@@ -64,8 +67,8 @@ pub fn judge(
     };
 
     let (is_missing, place) = absent(format!("configmap/{home}/{TRUST_ROOTS}"));
-    let remedy = "Follow Linkerd's procedure to rotate the trust anchor. For a new mesh, create one with \
-         `keelwatch mesh init`.";
+    let remedy = "Run `keelwatch rotate plan mesh-anchor`, then `keelwatch rotate run mesh-anchor --id NAME`. For a \
+         new mesh, create an anchor with `keelwatch mesh init`.";
     let roots = objects
         .control
         .get(&place.subject)
@@ -80,6 +83,9 @@ pub fn judge(
         Some((Ok(anchors), place)) => {
             report(place, anchors.iter().flat_map(|anchor| anchor_faults(anchor, at)).collect(), remedy);
             identity.anchors = Some(anchors);
+            let metadata = objects.control.get(&place.subject).map(|(roots, _)| roots["metadata"].clone());
+            identity.anchors_changed =
+                metadata.and_then(|it| data_changed(&serde_json::from_value(it).ok()?));
         }
         Some((Err(cause), place)) => report(
             place,
@@ -105,8 +111,8 @@ pub fn judge(
     }
 
     let (is_missing, place) = absent(format!("secret/{home}/{ISSUER}"));
-    let remedy = "Create a new ECDSA P-256 issuer certificate from a current trust anchor (with cert-manager, run \
-         `cmctl renew`). Then look for the event IssuerUpdated.";
+    let remedy = "Run `keelwatch rotate run mesh-anchor --issuer-only --id NAME`. If the anchor has expired too, or nobody \
+         has its key, leave out `--issuer-only`.";
     match objects.control.get(&place.subject) {
         Some((secret, place)) if let Some(why) = unresolved(secret).filter(|_| !objects.is_live) => {
             identity.skipped.push(place.skipped("Secret", why, placeholder_remedy(why)));

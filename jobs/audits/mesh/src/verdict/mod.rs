@@ -17,6 +17,7 @@ mod unmeshed_servers;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::Timestamp;
+use keelwatch_input::manifests::placeholder;
 use keelwatch_manifests::placeholder_remedy;
 use keelwatch_results::{
     Finding, Skipped,
@@ -65,7 +66,12 @@ pub fn decide(objects: &Objects, options: &Options, now: Timestamp) -> Verdict {
     findings.extend(judge_templates(objects, &subjects, options));
     findings.extend(judge_pod_security(objects, &subjects, &config));
 
-    let pods = grouped(objects.pods.iter().map(|pod| (pod.owner.as_str(), pod)));
+    let pods = grouped(
+        objects
+            .pods
+            .iter()
+            .map(|pod| (objects.schedules.get(&pod.owner).unwrap_or(&pod.owner).as_str(), pod)),
+    );
     let mut workloads = Vec::new();
     for (injection, WorkloadSubject { workload, .. }) in subjects {
         let subject = workload.place.subject.clone();
@@ -151,7 +157,14 @@ fn unresolved_values(objects: &Objects) -> Vec<Skipped> {
         let what = format!("{} (containerPort)", workload.place.subject);
         Some(Skipped { what, ..workload.place.skipped("port", why, placeholder_remedy(why)) })
     });
-    annotations.chain(ports).collect()
+    let levels = objects.namespaces.values().filter_map(|(meta, place)| {
+        let why = placeholder(meta.labels.get(cni::ENFORCE)?)?;
+        Some(Skipped {
+            what: format!("{} ({})", place.subject, cni::ENFORCE),
+            ..place.skipped("label", why, placeholder_remedy(why))
+        })
+    });
+    annotations.chain(ports).chain(levels).collect()
 }
 
 fn assumed_namespaces(objects: &Objects) -> Option<String> {

@@ -26,12 +26,15 @@ pub fn judge(
             .as_ref()
             .zip(anchors_of(pod))
             .is_some_and(|(current, own)| current.as_set() != own.as_set())
+            || pod.reads_the_bundle && Some(pod.created) < identity.anchors_changed
     };
     let (right, differing): (Vec<&RunningPod>, Vec<_>) =
         pods.iter().partition(|pod| pod.has_proxy == injection.is_meshed());
     let (outdated, right): (Vec<_>, Vec<_>) = right.into_iter().partition(|pod| has_other_anchors(pod));
     let is_stale = !differing.is_empty() || !outdated.is_empty();
-    if is_stale && right.iter().any(|pod| now.duration_since(pod.created) < ROLLOUT_TIME) {
+    let is_cut_off = |pod: &&RunningPod| anchors_of(pod).is_some_and(|own| identity.is_cut_off(&own));
+    let is_rolling_out = right.iter().any(|pod| now.duration_since(pod.created) < ROLLOUT_TIME);
+    if is_stale && is_rolling_out && !outdated.iter().any(is_cut_off) {
         return (Vec::new(), true);
     }
     let names = |pods: &[&RunningPod]| some_of(&Vec::from_iter(pods.iter().map(|pod| &pod.name)));
@@ -53,7 +56,6 @@ pub fn judge(
             format!("{first}{restart}"),
         ));
     }
-    let is_cut_off = |pod: &&RunningPod| anchors_of(pod).is_some_and(|own| identity.is_cut_off(&own));
     let earlier: Vec<_> = right
         .into_iter()
         .filter(|pod| pod.has_proxy && may_hold_an_old_certificate(pod, identity, now))
@@ -64,7 +66,7 @@ pub fn judge(
         }
         _ if !outdated.is_empty() => Some((
             Severity::Warn,
-            "have trust anchors that differ from the current bundle, so the old anchor is still needed",
+            "started with other trust anchors than the current bundle, so the old anchor is still needed",
             &outdated,
         )),
         _ if !earlier.is_empty() => Some((

@@ -1,5 +1,7 @@
 //! A workload, with everything that affects how Linkerd treats it.
 
+use keelwatch_input::manifests::placeholder;
+
 use super::keys::{AWAIT, INJECT, NATIVE_SIDECAR, OPAQUE, SHUTDOWN, SKIP_INBOUND, SKIP_OUTBOUND, boolean};
 use crate::{
     config::Config,
@@ -50,7 +52,13 @@ impl WorkloadSubject<'_> {
         let inherited = self.namespace.into_iter().flat_map(|namespace| &namespace.unresolved);
         let inherited = inherited.filter(|(key, _)| !self.workload.pod.annotations.contains_key(key));
         let mut all = self.workload.pod.unresolved.iter().chain(inherited);
-        all.find(|(key, _)| [INJECT, OPAQUE, SKIP_INBOUND].contains(&key.as_str())).map(|(_, why)| *why)
+        all.find(|(key, _)| [INJECT, OPAQUE, SKIP_INBOUND].contains(&key.as_str()))
+            .map(|(_, why)| *why)
+            .or_else(|| {
+                let depends_on_it =
+                    self.namespace.is_none() && !self.workload.pod.annotations.contains_key(INJECT);
+                placeholder(&self.workload.namespace).filter(|_| depends_on_it)
+            })
     }
 
     pub fn is_linkerds_own(&self) -> bool {

@@ -44,6 +44,9 @@ pub fn audit(input: &Input, default_namespace: &str) -> FilesAudit {
         keelwatch_manifests::read::<Objects>(input, default_namespace, NOT_COVERED);
     let broken: Vec<_> = unreadable.iter().map(|finding| finding.message.as_str()).collect();
     let trouble = (!broken.is_empty()).then(|| some_of(&broken));
+    let unresolved = BTreeSet::from_iter(environments.iter().flat_map(|it| it.objects.skipped.clone()));
+    let has_unresolved = !unresolved.is_empty();
+    skipped.extend(unresolved);
     skipped.retain(|it| it.kind.as_deref() != Some("Secret"));
 
     let checked = BTreeSet::from_iter(environments.iter().flat_map(|it| it.objects.checked())).len();
@@ -67,7 +70,7 @@ pub fn audit(input: &Input, default_namespace: &str) -> FilesAudit {
     if checked == 0 && !outcome.skipped.is_empty() {
         outcome.add_nothing_judged(NOT_COVERED);
     }
-    FilesAudit { outcome, has_input, is_relevant: checked > 0 }
+    FilesAudit { outcome, has_input, is_relevant: checked > 0 || has_unresolved }
 }
 
 fn check(Environment { name, objects }: &Environment<Objects>) -> (Option<&str>, Vec<Finding>) {

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::{admissionregistration::v1::ValidatingWebhook, networking::v1::NetworkPolicySpec};
-use keelwatch_manifests::{Collection, Object};
-use keelwatch_results::{Finding, Location, Severity};
+use keelwatch_input::manifests::placeholder;
+use keelwatch_manifests::{Collection, Object, placeholder_remedy};
+use keelwatch_results::{Finding, Location, Severity, Skipped};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -29,6 +30,7 @@ pub struct Objects {
     /// The selector of each Service, by namespace and name.
     pub services: BTreeMap<(String, String), BTreeMap<String, String>>,
     pub has_other_policies: bool,
+    pub skipped: Vec<Skipped>,
     namespaces: BTreeMap<String, BTreeMap<String, String>>,
 }
 
@@ -62,6 +64,13 @@ impl Collection for Objects {
                 let service = locate(object, strings(&spec["selector"]));
                 self.services.insert((service.namespace, service.name), service.spec);
             }
+            // It may allow anything, as a policy of another kind may.
+            ("networking.k8s.io" | "", "NetworkPolicy") if let Some(why) = placeholder_in(spec) => {
+                let skipped =
+                    Skipped::one(object.kind, object.subject(), why).with_remedy(placeholder_remedy(why));
+                self.skipped.push(skipped.at(Some(object.location.clone())));
+                self.has_other_policies = true;
+            }
             ("networking.k8s.io" | "", "NetworkPolicy") => {
                 let policy = locate(object, parse::<Option<_>>(spec, "spec")?.unwrap_or_default());
                 self.policies.insert(policy.subject.clone(), policy);
@@ -91,6 +100,7 @@ impl Collection for Objects {
         self.workloads.extend(later.workloads);
         self.services.extend(later.services);
         self.namespaces.extend(later.namespaces);
+        self.skipped.extend(later.skipped);
         self.has_other_policies |= later.has_other_policies;
     }
 }
@@ -156,6 +166,14 @@ fn locate<T>(object: &Object, spec: T) -> Located<T> {
     let namespace = object.namespace.to_owned();
     let subject = format!("{}/{namespace}/{name}", object.kind.to_lowercase());
     Located { subject, namespace, name, location: object.location.clone(), spec }
+}
+
+fn placeholder_in(value: &Value) -> Option<&'static str> {
+    match value {
+        Value::Array(items) => items.iter().find_map(placeholder_in),
+        Value::Object(fields) => fields.values().find_map(placeholder_in),
+        other => placeholder(other.as_str()?),
+    }
 }
 
 fn parse<T: DeserializeOwned>(value: &Value, field: &str) -> Result<T, String> {

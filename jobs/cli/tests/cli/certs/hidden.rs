@@ -259,3 +259,25 @@ fn a_server_with_only_old_ciphers_gets_a_message_about_ciphers() {
     server.kill().and_then(|()| server.wait()).unwrap();
     ran.exits(2).says("accepts none of the ciphers");
 }
+
+#[test]
+fn the_wrong_thing_in_a_certificates_place_does_not_pass() {
+    let ssl = certificates();
+    ssl.ca("twin", "/CN=ca", 4000, EC);
+    let request = ssl.run("req -new -key good.key -subj /CN=good") + "\n";
+    let variables = json!([{"name": "TLS_CERT", "value": ssl.text("good.crt")}, {"name": "TLS_KEY", "value": ssl.text("gone.key")}]);
+    let other = secret("a", "other", &[("tls.crt", &ssl.text("twin.crt"))]);
+    for (object, expected) in [
+        (secret("a", "s", &[("tls.crt", &request)]), "unknown certs.unreadable secret/a/s"),
+        (
+            opaque(&[("server.crt", ssl.read("good.crt")), ("ca.crt", ssl.read("twin.crt"))]),
+            "fail certs.chain secret/a/s",
+        ),
+        (
+            json!({"kind": "Pod", "metadata": {"name": "p"}, "spec": {"containers": [{"env": variables}]}}),
+            "fail certs.key-mismatch pod/p",
+        ),
+    ] {
+        assert_eq!(findings_in(&ssl, &[object, other.clone()]), [expected]);
+    }
+}
