@@ -78,3 +78,4 @@ releases:
     values: [manifests/helmfile/linkerd.yaml.gotmpl]
 
   # Add your own releases here, and every pull request is checked for what it does to them.
+  # Give each meshed one `needs: [linkerd/linkerd-control-plane]`, or its first pods may start with no proxy.

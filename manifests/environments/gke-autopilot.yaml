@@ -2,6 +2,9 @@
 platform:
   hostAccess: false
   ownsRootCa: false
+  allowsNetAdmin: false
+mesh:
+  linkerd: {installGatewayAPI: false} # GKE owns those CRDs, so Helm would refuse them.
 keelwatch:
   network:
     config: {hostNetwork: false}

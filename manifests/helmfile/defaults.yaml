@@ -4,6 +4,7 @@
 platform:
   hostAccess: true
   ownsRootCa: true
+  allowsNetAdmin: true
 
 # docs/rotation.md explains these.
 rotation:

@@ -105,7 +105,7 @@ prune:
 # The root CA rotation. helmfile.yaml makes it a release of its own, in which the jobs above are off.
 rotation:
   id: "" # Its name. With none, there is no rotation.
-  kind: root-ca # Or leaves, etcd-ca, front-proxy-ca or service-account-key.
+  kind: root-ca # Or leaves, etcd-ca, front-proxy-ca, service-account-key or mesh-anchor.
   namespace: "" # For its record, its keys and the Jobs on the hosts. By default the release's with `-rotation` added.
   until: "" # By default the last stage that no outside client notices. To advance this is the approval. A rollback always goes to the end.
   action: run # Or rollback, or abort.

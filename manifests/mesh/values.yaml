@@ -11,3 +11,4 @@ fixedUser: true
 linkerdNamespace: linkerd
 clockArgs: [] # More flags of `keelwatch audit clock`.
 issuer: {duration: 48h, renewBefore: 25h}
+webhooks: {proxy-injector: true, sp-validator: true, policy-validator: true} # Those that get a Certificate.

@@ -10,6 +10,7 @@ pub mod gitea;
 pub mod history;
 pub mod kubeadm;
 pub mod kubelet;
+pub mod linkerd;
 pub mod memory;
 pub mod openssl;
 pub mod process;

@@ -5,7 +5,7 @@
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}
 - {apiGroups: [""], resources: [pods, persistentvolumeclaims, configmaps], verbs: [list]}
 - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list]}
-{{- $kind := .Values.rotation.id | empty | ternary "leaves" .Values.rotation.kind }}
+{{- $kind := or (empty .Values.rotation.id) (eq .Values.rotation.kind "mesh-anchor") | ternary "leaves" .Values.rotation.kind }}
 {{- if or (has "--secrets" (concat .Values.rotation.args .Values.rotation.runArgs .Values.renewal.args)) (not (has $kind (list "root-ca" "leaves"))) }}
 - {apiGroups: [""], resources: [secrets], verbs: [list]}
 {{- end }}
@@ -25,12 +25,38 @@
 {{- end }}
 {{- end -}}
 
+{{- define "keelwatch.rotation.meshRules" -}}
+- {apiGroups: [""], resources: [namespaces], verbs: [get]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [keelwatch-rotation, kube-root-ca.crt], verbs: [list]}
+- {apiGroups: [""], resources: [pods, persistentvolumeclaims, services], verbs: [list]}
+- {apiGroups: [""], resources: [pods/eviction, pods/portforward], verbs: [get, create]}
+- {apiGroups: [apps], resources: [deployments, daemonsets, statefulsets], verbs: [list, patch]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+- {apiGroups: [cert-manager.io], resources: [certificates, issuers, clusterissuers], verbs: [list]}
+- {apiGroups: [trust.cert-manager.io], resources: [bundles], verbs: [list]}
+- {apiGroups: [multicluster.linkerd.io], resources: [links], verbs: [list]}
+{{- end -}}
+
+{{- define "keelwatch.rotation.linkerdRules" -}}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [linkerd-identity-trust-roots], verbs: [get, patch]}
+- {apiGroups: [""], resources: [secrets], verbs: [get, create, patch]}
+- {apiGroups: [""], resources: [events], verbs: [list]}
+- {apiGroups: [cert-manager.io], resources: [certificates/status], verbs: [update]}
+{{- end -}}
+
+{{- /* Whether the runner starts Jobs on the hosts. It is empty if not. */}}
+{{- define "keelwatch.rotation.needsHosts" -}}
+{{- if or .Values.renewal.enabled (ne .Values.rotation.kind "mesh-anchor") }}true{{ end -}}
+{{- end -}}
+
 {{- define "keelwatch.rotation.ownRules" -}}
+{{- if include "keelwatch.rotation.needsHosts" . -}}
 - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, deletecollection]}
 - {apiGroups: [""], resources: [events], verbs: [list]}
 - {apiGroups: [""], resources: [pods/log, pods/attach], verbs: [get, create]}
+{{ end -}}
 - {apiGroups: [""], resources: [configmaps, secrets], verbs: [create, get, patch, delete]}
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, update, delete]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update, delete]}
 {{- end -}}
 
 {{- /* Whether this release holds a rotation or the renewal. It is empty if not. */}}
@@ -65,14 +91,19 @@
 {{- end }}
 {{- $namespace := include "keelwatch.rotation.namespace" $ }}
 {{- $name := printf "%s-rotation" (include "keelwatch.name" $) }}
-{{- /* The runner amounts to root on every node, so it stays on the control plane. */}}
+{{- $needsHosts := include "keelwatch.rotation.needsHosts" $ | empty | not }}
+{{- $isMesh := and .id (eq (.kind | default "") "mesh-anchor") }}
+{{- /* A runner with Jobs on the hosts amounts to root on every node, so it stays on the control plane. */}}
 {{- $placement := dict "nodeSelector" (dict "node-role.kubernetes.io/control-plane" "") "tolerations" (list (dict "operator" "Exists" "effect" "NoSchedule")) }}
+{{- if not $needsHosts }}{{ $placement = dict }}{{ end }}
 {{- /* It holds the record and the keys, so it is kept. One that `keelwatch rotate` made is left as it is. */}}
 {{- $owner := lookup "v1" "Namespace" "" $namespace | dig "metadata" "labels" (dict "app.kubernetes.io/instance" $.Release.Name) }}
 {{- if and $.Values.agents.createNamespace (eq (get $owner "app.kubernetes.io/instance") $.Release.Name) }}
-{{- include "keelwatch.namespace" (dict "root" $ "name" $namespace "level" "privileged" "keep" true) }}
+{{- include "keelwatch.namespace" (dict "root" $ "name" $namespace "level" (ternary "privileged" "restricted" $needsHosts) "keep" true) }}
 {{- end }}
+{{- if $needsHosts }}
 {{- include "keelwatch.admission" (dict "root" $ "namespaces" (list $namespace) "tasks" (dict "rotation" (list "certs" "survey" "rotate"))) }}
+{{- end }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -80,7 +111,14 @@ metadata:
   name: {{ $name }}
   namespace: {{ $.Release.Namespace }}
   labels: {{- include "keelwatch.labels" $ | nindent 4 }}
-{{- include "keelwatch.grant" (dict "root" $ "job" "rotation" "rules" (include "keelwatch.rotation.clusterRules" $)) }}
+{{- $rules := list }}
+{{- if $needsHosts }}{{ $rules = append $rules (include "keelwatch.rotation.clusterRules" $) }}{{ end }}
+{{- if $isMesh }}
+{{- $rules = append $rules (include "keelwatch.rotation.meshRules" $) }}
+{{- $linkerd := $.Values.clock.config.linkerdNamespace | default "linkerd" }}
+{{- include "keelwatch.grant" (dict "root" $ "job" "rotation" "namespace" $linkerd "rules" (include "keelwatch.rotation.linkerdRules" $)) }}
+{{- end }}
+{{- include "keelwatch.grant" (dict "root" $ "job" "rotation" "rules" (join "\n" $rules)) }}
 {{- include "keelwatch.grant" (dict "root" $ "job" "rotation" "namespace" $namespace "rules" (include "keelwatch.rotation.ownRules" $)) }}
 {{- if eq (.kind | default "") "service-account-key" }}
 {{- /* The runner's own token is from the key that it drops. */}}

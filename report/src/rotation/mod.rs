@@ -36,6 +36,7 @@ pub fn title(data: &RotationData) -> &str {
         Some("etcd-ca") => "etcd CA",
         Some("front-proxy-ca") => "Front-proxy CA",
         Some("service-account-key") => "ServiceAccount key",
+        Some("mesh-anchor") => "Linkerd's identity",
         Some(other) => other,
     }
 }

@@ -24,10 +24,11 @@ fn rotation(run: &Run) -> Option<String> {
     let data: RotationData = run.data_of()?;
     let tables = crate::rotation::tables(&data);
     let bundle = data.bundle.as_ref().filter(|_| data.bundle_is_due);
-    let parts = tables
-        .iter()
-        .map(table::of_section)
-        .chain(bundle.map(|pem| format!("The bundle for clients outside the cluster:\n{pem}")));
+    let heading = match data.kind.as_deref() {
+        Some("mesh-anchor") => "The bundle of trust anchors",
+        _ => "The bundle for clients outside the cluster",
+    };
+    let parts = tables.iter().map(table::of_section).chain(bundle.map(|pem| format!("{heading}:\n{pem}")));
     let summary = format!("{}{}.\n", table::notes(&data.advice), printable(&crate::rotation::summary(&data)));
     Some(Vec::from_iter(parts.chain([summary])).join("\n"))
 }

@@ -66,6 +66,6 @@ pub fn audit_files(input: &Input, options: &Options) -> (Outcome, bool) {
 fn is_what_the_audit_is_for(skipped: &Skipped) -> bool {
     match skipped.kind.as_deref() {
         Some("Secret") => skipped.what.ends_with(objects::ISSUER),
-        kind => !matches!(kind, Some("Namespace" | "Service" | "Server" | "annotation")),
+        kind => !matches!(kind, Some("Namespace" | "Service" | "Server" | "annotation" | "label")),
     }
 }

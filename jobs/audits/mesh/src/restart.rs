@@ -62,11 +62,16 @@ pub async fn plan(
     };
     let only_namespace = if let [only] = namespaces { Some(only.as_str()) } else { None };
     let snapshot = WorkloadSnapshot::read(cluster, only_namespace).await?;
-    let due = snapshot.due(&Exclusions::default(), |pod| {
+    let mut due = snapshot.due(&Exclusions::default(), |pod| {
         let (kind, name) = pod.owner.clone().unwrap_or(("pod".to_owned(), pod.name.clone()));
         let subject = format!("{kind}/{}/{name}", pod.namespace);
         let is_chosen = stale.as_ref().map_or(kind != "job", |stale| stale.contains(&subject));
         is_chosen && !pod.is_terminating && (namespaces.is_empty() || namespaces.contains(&pod.namespace))
+    });
+    // Every other proxy gets its certificate from the identity service, and its anchors from the injector.
+    due.restarts.sort_by_key(|restart| {
+        let component = restart.pods[0].labels.get("linkerd.io/control-plane-component");
+        (component.is_none(), component.is_none_or(|name| name != "identity"))
     });
     let planned = due.restarts.iter().map(|restart| WorkloadRestart {
         subject: restart.workload.subject(),

@@ -240,3 +240,28 @@ fn a_pull_request_that_breaks_the_rendering_still_gets_its_comment() {
     }
     assert!(!body.contains("step/audit-"), "{body}");
 }
+
+#[test]
+#[ignore = "needs helmfile"]
+fn on_gke_the_mesh_anchor_is_rotated_with_no_privilege_and_autopilot_is_refused_until_it_allows_the_mesh() {
+    let user = user_with("rotation", json!({"id": "m1", "kind": "mesh-anchor"}));
+    let rendered = user.helmfile("-e gke-autopilot -l name=keelwatch-rotation template").exits(0).stdout;
+    assert_eq!(of_kind(&rendered, "Job").len(), 1);
+    assert!(
+        !["privileged", "hostPath", "node-role"].iter().any(|word| rendered.contains(word)),
+        "{rendered}"
+    );
+
+    let user = user_with("mesh/enabled", json!(true));
+    let write = |environment: &str| {
+        user.helmfile(&format!("-e {environment} -l name=linkerd-control-plane write-values --skip-deps --output-file-template values.yaml"))
+    };
+    write("gke-autopilot").exits(1).says("allow-net-admin");
+    write("gke-standard").exits(0);
+    let values = user.read(&format!("{FORK}/values.yaml"));
+    let issuers = user.helmfile("-l name=mesh-issuer template --skip-deps").exits(0).stdout;
+    for name in ["proxy-injector", "sp-validator", "policy-validator"] {
+        assert!(values.contains(&format!("injectCaFrom: linkerd/linkerd-{name}")));
+        assert!(issuers.contains(&format!("secretName: linkerd-{name}-k8s-tls")));
+    }
+}

@@ -13,12 +13,17 @@ use hyper_util::client::{
 };
 use jiff::Timestamp;
 
+use k8s_openapi::api::core::v1::Pod;
 use keelwatch_x509::{Certificate, ChainRecorder};
+use kube::Api;
 use rustls::{
     client::danger::ServerCertVerifier,
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
 use tower::{BoxError, Service};
 
 use crate::{Cluster, Error, request::with_deadline, verifier::KubectlVerifier};
@@ -59,18 +64,45 @@ impl Cluster {
         let host = self.config.tls_server_name.as_deref().or(url.host()).unwrap_or_default();
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())
             .map_err(|error| Error::from_transport(&error))?;
-        let recorder = Arc::new(ChainRecorder::default());
-        let config = recorder.config().map_err(|error| Error::from_transport(&error))?;
         let stream = dial(url, self.config.proxy_url.as_ref())
             .await
             .map_err(|error| Error::from_transport(&*error))?;
-        let handshake =
-            tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name.clone(), stream).await;
-        match (recorder.chain(), handshake) {
-            (Some(chain), _) => Ok((chain.to_vec(), name)),
-            (None, Err(error)) => Err(Error::from_transport(&error)),
-            (None, Ok(_)) => Err(Error::Malformed("it served no certificate".to_owned())),
-        }
+        Ok((chain_on(stream, name.clone()).await?, name))
+    }
+
+    /// Reads the chain that a port of a pod serves for `server_name`, through a port-forward.
+    #[boxed(?Send)]
+    pub async fn chain_served_by_pod(
+        &self,
+        (namespace, pod): (&str, &str),
+        port: u16,
+        server_name: &str,
+    ) -> Result<Vec<Certificate>, Error> {
+        let name =
+            ServerName::try_from(server_name.to_owned()).map_err(|error| Error::from_transport(&error))?;
+        let mut forward = with_deadline(async {
+            Ok(Api::<Pod>::namespaced(self.client(), namespace).portforward(pod, &[port]).await?)
+        })
+        .await?;
+        let stream =
+            forward.take_stream(port).ok_or(Error::Malformed("the port was not forwarded".to_owned()))?;
+        let chain = with_deadline(chain_on(stream, name)).await;
+        forward.abort();
+        parsed(&chain?)
+    }
+}
+
+async fn chain_on(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    name: ServerName<'static>,
+) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let recorder = Arc::new(ChainRecorder::default());
+    let config = recorder.config().map_err(|error| Error::from_transport(&error))?;
+    let handshake = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name, stream).await;
+    match (recorder.chain(), handshake) {
+        (Some(chain), _) => Ok(chain.to_vec()),
+        (None, Err(error)) => Err(Error::from_transport(&error)),
+        (None, Ok(_)) => Err(Error::Malformed("it served no certificate".to_owned())),
     }
 }
 

@@ -5,6 +5,7 @@
 mod due;
 mod exclusions;
 mod pod;
+mod proxy;
 mod restart;
 mod snapshot;
 #[cfg(test)]
@@ -14,5 +15,6 @@ mod workload;
 pub use due::{Blocker, Due, Method, Restart};
 pub use exclusions::Exclusions;
 pub use pod::{Labels, Pod, pods};
+pub use proxy::Proxy;
 pub use restart::{RestartError, RestartRequest};
-pub use snapshot::{WorkloadSnapshot, published};
+pub use snapshot::{WorkloadSnapshot, data_changed, published};

@@ -9,6 +9,8 @@ use k8s_openapi::api::core::v1::{
 };
 use keelwatch_kube::{Cluster, Collection, Error, Node};
 
+use crate::Proxy;
+
 pub type Labels = BTreeMap<String, String>;
 
 #[derive(Debug, Clone, Default)]
@@ -32,6 +34,7 @@ pub struct Pod {
     pub arguments: Vec<String>,
     /// The audience of each ServiceAccount token that it is given. The API server's own is empty.
     pub token_audiences: Vec<String>,
+    pub proxy: Option<Proxy>,
     /// Its containers are not restarted once they succeed.
     pub runs_to_completion: bool,
     pub is_finished: bool,
@@ -95,6 +98,7 @@ impl Pod {
             metadata.owner_references.into_iter().flatten().find(|owner| owner.controller == Some(true));
         let host_paths = host_paths(&spec);
         Self {
+            proxy: Proxy::of(&spec, metadata.namespace.as_deref().unwrap_or_default()),
             namespace: metadata.namespace.unwrap_or_default(),
             name: metadata.name.unwrap_or_default(),
             uid: metadata.uid.unwrap_or_default(),

@@ -11,7 +11,7 @@ use k8s_openapi::api::{
 };
 use keelwatch_kube::{Cluster, Collection, Error};
 use keelwatch_x509::Bundle;
-use kube::core::Selector;
+use kube::core::{ObjectMeta, Selector};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -84,17 +84,22 @@ pub async fn published(
     namespace: Option<&str>,
 ) -> Result<HashMap<String, Published>, Error> {
     let one = |ConfigMap { metadata, data, .. }| {
-        let written = metadata.managed_fields.iter().flatten();
-        let written = written
-            .filter(|entry| entry.fields_v1.as_ref().is_some_and(|fields| fields.0["f:data"].is_object()));
-        let changed = written.filter_map(|entry| Some(entry.time.as_ref()?.0)).max();
-        // An object that was restored from a backup keeps its old managedFields.
-        let changed = changed.and(changed.max(metadata.creation_timestamp.map(|time| time.0)));
+        let changed = data_changed(&metadata);
         let cas = data.and_then(|data| Bundle::read(data.get("ca.crt")?.as_bytes()).ok()).unwrap_or_default();
         (metadata.namespace.unwrap_or_default(), Published { cas, changed })
     };
     let collection = Collection::within::<ConfigMap>(namespace).with_name("kube-root-ca.crt");
     Ok(list(cluster, collection, one).await?.into_iter().collect())
+}
+
+/// When a ConfigMap's data was last written. It is `None` if the object has no managedFields to tell.
+pub fn data_changed(metadata: &ObjectMeta) -> Option<Timestamp> {
+    let written = metadata.managed_fields.iter().flatten();
+    let written =
+        written.filter(|entry| entry.fields_v1.as_ref().is_some_and(|fields| fields.0["f:data"].is_object()));
+    let changed = written.filter_map(|entry| Some(entry.time.as_ref()?.0)).max();
+    // An object that was restored from a backup keeps its old managedFields.
+    changed.and(changed.max(metadata.creation_timestamp.as_ref().map(|time| time.0)))
 }
 
 /// A claim that cannot be read counts as ReadWriteOnce, because an eviction works either way.

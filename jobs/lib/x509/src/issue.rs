@@ -121,6 +121,23 @@ impl Authority {
         })
     }
 
+    /// A CA that may sign only leaves. It does not outlive this one.
+    pub fn issue_intermediate(
+        &self,
+        subject: &Subject,
+        key: PrivateKey,
+        [now, until]: [Timestamp; 2],
+    ) -> Result<Self, String> {
+        let extensions = vec![
+            // Certificate and CRL signing.
+            extension(&KEY_USAGE, true, &der::primitive(tags::TAG_BITSTRING, &[1, 0x06])),
+            extension(&BASIC_CONSTRAINTS, true, &der::sequence([&TRUE[..], &der::integer(&[0])])),
+            key_identifier(&key.public),
+        ];
+        let validity = [now - BACKDATE, until.min(self.certificate.not_after)];
+        Self::new(self.sign(Template { subject, public_key: &key.public, validity, extensions })?, key)
+    }
+
     /// Issues `old` again from this CA, with the same subject, extensions, lifetime and key.
     pub fn reissue(&self, old: &Certificate, now: Timestamp) -> Result<Certificate, String> {
         self.renew(old, same_lifetime(old, now))

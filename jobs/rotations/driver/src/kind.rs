@@ -3,10 +3,10 @@
 use std::fmt::{Debug, Display};
 
 use jiff::Timestamp;
-use keelwatch_results::rotation::RotationData;
+use keelwatch_results::{Outcome, rotation::RotationData};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Decision, Error, Record, Rotation};
+use crate::{Decision, Error, Record, Request, Rotation, RotationStore};
 
 /// The target of a change that is made once, and the subject of a rotation's findings.
 pub const CLUSTER: &str = "cluster";
@@ -96,6 +96,18 @@ pub trait Actions<K: Kind> {
 
     /// The hosts to change last among those of their role, in order, such as leaders.
     fn last_hosts(&self) -> impl Future<Output = Vec<String>>;
+}
+
+/// `rotate plan`: what a rotation would do, and what would stop it. It changes nothing.
+pub trait Plans<K: Kind> {
+    /// Covers the stages after those that `record` has done, up to the one that `request` asks for.
+    fn forecast(
+        &self,
+        store: &RotationStore,
+        record: Option<&Record<K>>,
+        request: &Request<K>,
+        with_hosts: bool,
+    ) -> impl Future<Output = Result<Outcome, Error>>;
 }
 
 impl<K: Kind> Stage<K> {

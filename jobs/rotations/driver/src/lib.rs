@@ -23,7 +23,7 @@ mod window;
 
 pub use error::{Error, cannot};
 pub use history::History;
-pub use kind::{Actions, CLUSTER, Kind, Stage, Targets};
+pub use kind::{Actions, CLUSTER, Kind, Plans, Stage, Targets};
 pub use progress::host_stage_seconds;
 pub use record::{HostRecord, Record, role_of};
 pub use request::{Decision, Request};

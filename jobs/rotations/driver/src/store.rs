@@ -1,7 +1,7 @@
 //! The rotation's ConfigMap, which holds the record, and its Secret, which holds the keys.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use keelwatch_kube::{Cluster, Collection, ObjectRef};
 use keelwatch_results::{rotation::ROTATION_RECORD, text::printable};
 use serde::de::IgnoredAny;
@@ -125,13 +125,30 @@ impl RotationStore {
         self.cluster.delete(&secret).await.map_err(cannot("delete the rotation's keys"))
     }
 
-    /// An existing namespace is left as it is.
+    /// An existing namespace is left as it is, unless a kind that needs no Job on a host made it.
     pub async fn ensure_namespace(&self, is_privileged: bool) -> Result<(), Error> {
-        let level = if is_privileged { "privileged" } else { "restricted" };
+        const NAME: &str = "app.kubernetes.io/name";
+        const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
         let labels =
-            json!({"app.kubernetes.io/name": "keelwatch", "pod-security.kubernetes.io/enforce": level});
-        let ensured = self.cluster.ensure_namespace(self.namespace(), labels).await;
-        ensured.map_err(cannot(format!("create the namespace {}", self.namespace())))
+            json!({NAME: "keelwatch", ENFORCE: if is_privileged { "privileged" } else { "restricted" }});
+        let ensure = async {
+            self.cluster.ensure_namespace(self.namespace(), labels.clone()).await?;
+            let reference = ObjectRef::cluster_scoped::<Namespace>(self.namespace());
+            let present =
+                if is_privileged { self.cluster.get::<Value>(&reference).await.ok().flatten() } else { None };
+            let present = &present.unwrap_or_default()["metadata"]["labels"];
+            // The chart's namespaces have an instance label, and follow its values.
+            if present[NAME] == "keelwatch"
+                && present[ENFORCE] == "restricted"
+                && present["app.kubernetes.io/instance"].is_null()
+            {
+                self.cluster
+                    .patch::<IgnoredAny>(&reference, &json!({"metadata": {"labels": labels}}))
+                    .await?;
+            }
+            Ok(())
+        };
+        ensure.await.map_err(cannot(format!("create the namespace {}", self.namespace())))
     }
 
     async fn secret_entries(

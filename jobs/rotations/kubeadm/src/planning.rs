@@ -9,6 +9,7 @@ use keelwatch_results::{
     },
     text::some_of,
 };
+pub use keelwatch_rotation_driver::Plans;
 use keelwatch_rotation_driver::{
     CLUSTER, Error, Kind, Record, Request, RotationStore, Stage, Targets, host_stage_seconds, role_of, status,
 };
@@ -24,18 +25,6 @@ use crate::{
 
 pub const POD_SECONDS: u64 = 8;
 pub const GATE_SECONDS: u64 = 5;
-
-/// `rotate plan`: what a rotation would do, and what would stop it. It changes no host.
-pub trait Plans<K: Kind> {
-    /// Covers the stages after those that `record` has done, up to the one that `request` asks for.
-    fn forecast(
-        &self,
-        store: &RotationStore,
-        record: Option<&Record<K>>,
-        request: &Request<K>,
-        with_hosts: bool,
-    ) -> impl Future<Output = Result<Outcome, Error>>;
-}
 
 /// A plan of leaves or of a signer that is being made, and what it is made from.
 pub struct Planning<'a> {

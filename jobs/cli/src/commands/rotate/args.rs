@@ -8,6 +8,7 @@ use jiff::civil::Date;
 use keelwatch_input::files::read_document;
 use keelwatch_input::{ObjectName, Span};
 use keelwatch_kubeadm::{Exclusions, NewCa, RotationOptions};
+use keelwatch_mesh_anchor::{MeshAnchor, MeshStage, NewAnchor};
 use keelwatch_results::Name;
 use keelwatch_rotation_driver::{Kind, Request, Window};
 use keelwatch_x509::Subject;
@@ -24,6 +25,7 @@ pub enum KindName {
     EtcdCa,
     FrontProxyCa,
     ServiceAccountKey,
+    MeshAnchor,
 }
 
 #[derive(Subcommand)]
@@ -129,6 +131,10 @@ pub struct RunArgs {
     #[arg(long, value_name = "NODE")]
     host: Option<ObjectName>,
 
+    /// For mesh-anchor: linked clusters are ready for this stage
+    #[arg(long, value_name = "STAGE", hide_short_help = true)]
+    linked_clusters_ready_for: Option<String>,
+
     /// Start steps only within this time, such as "Sat,Sun 22:00-04:00 +01:00"
     #[arg(long, allow_hyphen_values = true)]
     window: Option<Window>,
@@ -201,6 +207,10 @@ pub struct NewCredentialArgs {
     #[arg(long)]
     new_keys: bool,
 
+    /// For mesh-anchor: renew Linkerd's issuer, and keep its trust anchor
+    #[arg(long, conflicts_with_all = ["expiry_date", "subject"], hide_short_help = true)]
+    pub issuer_only: bool,
+
     /// How long new leaves last [default: a year, or as long as the old ones if that is longer]
     #[arg(long, value_name = "DURATION")]
     lifetime: Option<Span>,
@@ -241,6 +251,22 @@ impl RotateCommand {
             ("--lifetime", new.lifetime.is_some()),
             ("--if-expiring-within", matches!(self, Self::Run { if_expiring_within: Some(_), .. })),
         ];
+        let is_mesh = *kind == KindName::MeshAnchor;
+        let names_linked_clusters =
+            self.run_args().is_some_and(|args| args.linked_clusters_ready_for.is_some());
+        for (flag, is_given) in
+            [("--issuer-only", new.issuer_only), ("--linked-clusters-ready-for", names_linked_clusters)]
+        {
+            ensure!(is_mesh || !is_given, "{flag} is for mesh-anchor");
+        }
+        for (flag, is_given) in
+            [("--new-keys", new.new_keys), ("--hosts", matches!(self, Self::Plan { hosts: true, .. }))]
+        {
+            ensure!(
+                !is_mesh || !is_given,
+                "{flag} is not for mesh-anchor, which changes no host and always makes new keys"
+            );
+        }
         for (flag, is_given) in for_cas {
             ensure!(is_a_ca || !is_given, "{flag} is for the rotation of a CA");
         }
@@ -258,6 +284,30 @@ impl RotateCommand {
             Self::Rollback { run_args, .. } => run_args.options(&NewCredentialArgs::default(), false),
             _ => bail!("this command runs no stage"),
         }
+    }
+
+    pub fn mesh_options(&self, linkerd_namespace: String) -> Result<keelwatch_mesh_anchor::Options> {
+        let RotationOptions { force, new_ca, exclusions, workload_timeout, job_timeout, .. } =
+            self.options()?;
+        let ready_for = self.run_args().and_then(|args| args.linked_clusters_ready_for.as_deref());
+        let ready_for =
+            ready_for.map(|name| stage_named::<MeshAnchor>(Some(name), MeshStage::Start)).transpose();
+        Ok(keelwatch_mesh_anchor::Options {
+            linkerd_namespace,
+            issuer_only: matches!(self, Self::Plan { new, .. } | Self::Run { new, .. } if new.issuer_only),
+            anchor: match new_ca {
+                NewCa::Generate { expiry, subject } => NewAnchor::Generate { expiry, subject },
+                NewCa::File(name, pem) => NewAnchor::File(name, pem),
+                NewCa::Secret(name) => NewAnchor::Secret(name),
+            },
+            linked_clusters_ready_for: ready_for
+                .ok()
+                .context("--linked-clusters-ready-for takes the stage that the pause names")?,
+            force,
+            exclusions,
+            workload_timeout,
+            job_timeout,
+        })
     }
 
     pub fn agents(&self) -> Option<&AgentSettings> {

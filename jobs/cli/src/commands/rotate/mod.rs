@@ -11,15 +11,16 @@ use jiff::Timestamp;
 use keelwatch_audit::{Context as AuditContext, SharedSettings};
 use keelwatch_kube::{Cluster, ConnectOptions, Error as ApiError};
 use keelwatch_kubeadm::{
-    HostJobs, Plans, PreflightAudits, RotationOptions,
+    HostJobs, PreflightAudits, RotationOptions,
     leaves::{Leaves, LeavesActions},
     root_ca::{RootCa, RootCaActions},
     signers::{EtcdCa, FrontProxyCa, ServiceAccountKey, SignerActions},
 };
+use keelwatch_mesh_anchor::{MeshAnchor, MeshAnchorActions};
 use keelwatch_report::terminal;
 use keelwatch_results::{Name, Outcome, Run, rotation::ROTATION_RECORD};
 use keelwatch_rotation_driver::{
-    Actions, Decision, Driver, Ending, History, Kind, Request, RotationStore, Stage,
+    Actions, Decision, Driver, Ending, History, Kind, Plans, Request, RotationStore, Stage,
 };
 
 use self::args::{KindName, stage_named};
@@ -54,16 +55,25 @@ pub async fn run(command: &RotateCommand, settings: &Settings, storage: &Storage
     let cluster = context.cluster();
     let root_ca = |jobs, options| RootCaActions::new(cluster, jobs, options);
     let gate = match kind {
-        KindName::RootCa => context.carry_out::<RootCa, _>(command, None, root_ca, &mut shutdown).await,
+        KindName::RootCa => context.on_hosts::<RootCa, _>(command, None, root_ca, &mut shutdown).await,
         KindName::Leaves => context.renew(command, &mut shutdown).await,
         KindName::EtcdCa => {
-            context.carry_out::<EtcdCa, _>(command, None, SignerActions::new, &mut shutdown).await
+            context.on_hosts::<EtcdCa, _>(command, None, SignerActions::new, &mut shutdown).await
         }
         KindName::FrontProxyCa => {
-            context.carry_out::<FrontProxyCa, _>(command, None, SignerActions::new, &mut shutdown).await
+            context.on_hosts::<FrontProxyCa, _>(command, None, SignerActions::new, &mut shutdown).await
         }
         KindName::ServiceAccountKey => {
-            context.carry_out::<ServiceAccountKey, _>(command, None, SignerActions::new, &mut shutdown).await
+            context.on_hosts::<ServiceAccountKey, _>(command, None, SignerActions::new, &mut shutdown).await
+        }
+        KindName::MeshAnchor => {
+            let actions = |_| {
+                Ok(MeshAnchorActions::new(
+                    cluster,
+                    command.mesh_options(settings.shared().linkerd_namespace)?,
+                ))
+            };
+            context.carry_out::<MeshAnchor, _>(command, None, actions, &mut shutdown).await
         }
     };
     let saved = shutdown
@@ -104,19 +114,36 @@ impl<'a> RotateContext<'a> {
             .with_context(|| format!("the latest rotation is of the kind {name:?}, from a newer keelwatch"))
     }
 
-    /// `default_id` is for a run that was given none.
-    async fn carry_out<K: Kind, A: Actions<K> + Plans<K>>(
+    /// For the kinds that work through Jobs on the hosts.
+    async fn on_hosts<K: Kind, A: Actions<K> + Plans<K>>(
         &self,
         command: &RotateCommand,
         default_id: Option<Name>,
         actions: impl Fn(HostJobs, RotationOptions) -> A,
         shutdown: &mut Shutdown,
     ) -> Result<Gate> {
+        let actions = |starts_pods| {
+            let options = command.options()?;
+            Ok(actions(self.host_jobs(starts_pods)?, options))
+        };
+        self.carry_out(command, default_id, actions, shutdown).await
+    }
+
+    /// `default_id` is for a run that was given none. `actions` is told whether the command may start pods.
+    async fn carry_out<K: Kind, A: Actions<K> + Plans<K>>(
+        &self,
+        command: &RotateCommand,
+        default_id: Option<Name>,
+        actions: impl Fn(bool) -> Result<A>,
+        shutdown: &mut Shutdown,
+    ) -> Result<Gate> {
         let last = Stage::<K>::last().name;
         let (request, run_args) = match command {
-            RotateCommand::Run { id, until, run_args, .. } => {
+            RotateCommand::Run { id, until, run_args, new, .. } => {
                 let until = stage_named::<K>(until.as_deref(), K::default_until())?;
-                (run_args.request(id.as_ref().or(default_id.as_ref()), until), run_args)
+                let mut request = run_args.request(id.as_ref().or(default_id.as_ref()), until);
+                request.flags.extend(new.issuer_only.then(|| "--issuer-only".to_owned()));
+                (request, run_args)
             }
             RotateCommand::Rollback { id, until, run_args, .. } => {
                 let until = stage_named::<K>(until.as_deref(), last)?;
@@ -124,8 +151,7 @@ impl<'a> RotateContext<'a> {
             }
             RotateCommand::Plan { until, hosts, pace, .. } => {
                 let request = pace.request(stage_named::<K>(until.as_deref(), last)?);
-                let options = command.options()?;
-                let actions = actions(self.host_jobs(*hosts)?, options);
+                let actions = actions(*hosts)?;
                 return shutdown.interrupt(Box::pin(self.plan(&request, &actions, *hosts))).await;
             }
             RotateCommand::Abort { id, .. } => {
@@ -137,8 +163,7 @@ impl<'a> RotateContext<'a> {
                 return self.print(shutdown.interrupt(status).await?, FailOn::Never);
             }
         };
-        let options = command.options()?;
-        let actions = actions(self.host_jobs(true)?, options);
+        let actions = actions(true)?;
         Box::pin(self.rotate(request, &actions, run_args.yes, shutdown)).await
     }
 
@@ -155,7 +180,7 @@ impl<'a> RotateContext<'a> {
             }
         }
         let id = unfinished.unwrap_or(Timestamp::now().strftime("leaves-%Y%m%d-%H%M%S").to_string());
-        self.carry_out::<Leaves, _>(command, Some(Name::resembling(&id)), LeavesActions::new, shutdown).await
+        self.on_hosts::<Leaves, _>(command, Some(Name::resembling(&id)), LeavesActions::new, shutdown).await
     }
 
     async fn plan<K: Kind>(
@@ -220,10 +245,19 @@ impl<'a> RotateContext<'a> {
     }
 
     /// The results repo is left out, because its URL may hold a password.
-    fn global_flags_to_repeat(&self) -> impl Iterator<Item = String> {
+    fn global_flags_to_repeat(&self) -> Vec<String> {
         let namespace = Some(self.driver.store.namespace()).filter(|namespace| *namespace != ROTATION_RECORD);
-        let values = [("--namespace", namespace), ("--image", self.settings.image.as_deref())];
-        values.into_iter().filter_map(|(flag, value)| Some([flag.to_owned(), value?.to_owned()])).flatten()
+        let linkerd = self.settings.shared().linkerd_namespace;
+        let values = [
+            ("--namespace", namespace),
+            ("--image", self.settings.image.as_deref()),
+            ("--linkerd-namespace", Some(linkerd.as_str()).filter(|name| *name != "linkerd")),
+        ];
+        values
+            .into_iter()
+            .filter_map(|(flag, value)| Some([flag.to_owned(), value?.to_owned()]))
+            .flatten()
+            .collect()
     }
 
     async fn confirm<K: Kind>(&self, request: &Request<K>, actions: &impl Plans<K>) -> Result<()> {

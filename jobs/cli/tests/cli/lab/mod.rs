@@ -8,6 +8,7 @@ mod faults;
 mod gitops;
 mod install;
 mod mesh;
+mod mesh_anchor;
 mod network;
 mod network_agents;
 mod network_faults;

@@ -1,0 +1,104 @@
+//! Changes the bundle of trust anchors, or says how to where something else owns it.
+
+use keelwatch_input::manifests::{self, secret_entry};
+use keelwatch_kube::Collection;
+use keelwatch_rotation_driver::{Error, cannot};
+use keelwatch_x509::Bundle;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use crate::{
+    MeshAnchorActions,
+    actions::{Run, pause},
+    install::{BUNDLE_KEY, Owner, TRUST_ROOTS},
+};
+
+/// `linkerd upgrade` renders the chart again from this Secret, so it must follow every change.
+const CLI_VALUES: &str = "linkerd-config-overrides";
+
+impl MeshAnchorActions {
+    /// Other anchors in the bundle, such as those of linked clusters, stay.
+    pub(crate) async fn publish(
+        &self,
+        run: &Run<'_>,
+        needed: &Bundle,
+        dropped: &Bundle,
+    ) -> Result<(), Error> {
+        let roots = self.install().trust_roots().await?;
+        let wanted = roots.anchors.without(dropped).with(needed);
+        if wanted == roots.anchors {
+            return self.require_bundle_not_to_follow_the_signer(run, roots.owner, wanted).await;
+        }
+        if let Some(owner) = roots.owner {
+            return pause(run, instruction(&owner), Some(wanted)).await;
+        }
+        self.update_cli_values(&[("identityTrustAnchorsPEM", wanted.to_pem())]).await?;
+        let patch =
+            json!({"metadata": {"resourceVersion": roots.version}, "data": {BUNDLE_KEY: wanted.to_pem()}});
+        let patched = self.cluster.patch::<IgnoredAny>(&self.install().trust_roots_ref(), &patch).await;
+        patched.map(drop).map_err(cannot("change Linkerd's bundle"))
+    }
+
+    /// If trust-manager takes the old anchor from the signing Secret, the switch of the issuer would drop it too early.
+    async fn require_bundle_not_to_follow_the_signer(
+        &self,
+        run: &Run<'_>,
+        owner: Option<Owner>,
+        wanted: Bundle,
+    ) -> Result<(), Error> {
+        let (Some(owner @ Owner::TrustManager(name)), false) = (&owner, run.credentials()?.issuer_only)
+        else {
+            return Ok(());
+        };
+        let Some((_, signing_secret)) = self.install().signer().await?.secret else { return Ok(()) };
+        let bundles = self
+            .install()
+            .list(&Collection::custom("trust.cert-manager.io", "v1alpha1", "Bundle", None))
+            .await?;
+        let own = bundles.iter().filter(|bundle| bundle["metadata"]["name"] == **name);
+        let mut sources = own.flat_map(|bundle| bundle["spec"]["sources"].as_array()).flatten();
+        match sources.any(|source| source["secret"]["name"] == signing_secret) {
+            true => pause(run, instruction(owner), Some(wanted)).await,
+            false => Ok(()),
+        }
+    }
+
+    /// Each path is a Helm value, with dots. An install that was not made by the `linkerd` CLI has no such Secret.
+    pub(crate) async fn update_cli_values(&self, values: &[(&str, String)]) -> Result<(), Error> {
+        let namespace = &self.options.linkerd_namespace;
+        let Some(secret) = self.install().secret(namespace, CLI_VALUES).await? else { return Ok(()) };
+        let unreadable = |cause| Error::Failed(format!("the Secret {CLI_VALUES} cannot be updated: {cause}"));
+        let bytes = secret_entry(&secret, CLI_VALUES).unwrap_or(Ok(b"{}".to_vec())).map_err(unreadable)?;
+        let mut stored = manifests::only_document(&String::from_utf8_lossy(&bytes)).map_err(unreadable)?;
+        for (path, value) in values {
+            *path.split('.').fold(&mut stored, field_of) = value.as_str().into();
+        }
+        let yaml = manifests::to_yaml(&stored).map_err(unreadable)?;
+        self.write_secret((namespace, CLI_VALUES), &[(CLI_VALUES, yaml.into_bytes())]).await
+    }
+}
+
+fn field_of<'a>(parent: &'a mut Value, key: &str) -> &'a mut Value {
+    if !parent.is_object() {
+        *parent = json!({});
+    }
+    &mut parent[key]
+}
+
+pub fn instruction(owner: &Owner) -> String {
+    let change = match owner {
+        Owner::Helm(_) => {
+            "Set its value `identityTrustAnchorsPEM` to the bundle that `keelwatch rotate status` prints, and sync it"
+        }
+        Owner::TrustManager(_) => {
+            "Replace its `spec.sources` with one `inLine` source: the bundle that `keelwatch rotate status` prints"
+        }
+        Owner::GitOps(_) => {
+            "In its source, set `ca-bundle.crt`, or the chart's `identityTrustAnchorsPEM`, to the bundle that `keelwatch rotate status` prints"
+        }
+    };
+    format!(
+        "{} owns the ConfigMap {TRUST_ROOTS}, and would undo a direct change. {change}. Then run the same command again",
+        owner.name()
+    )
+}

@@ -1,0 +1,235 @@
+//! Switches the issuer: through cert-manager, or by writing its Secret.
+
+use std::time::Duration;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Event, Secret};
+use keelwatch_kube::Collection;
+use keelwatch_results::rotation::ROTATION_RECORD;
+use keelwatch_rotation_driver::{Error, Wait, cannot};
+use keelwatch_x509::issue::Authority;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use crate::{
+    MeshAnchorActions,
+    actions::{Run, pause},
+    install::{ISSUER, Issuer, Owner, Signer, cert_manager},
+    keys,
+    runbook::Anchors,
+};
+
+const RENEWAL_TIME: Duration = Duration::from_secs(180);
+/// A kubelet updates a mounted Secret within about this long.
+const RELOAD_TIME: Duration = Duration::from_secs(120);
+
+impl MeshAnchorActions {
+    pub(crate) async fn switch_issuer(&self, run: &Run<'_>) -> Result<(), Error> {
+        let anchors = run.credentials()?;
+        if anchors.switched.is_some() && self.is_issuer_new(run).await? {
+            return Ok(());
+        }
+        run.update(|record| record.credentials.to_is_in_use = true).await?;
+        let began = run.now();
+        let signer = self.install().signer().await?;
+        self.place_anchor(run, &anchors, &signer).await?;
+        let was_new = self.is_issuer_new(run).await?;
+        match signer.certificate {
+            Some(_) => self.renew_through_cert_manager(run).await?,
+            None if was_new => {}
+            None => self.write_issuer(run, &anchors, self.install().issuer().await?).await?,
+        }
+        if !was_new && !anchors.was_down {
+            self.wait_for_identity_to_accept(run, began).await?;
+        }
+        let now = self.api_servers_time(run).await?;
+        run.update(|record| {
+            (record.credentials.switched, record.credentials.identity_restarted) = (Some(now), None)
+        })
+        .await
+    }
+
+    pub(crate) async fn is_issuer_new(&self, run: &Run<'_>) -> Result<bool, Error> {
+        Ok(run.credentials()?.is_new_issuer(&self.install().issuer().await?.chain, run.now()))
+    }
+
+    /// cert-manager signs with this Secret. Without cert-manager, it keeps a generated anchor's only key.
+    async fn place_anchor(&self, run: &Run<'_>, anchors: &Anchors, signer: &Signer) -> Result<(), Error> {
+        let to = &anchors.to;
+        let is_there = signer.authority.as_ref().is_some_and(|it| *it.certificate() == to.anchor);
+        let is_wanted = signer.certificate.is_some() || signer.exists || to.is_generated;
+        if is_there || !is_wanted || anchors.issuer_only {
+            return Ok(());
+        }
+        match (&signer.secret, &signer.owner) {
+            (Some((namespace, name)), None) if to.has_anchor_key => {
+                let [certificate, key] = keys::expose_pair(&anchor_key(run, anchors).await?);
+                let entries = [("ca.crt", certificate.clone()), ("tls.crt", certificate), ("tls.key", key)];
+                self.write_secret((namespace, name), &entries).await
+            }
+            (Some((namespace, name)), Some(owner)) if to.has_anchor_key => {
+                let message = format!(
+                    "{} owns the Secret {namespace}/{name}, and would undo a direct change. In its source, set `tls.crt` and \
+                     `tls.key` to the certificate and the key from `{}`. Then run the same command again",
+                    owner.name(),
+                    show_entry(run, &to.anchor_entry())
+                );
+                pause(run, message, None).await
+            }
+            _ if signer.certificate.is_none() || self.is_issuer_new(run).await? => Ok(()),
+            _ => pause(run, have_it_signed(anchors), None).await,
+        }
+    }
+
+    /// An issuance that was under way may still use the old anchor, so it asks again until the issuer is new.
+    async fn renew_through_cert_manager(&self, run: &Run<'_>) -> Result<(), Error> {
+        let look = async || {
+            let certificate = self.install().signer().await?.certificate.unwrap_or_default();
+            let conditions = certificate["status"]["conditions"].as_array().cloned().unwrap_or_default();
+            let issuing = conditions.iter().find(|it| it["type"] == "Issuing" && it["status"] == "True");
+            if issuing.is_none() && self.is_issuer_new(run).await? {
+                return Ok(Wait::Ready(()));
+            } else if issuing.is_none() {
+                self.ask_for_renewal(&certificate, conditions, run.now()).await?;
+            }
+            Ok(Wait::Waiting(
+                "cert-manager has not renewed the issuer: see `kubectl describe certificate`".to_owned(),
+            ))
+        };
+        run.wait_for(RENEWAL_TIME, look).await
+    }
+
+    /// Does what `cmctl renew` does.
+    async fn ask_for_renewal(
+        &self,
+        certificate: &Value,
+        mut conditions: Vec<Value>,
+        now: Timestamp,
+    ) -> Result<(), Error> {
+        let metadata = &certificate["metadata"];
+        conditions.retain(|condition| condition["type"] != "Issuing");
+        conditions.push(json!({
+            "type": "Issuing", "status": "True", "reason": "ManuallyTriggered", "message": "keelwatch is rotating the mesh's identity",
+            "lastTransitionTime": now.strftime("%Y-%m-%dT%H:%M:%SZ").to_string(), "observedGeneration": metadata["generation"],
+        }));
+        let mut asked = certificate.clone();
+        asked["status"]["conditions"] = conditions.into();
+        let all = cert_manager("Certificate", Some(&self.options.linkerd_namespace));
+        let status = all.object(metadata["name"].as_str().unwrap_or_default()).subresource("status");
+        match self.cluster.replace(&status, &asked).await {
+            Err(conflict) if conflict.is_status(409) => Ok(()),
+            replaced => replaced.map_err(cannot("ask cert-manager to renew the issuer")),
+        }
+    }
+
+    async fn write_issuer(&self, run: &Run<'_>, anchors: &Anchors, present: Issuer) -> Result<(), Error> {
+        let names = anchors.to.issuer_entries();
+        // A rollback may come after the old issuer has expired.
+        match &anchors.to.issuer {
+            Some(stored) if stored.is_valid_at(run.now()) => {}
+            _ if anchors.to.has_anchor_key => {
+                let made = keys::new_issuer(&anchor_key(run, anchors).await?, &present.chain[0], run.now())?;
+                for (name, content) in names.iter().zip(keys::expose_pair(&made)) {
+                    run.store.store_key(name, &content).await?;
+                }
+                run.update(|record| record.credentials.to.issuer = Some(made.certificate().clone())).await?;
+            }
+            _ => return pause(run, have_it_signed(anchors), None).await,
+        }
+        if let Some(owner) = &present.owner {
+            return pause(run, instruction(owner, names.map(|name| show_entry(run, &name))), None).await;
+        }
+        let (certificate, key) = (run.store.key(&names[0]).await?, run.store.key(&names[1]).await?);
+        let [(certificate_name, _), (key_name, _)] = present.entries;
+        let mut entries = vec![(certificate_name, certificate), (key_name, key)];
+        if certificate_name == "crt.pem" {
+            let text = |at: usize| String::from_utf8_lossy(&entries[at].1).into_owned();
+            self.update_cli_values(&[
+                ("identity.issuer.tls.crtPEM", text(0)),
+                ("identity.issuer.tls.keyPEM", text(1)),
+            ])
+            .await?;
+        } else {
+            entries.push(("ca.crt", anchors.to.anchor.to_pem().into_bytes()));
+        }
+        self.write_secret((&self.options.linkerd_namespace, ISSUER), &entries).await
+    }
+
+    /// An identity service that says nothing has missed the change. It is restarted next, so that is no failure.
+    async fn wait_for_identity_to_accept(&self, run: &Run<'_>, began: Timestamp) -> Result<(), Error> {
+        let started = tokio::time::Instant::now();
+        let latest = async |reason: &str| {
+            let events = Collection::namespaced::<Event>(&self.options.linkerd_namespace)
+                .with_fields(&format!("reason={reason}"));
+            let time = |event: Value| {
+                Some((
+                    event["lastTimestamp"].as_str()?.parse::<Timestamp>().ok()?,
+                    event["message"].to_string(),
+                ))
+            };
+            let all = self.install().list(&events).await?.into_iter().filter_map(time);
+            Ok::<_, Error>(all.filter(|(time, _)| time.as_second() >= began.as_second()).max())
+        };
+        let look = async || match (latest("IssuerUpdated").await?, latest("IssuerUpdateSkipped").await?) {
+            (updated, Some((at, cause))) if updated.as_ref().is_none_or(|(updated, _)| *updated < at) => {
+                Err(Error::Failed(format!("the identity service refuses the new issuer: {cause}")))
+            }
+            (None, _) if started.elapsed() < RELOAD_TIME => {
+                Ok(Wait::Waiting("the identity service has not loaded the issuer".to_owned()))
+            }
+            (None, _) => {
+                tracing::warn!("There is no IssuerUpdated event, so the identity service missed the change");
+                Ok(Wait::Ready(()))
+            }
+            _ => Ok(Wait::Ready(())),
+        };
+        run.wait_for(RELOAD_TIME * 2, look).await
+    }
+
+    /// Keeps the Secret's other entries. One that is missing is created as a TLS Secret.
+    pub(crate) async fn write_secret(
+        &self,
+        (namespace, name): (&str, &str),
+        entries: &[(&str, Vec<u8>)],
+    ) -> Result<(), Error> {
+        let data = Value::from_iter(entries.iter().map(|(key, content)| (*key, STANDARD.encode(content))));
+        let secrets = Collection::namespaced::<Secret>(namespace);
+        let mut written =
+            self.cluster.patch::<IgnoredAny>(&secrets.object(name), &json!({"data": data})).await;
+        if written.as_ref().is_err_and(|error| error.is_status(404)) {
+            let secret = json!({"apiVersion": "v1", "kind": "Secret", "type": "kubernetes.io/tls", "metadata": {"name": name}, "data": data});
+            written = self.cluster.create_new(&secrets, &secret).await;
+        }
+        written.map(drop).map_err(cannot(format!("write the Secret {namespace}/{name}")))
+    }
+}
+
+async fn anchor_key(run: &Run<'_>, anchors: &Anchors) -> Result<Authority, Error> {
+    Authority::read(&run.store.key(&anchors.to.anchor_entry()).await?).map_err(Error::Failed)
+}
+
+/// A command that prints an entry of the rotation's Secret. keelwatch itself never prints a key.
+fn show_entry(run: &Run<'_>, name: &str) -> String {
+    format!(
+        "kubectl -n {} get secret {ROTATION_RECORD} -o 'jsonpath={{.data.{}}}' | base64 -d",
+        run.store.namespace(),
+        name.replace('.', "\\.")
+    )
+}
+
+fn instruction(owner: &Owner, [certificate, key]: [String; 2]) -> String {
+    format!(
+        "{} owns the Secret {ISSUER}, and would undo a direct change. Set the chart's `identity.issuer.tls.crtPEM` to the output \
+         of `{certificate}`, and `identity.issuer.tls.keyPEM` to that of `{key}`. Sync it, then run the same command again",
+        owner.name()
+    )
+}
+
+fn have_it_signed(anchors: &Anchors) -> String {
+    format!(
+        "keelwatch cannot sign an issuer here. Have {} sign a new one, put it in the Secret {ISSUER} by your usual means, and run \
+         the same command again",
+        anchors.to.anchor.label()
+    )
+}

@@ -1,0 +1,64 @@
+//! What must hold before a rotation starts. It does no I/O.
+
+use jiff::Timestamp;
+use keelwatch_results::text::some_of;
+use keelwatch_workloads::{Blocker, Exclusions, WorkloadSnapshot};
+use keelwatch_x509::{Bundle, Certificate, KeyType};
+
+use crate::{
+    install::Signer,
+    proxies::{is_control_plane, is_identity},
+};
+
+/// The anchor of the bundle that the issuer is from. If it was renewed with the same key, that is the later one.
+pub fn anchor_in_use(anchors: &Bundle, issuer: &[Certificate]) -> Result<Certificate, String> {
+    let signing = anchors.iter().filter(|anchor| Bundle::from(*anchor).verifies(&issuer[0], &issuer[1..]));
+    signing.max_by_key(|anchor| anchor.not_after).cloned().ok_or_else(|| {
+        format!(
+            "the issuer {} is not signed by any trust anchor: add its anchor to the bundle first",
+            issuer[0].label()
+        )
+    })
+}
+
+pub fn signer_obstacle(signer: &Signer, issuer_only: bool) -> Option<String> {
+    let maker = signer.made_by.as_ref().filter(|_| !issuer_only)?;
+    Some(format!(
+        "cert-manager makes the anchor itself, through the Certificate {maker}, and would replace the new one with a third \
+         that no proxy trusts. Delete that Certificate, and keep its Secret"
+    ))
+}
+
+/// The rules of `linkerd check`, and room for an issuer.
+pub fn new_anchor_obstacle(anchor: &Certificate, now: Timestamp) -> Option<String> {
+    let fault = match () {
+        _ if !anchor.may_sign => "is not a CA",
+        _ if !anchor.is_valid_at(now) => "has expired, or is not valid yet",
+        _ if anchor.path_length == Some(0) => "has pathlen:0, which leaves no room for an issuer",
+        _ if !matches!(anchor.key_type, KeyType::Ecdsa(256) | KeyType::Rsa(2048 | 4096)) => {
+            "must be ECDSA P-256, or RSA of 2048 or 4096 bits"
+        }
+        _ => return None,
+    };
+    Some(format!("the anchor {} {fault}", anchor.label()))
+}
+
+pub fn control_plane_trouble(snapshot: &WorkloadSnapshot) -> Option<String> {
+    let running =
+        snapshot.pods.iter().filter(|pod| !pod.is_finished && !pod.is_terminating && !pod.runs_to_completion);
+    let pods = Vec::from_iter(running.filter(|pod| is_control_plane(pod)));
+    let unready = Vec::from_iter(pods.iter().filter(|pod| !pod.is_ready).map(|pod| pod.subject()));
+    match () {
+        _ if !pods.iter().any(|pod| is_identity(pod)) => {
+            Some("Linkerd's identity service has no pod".to_owned())
+        }
+        _ if unready.is_empty() => None,
+        _ => Some(format!("these pods of Linkerd's control plane are not ready: {}", some_of(&unready))),
+    }
+}
+
+/// The meshed pods that keelwatch cannot restart, and that will not end by themselves.
+pub fn blockers(snapshot: &WorkloadSnapshot, exclusions: &Exclusions) -> Vec<Blocker> {
+    let all = snapshot.due(exclusions, |pod| pod.proxy.is_some()).blockers;
+    all.into_iter().filter(|blocker| !blocker.ends_by_itself).collect()
+}

@@ -1,0 +1,126 @@
+use std::collections::HashMap;
+
+use jiff::{SignedDuration, Timestamp};
+use keelwatch_rotation_driver::{Kind, Record};
+use keelwatch_workloads::{Pod, Proxy};
+use keelwatch_x509::{Certificate, KeyType, PrivateKey, issue::Authority};
+use serde_json::json;
+
+use crate::{
+    MeshAnchor,
+    MeshStage::*,
+    install::Owner,
+    keys::new_issuer,
+    proxies::Evidence,
+    runbook::{Anchors, Side},
+};
+
+fn minutes(number: i64) -> Timestamp {
+    Timestamp::now() + SignedDuration::from_mins(number)
+}
+
+fn anchor(minutes_left: i64) -> Authority {
+    let key = PrivateKey::generate(KeyType::Ecdsa(256)).unwrap();
+    Authority::create(&"CN=root".parse().unwrap(), key, minutes(0), minutes(minutes_left)).unwrap()
+}
+
+fn issuer(anchor: &Authority) -> Certificate {
+    new_issuer(anchor, anchor.certificate(), minutes(0)).unwrap().certificate().clone()
+}
+
+fn between(old: &Authority, new: &Authority) -> Anchors {
+    let side = |it: &Authority| Side {
+        name: String::new(),
+        anchor: it.certificate().clone(),
+        has_anchor_key: true,
+        issuer: None,
+        is_generated: false,
+    };
+    Anchors { to: side(new), ..Anchors::starting_from(side(old), false, false) }
+}
+
+fn pod(age: i64, trusted: Option<&[&Authority]>, component: Option<&str>) -> Pod {
+    let anchors = trusted.map(|all| all.iter().map(|it| it.certificate().sha256.clone()).collect());
+    let labels = component.map(|name| ("linkerd.io/control-plane-component".to_owned(), name.to_owned()));
+    Pod {
+        created: minutes(-age),
+        labels: labels.into_iter().collect(),
+        proxy: Some(Proxy { anchors, ..Proxy::default() }),
+        ..Pod::default()
+    }
+}
+
+#[test]
+fn a_proxy_is_judged_by_its_anchors_or_else_by_its_age_and_missing_evidence_counts_against_it() {
+    let (old, new) = (anchor(999), anchor(999));
+    let anchors = between(&old, &new);
+    let behind = |pod: Pod, stage, bundle_changed| {
+        Evidence { anchors: &anchors, bundle_changed, served: HashMap::new(), now: minutes(0) }
+            .is_behind(&pod, stage)
+    };
+    for (trusted, expected) in [
+        (&[&old][..], [true, true]),
+        (&[&new, &old], [false, true]),
+        (&[&new], [true, false]),
+        (&[], [true, true]),
+    ] {
+        assert_eq!(
+            [PodsTrustBothCas, PodsTrustNewCa].map(|stage| behind(pod(1, Some(trusted), None), stage, None)),
+            expected
+        );
+    }
+    for (age, changed, expected) in
+        [(1, Some(minutes(-2)), false), (3, Some(minutes(-2)), true), (1, None, true)]
+    {
+        assert_eq!(behind(pod(age, None, Some("destination")), ControlPlaneTrustBothCas, changed), expected);
+    }
+}
+
+#[test]
+fn what_a_proxy_serves_outweighs_its_age() {
+    let (old, new) = (anchor(999), anchor(999));
+    let anchors = Anchors {
+        switched: Some(minutes(-10)),
+        identity_restarted: Some(minutes(-5)),
+        ..between(&old, &new)
+    };
+    for (age, served, expected) in
+        [(1, Some(&old), true), (60, Some(&new), false), (1, None, false), (7, None, true)]
+    {
+        let served = served.map(|it| (String::new(), vec![issuer(it)])).into_iter().collect();
+        let evidence = Evidence { anchors: &anchors, bundle_changed: None, served, now: minutes(0) };
+        assert_eq!(evidence.is_behind(&pod(age, Some(&[]), None), PodsUpdateCerts), expected, "{age}");
+        assert!(evidence.is_behind(&pod(60, None, Some("identity")), ControlPlaneUpdateCerts));
+    }
+}
+
+#[test]
+fn a_rollback_needs_the_new_anchor_only_if_it_was_used_and_an_old_one_that_lasts() {
+    let (old, new) = (anchor(999), anchor(999));
+    for (to_is_in_use, needed) in [(false, 1), (true, 2)] {
+        let mut record = Record::<MeshAnchor>::new("r", Anchors { to_is_in_use, ..between(&old, &new) }, &[]);
+        MeshAnchor::turn_back(&mut record, minutes(0)).unwrap();
+        let anchors = record.credentials;
+        assert_eq!(
+            (anchors.needed().len(), &anchors.dropped()[..]),
+            (needed, std::slice::from_ref(new.certificate()))
+        );
+        assert_eq!([&old, &new].map(|it| anchors.is_new_issuer(&[issuer(it)], minutes(0))), [true, false]);
+    }
+    assert!(
+        MeshAnchor::turn_back(&mut Record::new("r", between(&anchor(30), &new), &[]), minutes(0)).is_err()
+    );
+}
+
+#[test]
+fn whatever_would_undo_a_change_is_an_owner() {
+    for (metadata, expected) in [
+        (json!({"labels": {"trust.cert-manager.io/bundle": "b"}}), Some(Owner::TrustManager("b".into()))),
+        (json!({"annotations": {"meta.helm.sh/release-name": "r"}}), Some(Owner::Helm("r".into()))),
+        (json!({"annotations": {"argocd.argoproj.io/tracking-id": "x"}}), Some(Owner::GitOps("Argo CD"))),
+        (json!({"ownerReferences": [{"kind": "ExternalSecret"}]}), Some(Owner::GitOps("Another controller"))),
+        (json!({"ownerReferences": [{"kind": "Certificate"}]}), None),
+    ] {
+        assert_eq!(Owner::of(&metadata), expected);
+    }
+}
