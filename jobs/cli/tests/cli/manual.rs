@@ -84,6 +84,8 @@ fn every_example_parses_and_those_that_need_no_server_run() {
     user.save("before.json", &[clock(2, &[])]);
     user.save("after.json", &[clock(1, &[SKEW])]);
     user.write("app.yaml", "{apiVersion: v1, kind: Namespace, metadata: {name: shop}}");
+    user.write("overlays/prod/kustomization.yaml", "resources: [shop.yaml]");
+    user.write("overlays/prod/shop.yaml", "{apiVersion: v1, kind: Namespace, metadata: {name: shop}}");
     user.write("plan.yaml", blocks("yaml").into_iter().find(|block| block.starts_with("name:")).unwrap());
     for program in ["boot", "halt", "ping"] {
         user.write(program, "#!/bin/sh\n");

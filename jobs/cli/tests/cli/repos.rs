@@ -321,5 +321,7 @@ fn an_object_that_the_api_server_would_refuse_or_rename_is_not_passed() {
         skipped(&audit(&repo(&[("db.yaml", &db("namespace: '${NS}'", ""))]))),
         ["deployment/${NS}/db: not yet substituted"]
     );
+    let misspelt = "{apiVersion: v1, kind: NAMESPACE, metadata: {name: shop}}";
+    assert_eq!(skipped(&audit(&repo(&[("a.yaml", misspelt)]))), ["namespace/default/shop: no such kind"]);
     assert_eq!(skipped(&audit(&repo(&[("a.yaml", "\0GITCRYPT\0\u{7f}")]))), ["file/repo/a.yaml: git-crypt"]);
 }

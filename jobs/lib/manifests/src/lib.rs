@@ -7,6 +7,7 @@ mod definitions;
 mod deployers;
 mod environments;
 mod input;
+mod kinds;
 mod kustomization;
 mod reader;
 mod render;

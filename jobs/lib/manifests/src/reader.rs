@@ -19,7 +19,7 @@ use crate::{
     definitions::Definitions,
     environments, file_subject,
     input::{Content, Unit},
-    render,
+    kinds, render,
 };
 
 const KINDS_WITHOUT_NAMESPACE: [&str; 4] =
@@ -268,6 +268,9 @@ impl<'a> Reader<'a> {
         match object.kind {
             _ if self.visits_everything => None,
             "Secret" if object.content["sops"].is_object() => Some(object.skipped(ENCRYPTED, PIPE_SOPS)),
+            kind if kinds::is_unknown(kind, object.content) => {
+                Some(object.skipped("no such kind", "Correct its `kind` or its `apiVersion`."))
+            }
             kind => {
                 let unread = self.input.unread_behind(kind, object.content, "")?;
                 Some(Skipped { what: object.subject(), ..unread }.at(Some(object.location.clone())))

@@ -179,7 +179,12 @@ impl Mesh {
         let cert_manager =
             Background::start(cert_manager.arg("cert-manager").stdout(Stdio::null()).stderr(Stdio::null()));
         let mesh = Self { ssl, outcomes: Arc::default(), _cert_manager: cert_manager };
-        mesh.ssl.ca("old", "/CN=root.linkerd.cluster.local", 400, EC);
+        mesh.ssl.ca(
+            "old",
+            "/CN=root.linkerd.cluster.local",
+            400,
+            &format!("{EC} -addext keyUsage=keyCertSign,cRLSign"),
+        );
         mesh.add_supporting_objects();
         make_issuer(&mesh.ssl);
         set_bundle(&mesh.ssl.text("old.crt"));
