@@ -140,7 +140,9 @@ fn an_expired_certificate_is_found_in_a_live_keystore_and_in_the_folders_of_k3s(
     let user = admin();
     let ssl = OpenSsl::new();
     ssl.ca("ca", "/CN=k3s-server-ca", 4000, EC);
-    ssl.leaf("gone", "ca", "/CN=gone", -1, "");
+    // The lab's OpenSSL refuses a negative number of days.
+    ssl.leaf("gone", "ca", "/CN=gone", 0, "");
+    std::thread::sleep(std::time::Duration::from_secs(2));
     ssl.run("pkcs12 -export -in gone.crt -inkey gone.key -passout pass:p -out gone.p12");
     let store = ssl.path("gone.p12");
     kubectl(&format!(
