@@ -35,10 +35,11 @@
 - {apiGroups: [cert-manager.io], resources: [certificates, issuers, clusterissuers], verbs: [list]}
 - {apiGroups: [trust.cert-manager.io], resources: [bundles], verbs: [list]}
 - {apiGroups: [multicluster.linkerd.io], resources: [links], verbs: [list]}
+- {apiGroups: [workload.linkerd.io], resources: [externalworkloads], verbs: [list]}
 {{- end -}}
 
 {{- define "keelwatch.rotation.linkerdRules" -}}
-- {apiGroups: [""], resources: [configmaps], resourceNames: [linkerd-identity-trust-roots], verbs: [get, patch]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [linkerd-identity-trust-roots, linkerd-config], verbs: [get, patch]}
 - {apiGroups: [""], resources: [secrets], verbs: [get, create, patch]}
 - {apiGroups: [""], resources: [events], verbs: [list]}
 - {apiGroups: [cert-manager.io], resources: [certificates/status], verbs: [update]}

@@ -56,10 +56,14 @@ impl Actions<MeshAnchor> for MeshAnchorActions {
                 self.require_no_proxy_behind(run, stage).await
             }
             Check::ControlPlaneIsReady => self.require_control_plane_ready(run).await,
-            Check::IssuerIsNew if self.is_issuer_new(run).await? => Ok(()),
+            Check::IssuerIsNew if self.is_switch_in_place(run).await? => Ok(()),
             Check::IssuerIsNew => {
-                send_back(run, MeshStage::UpdateIssuer, "the issuer is not a valid one from the new anchor")
-                    .await
+                send_back(
+                    run,
+                    MeshStage::UpdateIssuer,
+                    "the issuer, or what renews it, is not from the new anchor",
+                )
+                .await
             }
             Check::LinkedClustersAreReady(stage) => self.require_linked_clusters(run, stage).await,
         }
@@ -72,10 +76,7 @@ impl Actions<MeshAnchor> for MeshAnchorActions {
         let anchors = run.credentials()?;
         match change {
             Change::StoreKeys => self.store_keys(run).await,
-            Change::PublishBothAnchors if anchors.was_down => {
-                self.publish(run, &anchors.needed(), &anchors.dropped()).await
-            }
-            Change::PublishBothAnchors => self.publish(run, &anchors.needed(), &Bundle::default()).await,
+            Change::PublishBothAnchors => self.publish_both(run).await,
             Change::DropOldAnchor => {
                 self.publish(run, &Bundle::from(&anchors.to.anchor), &anchors.dropped()).await
             }
@@ -119,9 +120,10 @@ impl MeshAnchorActions {
         let anchor = preflight::anchor_in_use(&roots.anchors, &issuer.chain).map_err(Error::Refused)?;
         preflight::signer_obstacle(&signer, issuer_only).map_or(Ok(()), |it| Err(Error::Refused(it)))?;
         let key = signer.authority.as_ref().filter(|it| *it.certificate() == anchor);
-        self.anchor_to_use(store, &anchor, key, signer.certificate.is_none(), now).await?;
-        // No proxy's certificate outlasts its issuer.
-        let was_down = issuer.chain.iter().chain([&anchor]).any(|it| it.not_after < now);
+        self.anchor_to_use(store, &anchor, key, &signer, now).await?;
+        let control_plane = self.snapshot(Some(&self.options.linkerd_namespace)).await?;
+        preflight::require_control_plane_included(&control_plane, &self.options.exclusions)
+            .map_err(Error::Refused)?;
         let from = Side {
             name: "old".to_owned(),
             anchor,
@@ -129,6 +131,7 @@ impl MeshAnchorActions {
             issuer: (issuer_only || signer.certificate.is_none()).then(|| issuer.chain[0].clone()),
             is_generated: false,
         };
+        let was_down = from.is_down(&issuer.chain, now);
         Ok(Anchors::starting_from(from, issuer_only, was_down))
     }
 
@@ -198,7 +201,7 @@ impl MeshAnchorActions {
             _ => "No proxy there may still have a certificate from the old anchor",
         };
         let message = format!(
-            "This mesh is linked to other clusters ({}). {needed}. Then run the same command with `--linked-clusters-ready-for {stage}`",
+            "This mesh reaches other clusters or machines ({}). {needed}. Then run the same command with `--linked-clusters-ready-for {stage}`",
             some_of(&links)
         );
         pause(run, message, (stage == MeshStage::UpdateIssuer).then(|| anchors.needed())).await

@@ -1,7 +1,8 @@
 //! Changes the bundle of trust anchors, or says how to where something else owns it.
 
+use k8s_openapi::api::core::v1::ConfigMap;
 use keelwatch_input::manifests::{self, secret_entry};
-use keelwatch_kube::Collection;
+use keelwatch_kube::{Collection, ObjectRef};
 use keelwatch_rotation_driver::{Error, cannot};
 use keelwatch_x509::Bundle;
 use serde::de::IgnoredAny;
@@ -16,7 +17,20 @@ use crate::{
 /// `linkerd upgrade` renders the chart again from this Secret, so it must follow every change.
 const CLI_VALUES: &str = "linkerd-config-overrides";
 
+/// `linkerd inject --manual` gives proxies the bundle from this ConfigMap's `values`.
+const CONFIG: &str = "linkerd-config";
+const BUNDLE_VALUE: &str = "identityTrustAnchorsPEM";
+
 impl MeshAnchorActions {
+    /// In a mesh that is down, the new anchor takes the old one's place at once.
+    pub(crate) async fn publish_both(&self, run: &Run<'_>) -> Result<(), Error> {
+        let issuer = self.install().issuer().await?.chain;
+        run.update(|record| record.credentials.notice_recovery(&issuer, run.now())).await?;
+        let anchors = run.credentials()?;
+        let dropped = if anchors.was_down { anchors.dropped() } else { Bundle::default() };
+        self.publish(run, &anchors.needed(), &dropped).await
+    }
+
     /// Other anchors in the bundle, such as those of linked clusters, stay.
     pub(crate) async fn publish(
         &self,
@@ -32,7 +46,8 @@ impl MeshAnchorActions {
         if let Some(owner) = roots.owner {
             return pause(run, instruction(&owner), Some(wanted)).await;
         }
-        self.update_cli_values(&[("identityTrustAnchorsPEM", wanted.to_pem())]).await?;
+        self.update_cli_values(&[(BUNDLE_VALUE, wanted.to_pem())]).await?;
+        self.update_config(&wanted).await?;
         let patch =
             json!({"metadata": {"resourceVersion": roots.version}, "data": {BUNDLE_KEY: wanted.to_pem()}});
         let patched = self.cluster.patch::<IgnoredAny>(&self.install().trust_roots_ref(), &patch).await;
@@ -57,10 +72,35 @@ impl MeshAnchorActions {
             .await?;
         let own = bundles.iter().filter(|bundle| bundle["metadata"]["name"] == **name);
         let mut sources = own.flat_map(|bundle| bundle["spec"]["sources"].as_array()).flatten();
-        match sources.any(|source| source["secret"]["name"] == signing_secret) {
+        // A selector may match the Secret at any time.
+        match sources.any(|it| it["secret"]["name"] == signing_secret || it["secret"]["selector"].is_object())
+        {
             true => pause(run, instruction(owner), Some(wanted)).await,
             false => Ok(()),
         }
+    }
+
+    async fn update_config(&self, bundle: &Bundle) -> Result<(), Error> {
+        let reference = ObjectRef::namespaced::<ConfigMap>(&self.options.linkerd_namespace, CONFIG);
+        let config: Option<Value> =
+            self.cluster.get(&reference).await.map_err(cannot("read Linkerd's settings"))?;
+        let config = config.unwrap_or_default();
+        let unreadable = |cause| Error::Failed(format!("the ConfigMap {CONFIG} cannot be updated: {cause}"));
+        let mut values = manifests::only_document(config["data"]["values"].as_str().unwrap_or("{}"))
+            .map_err(unreadable)?;
+        if values[BUNDLE_VALUE].as_str().is_none_or(str::is_empty) {
+            return Ok(());
+        }
+        values[BUNDLE_VALUE] = bundle.to_pem().into();
+        let patch = json!({
+            "metadata": {"resourceVersion": config["metadata"]["resourceVersion"]},
+            "data": {"values": manifests::to_yaml(&values).map_err(unreadable)?},
+        });
+        self.cluster
+            .patch::<IgnoredAny>(&reference, &patch)
+            .await
+            .map(drop)
+            .map_err(cannot("change Linkerd's settings"))
     }
 
     /// Each path is a Helm value, with dots. An install that was not made by the `linkerd` CLI has no such Secret.

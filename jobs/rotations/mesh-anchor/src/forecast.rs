@@ -55,7 +55,7 @@ impl Plans<MeshAnchor> for MeshAnchorActions {
                 .map(|it| PlannedBlocker { subject: it.subject, reason: it.reason, blocks: MeshStage::UpdateIssuer.to_string() })
                 .collect(),
             not_checked: vec![NotChecked {
-                what: "Proxies outside Kubernetes, and clusters that link to this one without an exported Service".to_owned(),
+                what: "Proxies outside Kubernetes that have no ExternalWorkload, and clusters that link to this one without an exported Service".to_owned(),
                 why: "they cannot be seen from here".to_owned(),
             }],
             workloads,
@@ -97,10 +97,9 @@ impl MeshAnchorActions {
         advice.extend(install.trust_roots().await?.owner.map(|owner| pauses("the bundle", owner)));
         advice.extend(install.signer().await?.owner.map(|owner| pauses("the anchor's Secret", owner)));
         let links = install.links().await?;
-        advice.extend(
-            (!links.is_empty())
-                .then(|| format!("The rotation pauses twice for linked clusters: {}.", some_of(&links))),
-        );
+        advice.extend((!links.is_empty()).then(|| {
+            format!("The rotation pauses twice for linked clusters and machines: {}.", some_of(&links))
+        }));
         let excluded = snapshot
             .pods
             .iter()

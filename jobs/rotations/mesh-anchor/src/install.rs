@@ -56,6 +56,16 @@ pub struct Signer {
     pub made_by: Option<String>,
 }
 
+impl Signer {
+    /// Whether cert-manager is seen to sign with one of these anchors, or with a CA under one.
+    pub fn signs_under(&self, anchors: &Bundle) -> bool {
+        let own = self.authority.as_ref().filter(|_| self.certificate.is_some()).map(Authority::certificate);
+        own.is_some_and(|own| {
+            anchors.contains(own) || own.subject != own.issuer && anchors.verifies(own, &[])
+        })
+    }
+}
+
 pub struct Install<'a> {
     pub cluster: &'a Cluster,
     pub namespace: &'a str,
@@ -120,18 +130,22 @@ impl Install<'_> {
         })
     }
 
-    /// Links to other clusters, and gateways through which others may be linked to this one.
+    /// Links to other clusters, gateways through which others may be linked to this one, and meshed machines.
     pub async fn links(&self) -> Result<Vec<String>, Error> {
         let links = ["v1alpha3", "v1alpha2", "v1alpha1"]
             .map(|version| Collection::custom("multicluster.linkerd.io", version, "Link", None));
+        let machines = ["v1beta1", "v1alpha1"]
+            .map(|version| Collection::custom("workload.linkerd.io", version, "ExternalWorkload", None));
         let exported = [
             "mirror.linkerd.io/multicluster-gateway",
             "mirror.linkerd.io/exported",
             "mirror.linkerd.io/federated",
         ];
         let mut found = std::collections::BTreeSet::new();
-        for collection in
-            links.into_iter().chain(exported.map(|label| Collection::all::<Service>().with_labels(label)))
+        for collection in links
+            .into_iter()
+            .chain(machines)
+            .chain(exported.map(|label| Collection::all::<Service>().with_labels(label)))
         {
             for object in self.list(&collection).await? {
                 let [namespace, name] =
@@ -201,12 +215,15 @@ impl Owner {
             metadata["labels"][key].as_str().or(metadata["annotations"][key].as_str()).map(str::to_owned)
         };
         let controller = metadata["ownerReferences"].as_array().into_iter().flatten().next();
+        // Before 3.0, Argo CD marks its objects only with a label that many other tools set too.
+        let mut managers = metadata["managedFields"].as_array().into_iter().flatten();
+        let is_argos =
+            find("argocd.argoproj.io/tracking-id").or(find("argocd.argoproj.io/instance")).is_some()
+                || managers.any(|it| it["manager"].as_str().is_some_and(|name| name.starts_with("argocd-")));
         find("trust.cert-manager.io/bundle")
             .map(Self::TrustManager)
             .or(find("meta.helm.sh/release-name").map(Self::Helm))
-            .or(find("argocd.argoproj.io/tracking-id")
-                .or(find("argocd.argoproj.io/instance"))
-                .map(|_| Self::GitOps("Argo CD")))
+            .or(is_argos.then_some(Self::GitOps("Argo CD")))
             .or(find("kustomize.toolkit.fluxcd.io/name").map(|_| Self::GitOps("Flux")))
             .or(controller
                 .filter(|it| it["kind"] != "Certificate")

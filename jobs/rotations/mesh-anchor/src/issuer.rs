@@ -15,39 +15,44 @@ use serde_json::{Value, json};
 use crate::{
     MeshAnchorActions,
     actions::{Run, pause},
-    install::{ISSUER, Issuer, Owner, Signer, cert_manager},
+    install::{ISSUER, Issuer, Owner, Signer},
     keys,
+    proxies::is_identity,
     runbook::Anchors,
 };
 
-const RENEWAL_TIME: Duration = Duration::from_secs(180);
 /// A kubelet updates a mounted Secret within about this long.
 const RELOAD_TIME: Duration = Duration::from_secs(120);
 
 impl MeshAnchorActions {
     pub(crate) async fn switch_issuer(&self, run: &Run<'_>) -> Result<(), Error> {
         let anchors = run.credentials()?;
-        if anchors.switched.is_some() && self.is_issuer_new(run).await? {
+        if anchors.switched.is_some() && self.is_switch_in_place(run).await? {
             return Ok(());
         }
-        run.update(|record| record.credentials.to_is_in_use = true).await?;
-        let began = run.now();
+        let was_new = self.is_issuer_new(run).await?;
+        run.update(|record| record.credentials.begin_switch(was_new, run.now())).await?;
         let signer = self.install().signer().await?;
         self.place_anchor(run, &anchors, &signer).await?;
-        let was_new = self.is_issuer_new(run).await?;
         match signer.certificate {
             Some(_) => self.renew_through_cert_manager(run).await?,
             None if was_new => {}
             None => self.write_issuer(run, &anchors, self.install().issuer().await?).await?,
         }
-        if !was_new && !anchors.was_down {
+        if let Some(began) = run.credentials()?.switch_began.filter(|_| !anchors.was_down) {
             self.wait_for_identity_to_accept(run, began).await?;
         }
         let now = self.api_servers_time(run).await?;
         run.update(|record| {
-            (record.credentials.switched, record.credentials.identity_restarted) = (Some(now), None)
+            (record.credentials.switched, record.credentials.switch_began) = (Some(now), None)
         })
         .await
+    }
+
+    /// The issuer is new, and cert-manager's next renewal would not bring an old one back.
+    pub(crate) async fn is_switch_in_place(&self, run: &Run<'_>) -> Result<bool, Error> {
+        let dropped = run.credentials()?.dropped();
+        Ok(self.is_issuer_new(run).await? && !self.install().signer().await?.signs_under(&dropped))
     }
 
     pub(crate) async fn is_issuer_new(&self, run: &Run<'_>) -> Result<bool, Error> {
@@ -77,49 +82,8 @@ impl MeshAnchorActions {
                 );
                 pause(run, message, None).await
             }
-            _ if signer.certificate.is_none() || self.is_issuer_new(run).await? => Ok(()),
-            _ => pause(run, have_it_signed(anchors), None).await,
-        }
-    }
-
-    /// An issuance that was under way may still use the old anchor, so it asks again until the issuer is new.
-    async fn renew_through_cert_manager(&self, run: &Run<'_>) -> Result<(), Error> {
-        let look = async || {
-            let certificate = self.install().signer().await?.certificate.unwrap_or_default();
-            let conditions = certificate["status"]["conditions"].as_array().cloned().unwrap_or_default();
-            let issuing = conditions.iter().find(|it| it["type"] == "Issuing" && it["status"] == "True");
-            if issuing.is_none() && self.is_issuer_new(run).await? {
-                return Ok(Wait::Ready(()));
-            } else if issuing.is_none() {
-                self.ask_for_renewal(&certificate, conditions, run.now()).await?;
-            }
-            Ok(Wait::Waiting(
-                "cert-manager has not renewed the issuer: see `kubectl describe certificate`".to_owned(),
-            ))
-        };
-        run.wait_for(RENEWAL_TIME, look).await
-    }
-
-    /// Does what `cmctl renew` does.
-    async fn ask_for_renewal(
-        &self,
-        certificate: &Value,
-        mut conditions: Vec<Value>,
-        now: Timestamp,
-    ) -> Result<(), Error> {
-        let metadata = &certificate["metadata"];
-        conditions.retain(|condition| condition["type"] != "Issuing");
-        conditions.push(json!({
-            "type": "Issuing", "status": "True", "reason": "ManuallyTriggered", "message": "keelwatch is rotating the mesh's identity",
-            "lastTransitionTime": now.strftime("%Y-%m-%dT%H:%M:%SZ").to_string(), "observedGeneration": metadata["generation"],
-        }));
-        let mut asked = certificate.clone();
-        asked["status"]["conditions"] = conditions.into();
-        let all = cert_manager("Certificate", Some(&self.options.linkerd_namespace));
-        let status = all.object(metadata["name"].as_str().unwrap_or_default()).subresource("status");
-        match self.cluster.replace(&status, &asked).await {
-            Err(conflict) if conflict.is_status(409) => Ok(()),
-            replaced => replaced.map_err(cannot("ask cert-manager to renew the issuer")),
+            _ if signer.certificate.is_none() => Ok(()),
+            _ => self.require_cert_manager_to_use_new_anchor(run, signer).await,
         }
     }
 
@@ -171,7 +135,16 @@ impl MeshAnchorActions {
             let all = self.install().list(&events).await?.into_iter().filter_map(time);
             Ok::<_, Error>(all.filter(|(time, _)| time.as_second() >= began.as_second()).max())
         };
-        let look = async || match (latest("IssuerUpdated").await?, latest("IssuerUpdateSkipped").await?) {
+        // A pod that started after a refusal has loaded the issuer itself.
+        let pods = self.snapshot(Some(&self.options.linkerd_namespace)).await?.pods;
+        let oldest =
+            pods.iter().filter(|pod| is_identity(pod) && !pod.is_finished).map(|pod| pod.created).min();
+        let refusal = async || {
+            Ok::<_, Error>(
+                latest("IssuerUpdateSkipped").await?.filter(|(at, _)| oldest.is_none_or(|it| it <= *at)),
+            )
+        };
+        let look = async || match (latest("IssuerUpdated").await?, refusal().await?) {
             (updated, Some((at, cause))) if updated.as_ref().is_none_or(|(updated, _)| *updated < at) => {
                 Err(Error::Failed(format!("the identity service refuses the new issuer: {cause}")))
             }

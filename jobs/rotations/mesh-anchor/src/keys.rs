@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 use keelwatch_rotation_driver::{Error, RotationStore};
 use keelwatch_x509::{Certificate, KeyType, Material, PrivateKey, issue::Authority};
 
-use crate::{MeshAnchorActions, NewAnchor, actions::Run, preflight, runbook::Side};
+use crate::{MeshAnchorActions, NewAnchor, actions::Run, install::Signer, preflight, runbook::Side};
 
 const YEAR: SignedDuration = SignedDuration::from_hours(365 * 24);
 
@@ -31,9 +31,9 @@ impl MeshAnchorActions {
         let (store, now) = (run.store, run.now());
         let mut anchors = run.credentials()?;
         let (issuer, signer) = (self.install().issuer().await?, self.install().signer().await?);
-        let old_key = signer.authority.filter(|it| *it.certificate() == anchors.from.anchor);
+        let old_key = signer.authority.as_ref().filter(|it| *it.certificate() == anchors.from.anchor);
         let is_by_hand = signer.certificate.is_none();
-        let new = self.anchor_to_use(store, &anchors.from.anchor, old_key.as_ref(), is_by_hand, now).await?;
+        let new = self.anchor_to_use(store, &anchors.from.anchor, old_key, &signer, now).await?;
         anchors.from.has_anchor_key = old_key.is_some();
         anchors.to = Side {
             name: "new".to_owned(),
@@ -70,7 +70,7 @@ impl MeshAnchorActions {
         store: &RotationStore,
         old: &Certificate,
         old_key: Option<&Authority>,
-        is_by_hand: bool,
+        signer: &Signer,
         now: Timestamp,
     ) -> Result<Anchor, Error> {
         let issuer_only = self.options.issuer_only;
@@ -97,12 +97,17 @@ impl MeshAnchorActions {
                 Some(format!("with --issuer-only, the anchor that you give must be the present one, {}", old.label()))
             }
             _ if issuer_only && !old.is_valid_at(now) => Some("the anchor has expired too, so leave out --issuer-only".to_owned()),
-            _ if issuer_only && is_by_hand && anchor.authority.is_none() => Some(
+            _ if issuer_only && signer.certificate.is_none() && anchor.authority.is_none() => Some(
                 "the anchor's key is not in the cluster: give it with --ca-file. If nobody has it, as after a plain `linkerd \
                  install`, leave out --issuer-only"
                     .to_owned(),
             ),
             _ if issuer_only => None,
+            _ if signer.secret.is_none() && matches!(self.options.anchor, NewAnchor::Generate { .. }) => Some(
+                "cert-manager signs the issuer outside the cluster, where a generated anchor cannot go. Make the new anchor \
+                 there, and give its certificate with --ca-file"
+                    .to_owned(),
+            ),
             _ if anchor.certificate.key_id == old.key_id => Some("the new anchor has the key of the present one".to_owned()),
             _ => preflight::new_anchor_obstacle(&anchor.certificate, now),
         };

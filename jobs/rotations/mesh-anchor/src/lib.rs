@@ -10,6 +10,7 @@ mod issuer;
 mod keys;
 mod preflight;
 mod proxies;
+mod renewal;
 mod restarts;
 mod runbook;
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! What must hold before a rotation starts. It does no I/O.
 
+use std::collections::HashSet;
+
 use jiff::Timestamp;
 use keelwatch_results::text::some_of;
 use keelwatch_workloads::{Blocker, Exclusions, WorkloadSnapshot};
@@ -54,6 +56,22 @@ pub fn control_plane_trouble(snapshot: &WorkloadSnapshot) -> Option<String> {
         }
         _ if unready.is_empty() => None,
         _ => Some(format!("these pods of Linkerd's control plane are not ready: {}", some_of(&unready))),
+    }
+}
+
+/// The gates do not look at excluded pods, so they would pass while the control plane had only the old anchor.
+pub fn require_control_plane_included(
+    snapshot: &WorkloadSnapshot,
+    exclusions: &Exclusions,
+) -> Result<(), String> {
+    let included = HashSet::<_>::from_iter(snapshot.relevant_pods(exclusions).map(|(pod, _)| &pod.uid));
+    let meshed = snapshot.pods.iter().filter(|pod| pod.proxy.is_some() && !pod.is_finished);
+    let excluded = meshed.filter(|pod| is_control_plane(pod) && !included.contains(&pod.uid));
+    match Vec::from_iter(excluded.map(|pod| pod.subject())) {
+        none if none.is_empty() => Ok(()),
+        pods => {
+            Err(format!("Linkerd's control plane must restart, but these are excluded: {}", some_of(&pods)))
+        }
     }
 }
 

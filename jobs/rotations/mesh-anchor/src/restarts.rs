@@ -138,6 +138,8 @@ impl MeshAnchorActions {
         let anchors = run.credentials()?;
         let bundle_changed = self.install().trust_roots().await?.changed;
         let snapshot = self.snapshot(namespace).await?;
+        preflight::require_control_plane_included(&snapshot, &self.options.exclusions)
+            .map_err(Error::Failed)?;
         let pods = Vec::from_iter(
             snapshot.relevant_pods(&self.options.exclusions).map(|(pod, _)| pod).filter(|pod| is_wanted(pod)),
         );

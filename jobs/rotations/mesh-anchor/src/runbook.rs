@@ -42,11 +42,16 @@ const STAGES: &[Stage<MeshAnchor>] = &[
     },
     restarts(
         ControlPlaneUpdateCerts,
-        &[IssuerIsNew],
+        &[IssuerIsNew, Passed(ControlPlaneTrustBothCas)],
         &[Change::RestartIdentity],
         &[Passed(ControlPlaneUpdateCerts)],
     ),
-    restarts(PodsUpdateCerts, &[IssuerIsNew, ControlPlaneIsReady], &[], &[Passed(PodsUpdateCerts)]),
+    restarts(
+        PodsUpdateCerts,
+        &[IssuerIsNew, Passed(ControlPlaneTrustBothCas), ControlPlaneIsReady],
+        &[],
+        &[Passed(PodsUpdateCerts)],
+    ),
     restarts(
         ControlPlaneTrustNewCa,
         &[
@@ -132,12 +137,14 @@ pub struct Anchors {
     /// Until the stage `new-ca` it is a copy of `from`.
     pub to: Side,
     pub issuer_only: bool,
-    /// The issuer or its anchor had expired at the start, so there is no traffic to protect.
+    /// The issuer or its anchor had expired when the bundle was to change, so there is no traffic to protect.
     pub was_down: bool,
     /// Proxies may have certificates from `from`. It is false only in a rollback from before the issuer's switch.
     pub from_is_in_use: bool,
     /// The switch of the issuer has begun.
     pub to_is_in_use: bool,
+    /// When the change of the issuer began, until the identity service has accepted it.
+    pub switch_began: Option<Timestamp>,
     /// When the new issuer was first seen in its Secret.
     pub switched: Option<Timestamp>,
     /// When the last identity pod from before that had gone.
@@ -160,6 +167,13 @@ pub struct Side {
     pub is_generated: bool,
 }
 
+impl Side {
+    /// No proxy's certificate outlasts its issuer, or that one's anchor.
+    pub fn is_down(&self, issuer: &[Certificate], now: Timestamp) -> bool {
+        issuer.iter().chain([&self.anchor]).any(|it| it.not_after < now)
+    }
+}
+
 impl Anchors {
     pub fn starting_from(from: Side, issuer_only: bool, was_down: bool) -> Self {
         Self {
@@ -169,11 +183,27 @@ impl Anchors {
             was_down,
             from_is_in_use: true,
             to_is_in_use: false,
+            switch_began: None,
             switched: None,
             identity_restarted: None,
             restarted: BTreeSet::new(),
             awaited_bundle: None,
         }
+    }
+
+    /// The mesh may have come back since it was found down: by hand, or through the rotation that is now rolled back.
+    /// Its traffic must then be protected.
+    pub fn notice_recovery(&mut self, issuer: &[Certificate], now: Timestamp) {
+        let works = issuer.split_first().is_some_and(|(first, rest)| self.dropped().verifies(first, rest))
+            && !self.from.is_down(issuer, now);
+        self.was_down &= !works;
+    }
+
+    /// The times of an earlier switch say nothing about the certificates that were issued since.
+    pub fn begin_switch(&mut self, is_issuer_new: bool, now: Timestamp) {
+        self.to_is_in_use = true;
+        (self.switched, self.identity_restarted) = (None, None);
+        self.switch_began = self.switch_began.or((!is_issuer_new).then_some(now));
     }
 
     /// What every proxy must trust while certificates from both are about.
@@ -227,7 +257,8 @@ impl Kind for MeshAnchor {
             anchors.from.issuer = None;
         }
         (anchors.from_is_in_use, anchors.to_is_in_use) = (anchors.to_is_in_use, false);
-        (anchors.switched, anchors.identity_restarted, anchors.awaited_bundle) = (None, None, None);
+        (anchors.switch_began, anchors.switched) = (None, None);
+        (anchors.identity_restarted, anchors.awaited_bundle) = (None, None);
         Ok(NewCa)
     }
 

@@ -2,15 +2,16 @@ use std::collections::HashMap;
 
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_rotation_driver::{Kind, Record};
-use keelwatch_workloads::{Pod, Proxy};
+use keelwatch_workloads::{Exclusions, Pod, Proxy, WorkloadSnapshot};
 use keelwatch_x509::{Certificate, KeyType, PrivateKey, issue::Authority};
 use serde_json::json;
 
 use crate::{
     MeshAnchor,
     MeshStage::*,
-    install::Owner,
+    install::{Owner, Signer},
     keys::new_issuer,
+    preflight,
     proxies::Evidence,
     runbook::{Anchors, Side},
 };
@@ -118,9 +119,76 @@ fn whatever_would_undo_a_change_is_an_owner() {
         (json!({"labels": {"trust.cert-manager.io/bundle": "b"}}), Some(Owner::TrustManager("b".into()))),
         (json!({"annotations": {"meta.helm.sh/release-name": "r"}}), Some(Owner::Helm("r".into()))),
         (json!({"annotations": {"argocd.argoproj.io/tracking-id": "x"}}), Some(Owner::GitOps("Argo CD"))),
+        (json!({"managedFields": [{"manager": "argocd-controller"}]}), Some(Owner::GitOps("Argo CD"))),
+        (json!({"managedFields": [{"manager": "kubectl-client-side-apply"}]}), None),
         (json!({"ownerReferences": [{"kind": "ExternalSecret"}]}), Some(Owner::GitOps("Another controller"))),
         (json!({"ownerReferences": [{"kind": "Certificate"}]}), None),
     ] {
         assert_eq!(Owner::of(&metadata), expected);
+    }
+}
+
+#[test]
+fn a_mesh_that_has_come_back_keeps_its_anchor_until_the_proxies_have_the_other() {
+    let (old, new) = (anchor(999), anchor(9_999));
+    let down = Anchors { was_down: true, to_is_in_use: true, ..between(&old, &new) };
+    let needed = |mut anchors: Anchors, signer, at| {
+        anchors.notice_recovery(&[issuer(signer)], minutes(at));
+        anchors.needed().len()
+    };
+    assert_eq!(needed(down.clone(), &old, 1_000), 1, "it is still down");
+    assert_eq!(needed(down.clone(), &new, 0), 1, "the rotation is resumed after the switch");
+    assert_eq!(needed(down.clone(), &old, 0), 2, "somebody renewed the issuer");
+    let mut record = Record::<MeshAnchor>::new("r", down, &[]);
+    MeshAnchor::turn_back(&mut record, minutes(0)).unwrap();
+    assert_eq!(needed(record.credentials, &new, 0), 2, "the rotation that healed it is rolled back");
+}
+
+#[test]
+fn a_switch_that_is_repeated_forgets_its_times_and_still_awaits_the_identity_service() {
+    let (first, second) = (minutes(-5), minutes(0));
+    let mut anchors =
+        Anchors { switched: Some(first), identity_restarted: Some(first), ..between(&anchor(9), &anchor(9)) };
+    anchors.begin_switch(true, first);
+    assert_eq!((anchors.switch_began, anchors.switched, anchors.identity_restarted), (None, None, None));
+    anchors.begin_switch(false, first);
+    anchors.begin_switch(true, second);
+    assert_eq!(anchors.switch_began, Some(first));
+}
+
+#[test]
+fn cert_manager_signs_under_the_old_anchor_through_a_ca_between_too() {
+    let (old, new) = (anchor(999), anchor(999));
+    let key = PrivateKey::generate(KeyType::Ecdsa(256)).unwrap();
+    let under_old =
+        old.issue_intermediate(&"CN=team".parse().unwrap(), key, [minutes(0), minutes(9)]).unwrap();
+    let dropped = between(&old, &new).dropped();
+    for (authority, certificate, expected) in
+        [(&old, true, true), (&under_old, true, true), (&new, true, false), (&old, false, false)]
+    {
+        let signer = Signer {
+            certificate: certificate.then(|| json!({})),
+            secret: None,
+            exists: true,
+            authority: Some(authority.clone()),
+            owner: None,
+            made_by: None,
+        };
+        assert_eq!(signer.signs_under(&dropped), expected);
+    }
+}
+
+#[test]
+fn the_control_plane_cannot_be_excluded() {
+    let in_namespace = |namespace: &str, component| Pod {
+        namespace: namespace.into(),
+        uid: namespace.into(),
+        ..pod(1, None, component)
+    };
+    let pods = vec![in_namespace("linkerd", Some("destination")), in_namespace("shop", None)];
+    let snapshot = WorkloadSnapshot { pods, ..WorkloadSnapshot::default() };
+    for (namespace, is_allowed) in [("shop", true), ("linkerd", false)] {
+        let exclusions = Exclusions { namespaces: vec![namespace.into()], ..Exclusions::default() };
+        assert_eq!(preflight::require_control_plane_included(&snapshot, &exclusions).is_ok(), is_allowed);
     }
 }

@@ -138,6 +138,11 @@ fn a_rotation_outlives_a_kill_and_constant_renewals_with_no_failed_handshake() {
     assert_mesh_has_only(&mesh, &done["to_sha256"], "tls.crt");
     assert_eq!(secret_entry("linkerd-trust-anchor", "tls.crt").trim(), bundle());
     assert_eq!(kubectl("-n keelwatch-rotation get secrets -o name"), "");
+    let values = kubectl("-n linkerd get configmap linkerd-config -o jsonpath={.data.values}");
+    assert!(
+        values.contains(bundle().lines().nth(2).unwrap()) && values.matches("BEGIN").count() == 1,
+        "{values}"
+    );
 }
 
 #[test]
@@ -221,6 +226,51 @@ fn slow_a_hand_made_issuer_is_renewed_and_helm_is_waited_for() {
     let done = data(run());
     mesh.assert_no_handshake_failed("A hand-made issuer, then a rotation through Helm");
     assert_mesh_has_only(&mesh, &done["to_sha256"], "crt.pem");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn slow_the_old_anchor_stays_while_anything_could_bring_its_issuer_back() {
+    let mesh = with_cert_manager(3_000);
+    let (user, ssl) = (admin(), &mesh.ssl);
+    ssl.ca("new", "/CN=root.linkerd.cluster.local", 400, &format!("{EC} -addext keyUsage=keyCertSign"));
+    user.write("new.crt", ssl.text("new.crt"));
+    let run = |more: &str| rotate(&user, &format!("run mesh-anchor --id v1 --ca-file new.crt{more}")).ran();
+    run(" --exclude-namespace linkerd").exits(2).says("control plane must restart");
+
+    // The stand-in goes on signing with the same Secret, which keelwatch now knows nothing of.
+    let set_issuer =
+        |spec| apply(&[object("cert-manager.io/v1", "Issuer", "linkerd", "anchor", json!({"spec": spec}))]);
+    set_issuer(json!({"vault": {}}));
+    rotate(&user, "run mesh-anchor --id v1").ran().exits(2).says("outside the cluster");
+    apply(&[object("workload.linkerd.io/v1beta1", "ExternalWorkload", "shop", "vm", json!({}))]);
+    run("").exits(0).says("externalworkload/shop/vm");
+    kubectl("-n shop delete externalworkloads --all");
+
+    ssl.leaf(
+        "by-hand",
+        "new",
+        "/CN=identity.linkerd.cluster.local",
+        30,
+        "basicConstraints=critical,CA:TRUE\nkeyUsage=keyCertSign",
+    );
+    set_secret(ISSUER, json!({"tls.crt": ssl.text("by-hand.crt"), "tls.key": ssl.text("by-hand.key")}));
+    run("").exits(0).says("cert-manager does not sign");
+    set_signer(ssl, "new");
+    assert_eq!(data(run(" --until update-issuer").exits(0))["done"], "update-issuer");
+
+    // A sync puts the first bundle back. An identity service that restarted with it could not start.
+    set_bundle(&ssl.text("old.crt"));
+    assert_eq!(data(run(" --until pods-update-certs").exits(0))["done"], "pods-update-certs");
+
+    set_issuer(json!({"ca": {"secretName": "linkerd-trust-anchor"}}));
+    set_signer(ssl, "old");
+    run("").exits(0).says("cert-manager does not sign");
+    assert_eq!(bundle().matches("BEGIN").count(), 2);
+    set_signer(ssl, "new");
+    let done = data(run("").exits(0));
+    mesh.assert_no_handshake_failed("A signer that keelwatch cannot change, with syncs that undo things");
+    assert_mesh_has_only(&mesh, &done["to_sha256"], "tls.crt");
 }
 
 #[test]

@@ -25,10 +25,11 @@ use crate::{
 pub const ROOTS: &str = "-n linkerd configmap/linkerd-identity-trust-roots";
 const IDENTITY_ADDRESS: &str = "10.96.0.77";
 const SERVER_ADDRESS: &str = "10.96.0.78";
-const CUSTOM_KINDS: [(&str, &str, &str); 3] = [
+const CUSTOM_KINDS: [(&str, &str, &str); 4] = [
     ("cert-manager.io", "v1", "Certificate"),
     ("cert-manager.io", "v1", "Issuer"),
     ("multicluster.linkerd.io", "v1alpha3", "Link"),
+    ("workload.linkerd.io", "v1beta1", "ExternalWorkload"),
 ];
 
 pub struct Mesh {
@@ -214,7 +215,9 @@ impl Mesh {
         kubectl(
             "-n linkerd create rolebinding identity --clusterrole=cluster-admin --serviceaccount=linkerd:linkerd-identity",
         );
-        kubectl("-n linkerd create configmap linkerd-config --from-literal=values={}");
+        kubectl(
+            "-n linkerd create configmap linkerd-config --from-literal=values={\"identityTrustAnchorsPEM\":\"first\"}",
+        );
     }
 
     fn start_control_plane(&self) {

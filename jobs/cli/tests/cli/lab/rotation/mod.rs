@@ -49,6 +49,7 @@ fn rejoin(node: &str) {
             on_node("cp1", "kubeadm token create --print-join-command")
         ),
     );
+    kubectl(&format!("wait --for=create node/{node} --timeout=60s"));
     kubectl(&format!("wait --for=condition=Ready node/{node} --timeout=60s"));
 }
 
