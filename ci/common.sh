@@ -13,6 +13,14 @@ RELEASE=$TARGET/release/keelwatch
 HARD_LAB="systemd dual-stack vxlan old-ca"
 
 build_release() { cargo build --locked --release -p keelwatch; }
+
+# Builds 0.1.0 as $RELEASED_KEELWATCH, which is kept for the next run.
+build_released() {
+  export RELEASED_KEELWATCH=$TARGET/released/bin/keelwatch
+  [[ -x $RELEASED_KEELWATCH ]] ||
+    cargo install --locked --target-dir "$TARGET" --root "$TARGET/released" --git "file://$PWD" --rev 2becb70 keelwatch
+}
+
 step() { printf '\n==> %s\n' "$*"; }
 has() { command -v "$1" >/dev/null; }
 

@@ -9,7 +9,7 @@ imagePullSecrets: [] # Each must be in the namespaces of the per-node Jobs too.
 
 results:
   url: "" # Required. HTTPS or SSH, with no credentials in it.
-  branch: "" # The repo's default branch by default.
+  branch: "" # The repo's default branch by default. In a large fleet, give each cluster its own.
   # An existing Secret. For HTTPS it has the key `token`; for SSH, `ssh-privatekey` and `known_hosts`.
   secret: ""
   user: "" # Only for a server that checks the user name that comes with a token.

@@ -2,7 +2,10 @@
 //!
 //! The stylesheet matches these exact colours to restyle a chart for dark mode.
 
-use keelwatch_results::{Status, text::printable};
+use keelwatch_results::{
+    Status,
+    text::{self, printable},
+};
 use plotters::{
     coord::Shift,
     prelude::*,
@@ -25,7 +28,22 @@ pub const SERIES: [RGBColor; 5] = [
 ];
 
 pub const WIDTH: i32 = 860;
+const PHONE_WIDTH: i32 = 350;
 const FONT_SIZE: f64 = 15.0;
+pub const CHAR_WIDTH: i32 = 7;
+
+/// A page has each chart in both layouts, and shows the one that fits.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    Wide,
+    Phone,
+}
+
+impl Layout {
+    pub fn width(self) -> i32 {
+        if self == Self::Wide { WIDTH } else { PHONE_WIDTH }
+    }
+}
 
 pub type Point = (i32, i32);
 
@@ -50,10 +68,10 @@ pub struct Canvas<'a> {
     first_error: Option<String>,
 }
 
-pub fn draw(height: i32, paint: impl FnOnce(&mut Canvas)) -> Result<String, Error> {
+pub fn draw(layout: Layout, height: i32, paint: impl FnOnce(&mut Canvas)) -> Result<String, Error> {
     let mut svg = String::new();
-    let area =
-        SVGBackend::with_string(&mut svg, (WIDTH.unsigned_abs(), height.unsigned_abs())).into_drawing_area();
+    let area = SVGBackend::with_string(&mut svg, (layout.width().unsigned_abs(), height.unsigned_abs()))
+        .into_drawing_area();
     let mut canvas = Canvas { area, first_error: None };
     paint(&mut canvas);
     canvas.keep_error(canvas.area.present());
@@ -117,6 +135,17 @@ pub fn standalone(svg: &str) -> String {
         &format!("><style>{STYLES}:root {{ background: var(--card); }}</style>"),
         1,
     )
+}
+
+/// A tick's label, in one unit so that it is short.
+pub fn round_duration(milliseconds: f64) -> String {
+    match milliseconds {
+        ..0.5 => "0".to_owned(),
+        ..1e4 => text::duration(milliseconds as i64),
+        ..1.2e5 => format!("{:.0} s", milliseconds / 1e3),
+        ..7.2e6 => format!("{:.1} min", milliseconds / 6e4),
+        _ => format!("{:.1} h", milliseconds / 3.6e6),
+    }
 }
 
 /// Drops the domain, which is the same for all nodes.

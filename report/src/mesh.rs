@@ -4,15 +4,13 @@ use keelwatch_results::{Run, Status, mesh::MeshData, text::count};
 
 use crate::{
     Error,
-    chart::{self, Align, GRID, INK, MUTED, WIDTH, shorten, status_colour},
+    chart::{self, Layout},
+    rows::Rows,
     section::{Cell, Figure, Section, Table},
 };
 
 const CHART_ROWS: usize = 40;
 const TABLE_ROWS: usize = 2_000;
-const LEFT: i32 = 250;
-const RIGHT: i32 = WIDTH - 130;
-const ROW_HEIGHT: i32 = 22;
 
 pub fn section(latest: &Run) -> Result<Section, Error> {
     let Some(data) = latest.data_of::<MeshData>() else { return Ok(Section::default()) };
@@ -30,12 +28,15 @@ pub fn section(latest: &Run) -> Result<Section, Error> {
     };
     let caption = format!("The share of each namespace's workloads whose new pods get a proxy.{largest}");
     Ok(Section {
+        headline: Some(format!("{meshed} of {} meshed", count(data.workloads.len(), "workload"))),
         summary: Some(format!(
             "Meshed: {meshed} of {}, in {}{version}",
             count(data.workloads.len(), "workload"),
             count(namespaces, "namespace")
         )),
-        figures: vec![Figure::of("Coverage", caption, "mesh-coverage", coverage_chart(&data)?)],
+        figures: vec![Figure::drawn("Coverage", caption, "mesh-coverage", |layout| {
+            coverage_chart(&data, layout)
+        })?],
         tables: vec![coverage_table(&data), workload_table(&data, TABLE_ROWS)],
         notes: data.notes.clone(),
         ..Section::default()
@@ -65,24 +66,23 @@ pub fn workload_table(data: &MeshData, rows: usize) -> Table {
     Table::new(title, ["Workload", "Meshed", "Because"], rows)
 }
 
-fn coverage_chart(data: &MeshData) -> Result<String, Error> {
-    let mut rows: Vec<_> = data.coverage().into_iter().collect();
-    rows.sort_by_key(|(_, [_, all])| std::cmp::Reverse(*all));
-    rows.truncate(CHART_ROWS);
-    let bottom = 8 + ROW_HEIGHT * rows.len() as i32;
-    let x_of = |part: usize, all: usize| LEFT + (RIGHT - LEFT) * part as i32 / all as i32;
-    chart::draw(bottom + 46, |canvas| {
-        for ((name, [meshed, all]), y) in rows.iter().zip((8 + ROW_HEIGHT / 2..).step_by(ROW_HEIGHT as usize))
+fn coverage_chart(data: &MeshData, layout: Layout) -> Result<String, Error> {
+    let mut namespaces: Vec<_> = data.coverage().into_iter().collect();
+    namespaces.sort_by_key(|(_, [_, all])| std::cmp::Reverse(*all));
+    namespaces.truncate(CHART_ROWS);
+    let labels =
+        namespaces.iter().map(|(name, [meshed, all])| [(*name).to_owned(), format!("{meshed} of {all}")]);
+    let rows = Rows::new(layout, labels);
+    chart::draw(layout, rows.height(), |canvas| {
+        rows.draw_frame(
+            canvas,
+            rows.even_ticks(|share| format!("{}%", share * 100.0)),
+            "workloads in the mesh",
+        );
+        for (row, (_, [meshed, all])) in
+            namespaces.iter().enumerate().filter(|(_, (_, [meshed, _]))| *meshed > 0)
         {
-            canvas.text(&shorten(name, 32), (LEFT - 10, y), Align::Right, INK);
-            for (right, colour) in [(RIGHT, GRID), (x_of(*meshed, *all), status_colour(Status::Pass))] {
-                canvas.shade([(LEFT, y - 6), (right, y - 6), (right, y + 6), (LEFT, y + 6)], colour, 1.0);
-            }
-            canvas.text(&format!("{meshed} of {all}"), (RIGHT + 12, y), Align::Left, INK);
+            rows.draw_bar(canvas, row, [0.0, *meshed as f64 / *all as f64], Status::Pass);
         }
-        (0..=4).for_each(|quarter| {
-            canvas.text(&format!("{}%", quarter * 25), (x_of(quarter, 4), bottom + 11), Align::Centre, MUTED)
-        });
-        canvas.text("workloads in the mesh", (LEFT.midpoint(RIGHT), bottom + 33), Align::Centre, MUTED);
     })
 }

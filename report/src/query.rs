@@ -9,7 +9,7 @@ use keelwatch_results::{
 };
 use serde::Serialize;
 
-use crate::Filter;
+use crate::{Filter, filter::Matches};
 
 #[derive(Serialize)]
 pub struct EdgeRow {
@@ -30,12 +30,21 @@ pub struct EdgeQuery {
     limit: usize,
     rows: BTreeMap<(Timestamp, usize), EdgeRow>,
     matches: usize,
+    names: Matches,
     sweeps: HashSet<(Name, Name)>,
 }
 
 impl EdgeQuery {
     pub fn new(filter: Filter, failed_only: bool, limit: usize) -> Self {
-        Self { filter, failed_only, limit, rows: BTreeMap::new(), matches: 0, sweeps: HashSet::new() }
+        Self {
+            filter,
+            failed_only,
+            limit,
+            rows: BTreeMap::new(),
+            matches: 0,
+            names: Matches::default(),
+            sweeps: HashSet::new(),
+        }
     }
 
     pub fn add(&mut self, run: &Run) {
@@ -44,6 +53,7 @@ impl EdgeQuery {
             return;
         }
         let Some(data) = run.data_of::<NetworkData>() else { return };
+        self.names.add(&data, &self.filter);
         data.for_each_edge(|edge, exact| {
             if !self.takes(edge) {
                 return;
@@ -65,6 +75,11 @@ impl EdgeQuery {
 
     pub fn has_seen_a_sweep(&self) -> bool {
         !self.sweeps.is_empty()
+    }
+
+    /// A sentence for each of the filter's patterns that no sweep has a name for.
+    pub fn unmatched(&self) -> Vec<String> {
+        self.names.complaints(&self.filter)
     }
 
     /// How many edges matched, counting those beyond the limit.

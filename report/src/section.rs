@@ -2,14 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use keelwatch_results::{Key, Status};
+use jiff::Timestamp;
+use keelwatch_results::{Key, Name, Severity, Status, text};
 use serde::Serialize;
+use sha2::{Digest, Sha256};
 
-use crate::network::Strips;
+use crate::{Error, certs::TreeRow, chart::Layout, network::Strips, rotation::Grid};
+
+const DETAILS_OF_A_CELL: usize = 200;
 
 #[derive(Default, Serialize)]
 pub struct Section {
+    /// A few words for the job's tile.
+    pub headline: Option<String>,
     pub summary: Option<String>,
+    pub(crate) grid: Option<Grid>,
+    pub(crate) tree: Vec<TreeRow>,
     pub figures: Vec<Figure>,
     /// What the runs in the time window add up to.
     pub aggregates: Vec<Table>,
@@ -29,6 +37,8 @@ pub struct Figure {
     /// CSS classes and their meanings, for charts that have no legend of their own on a page.
     pub legend: Vec<(&'static str, &'static str)>,
     pub charts: Vec<Chart>,
+    /// For heat maps, what each row and column stands for.
+    pub names: Vec<String>,
     /// The page shows a richer version instead, so this figure is only written as a file.
     pub only_as_file: bool,
 }
@@ -40,6 +50,10 @@ pub struct Chart {
     pub label: String,
     /// The SVG for embedding in a page, which supplies the styles.
     pub svg: String,
+    /// The same for a narrow screen, unless `svg` suits that too.
+    pub phone_svg: Option<String>,
+    /// For a heat map, its rows as a result has them.
+    pub values: Option<String>,
     #[serde(skip)]
     pub standalone: String,
 }
@@ -55,22 +69,58 @@ pub struct Table {
 #[derive(Clone, Default, Serialize)]
 pub struct Cell {
     pub text: String,
-    /// What a number sorts by.
-    pub value: Option<i64>,
+    /// What it sorts by, if not by its text.
+    pub order: Option<i64>,
+    pub is_number: bool,
     pub is_badge: bool,
+    /// An address within the site.
+    pub link: Option<String>,
+    /// Lines that a page shows on request, and searches.
+    pub details: Vec<String>,
 }
 
 impl Figure {
-    pub(crate) fn of(title: &'static str, caption: impl Into<String>, name: &str, svg: String) -> Self {
-        let chart = Chart::new(name, title, &svg, svg.clone());
-        Self { title, caption: caption.into(), legend: Vec::new(), charts: vec![chart], only_as_file: false }
+    pub(crate) fn drawn(
+        title: &'static str,
+        caption: impl Into<String>,
+        name: &str,
+        draw: impl Fn(Layout) -> Result<String, Error>,
+    ) -> Result<Self, Error> {
+        let mut figure =
+            Self { only_as_file: false, ..Self::only_as_file(title, caption, name, draw(Layout::Wide)?) };
+        figure.charts[0].phone_svg = Some(draw(Layout::Phone)?);
+        Ok(figure)
+    }
+
+    pub(crate) fn only_as_file(
+        title: &'static str,
+        caption: impl Into<String>,
+        name: &str,
+        svg: String,
+    ) -> Self {
+        let charts = vec![Chart::new(name, title, &svg, svg.clone())];
+        Self {
+            title,
+            caption: caption.into(),
+            legend: Vec::new(),
+            charts,
+            names: Vec::new(),
+            only_as_file: true,
+        }
+    }
+
+    pub(crate) fn bytes_on_a_page(&self) -> usize {
+        let charts =
+            self.charts.iter().map(|chart| chart.svg.len() + chart.values.as_ref().map_or(0, String::len));
+        charts.chain(self.names.iter().map(|name| name.len() + 3)).sum::<usize>() + self.caption.len()
     }
 }
 
 impl Chart {
     pub(crate) fn new(name: &str, label: &str, for_a_file: &str, svg: String) -> Self {
-        let file = format!("{}.svg", keelwatch_results::Name::resembling(name));
-        Self { file, label: label.to_owned(), standalone: crate::chart::standalone(for_a_file), svg }
+        let file = format!("{}.svg", Name::resembling(name));
+        let standalone = crate::chart::standalone(for_a_file);
+        Self { file, label: label.to_owned(), standalone, svg, phone_svg: None, values: None }
     }
 }
 
@@ -89,7 +139,7 @@ impl Table {
     }
 
     pub fn is_numeric(&self, column: usize) -> bool {
-        self.rows.iter().any(|row| row[column].value.is_some() && !row[column].is_badge)
+        self.rows.iter().any(|row| row[column].is_number)
     }
 }
 
@@ -104,10 +154,38 @@ impl Cell {
     }
 
     pub(crate) fn measure(value: impl Into<i64>, text: String) -> Self {
-        Self { text, value: Some(value.into()), is_badge: false }
+        Self { text, order: Some(value.into()), is_number: true, ..Self::default() }
+    }
+
+    pub(crate) fn time(prefix: &str, time: Timestamp) -> Self {
+        Self {
+            order: Some(time.as_second()),
+            ..Self::text(prefix.to_owned() + &text::time_to_the_second(time))
+        }
     }
 
     pub(crate) fn status(status: Status) -> Self {
-        Self { is_badge: true, ..Self::measure(status as i64, status.as_str().to_owned()) }
+        Self { is_badge: true, order: Some(status as i64), ..Self::text(status.as_str()) }
+    }
+
+    pub(crate) fn severity(severity: Severity) -> Self {
+        Self { is_badge: true, order: Some(severity as i64), ..Self::text(severity.as_str()) }
+    }
+
+    /// `total` is how many there are, of which `details` may have only some.
+    pub(crate) fn with_details(self, mut details: Vec<String>, total: usize) -> Self {
+        details.truncate(DETAILS_OF_A_CELL);
+        details.extend((total > details.len()).then(|| format!("and {} more", total - details.len())));
+        Self { details, ..self }
+    }
+}
+
+/// Text that is safe in a path and an address, and differs where the originals do.
+pub(crate) fn slug(text: &str) -> String {
+    let name = Name::resembling(&text::clipped(text, 30));
+    if name.as_str() == text {
+        text.to_owned()
+    } else {
+        format!("{name}-{:02x}{:02x}", Sha256::digest(text)[0], Sha256::digest(text)[1])
     }
 }

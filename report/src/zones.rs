@@ -1,8 +1,11 @@
 //! A large cluster by zone, the worst first.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
+};
 
-use keelwatch_results::{Status, text};
+use keelwatch_results::{Status, network::NodeInfo, text};
 
 use crate::section::{Cell, Table};
 
@@ -30,6 +33,12 @@ pub fn worst_first<'a>(nodes: impl Iterator<Item = (Option<&'a str>, &'a str, St
     zones.iter_mut().for_each(|zone| zone.not_passing.sort());
     zones.sort_by_key(|zone| Reverse((zone.status(), zone.not_passing.len())));
     zones
+}
+
+/// `named` has the status of each node that does not pass.
+pub fn of_sweep<'a>(nodes: &'a [NodeInfo], named: &HashMap<&str, Status>) -> Vec<Zone<'a>> {
+    let status_of = |name: &str| named.get(name).copied().unwrap_or(Status::Pass);
+    worst_first(nodes.iter().map(|node| (node.zone.as_deref(), &*node.name, status_of(&node.name))))
 }
 
 pub fn table(zones: &[Zone]) -> Option<Table> {

@@ -2,11 +2,12 @@
 
 use std::process::{Command, ExitCode};
 
-use keelwatch_testkit::{fake::Scenario, history, kubelet::SimulatedNode, secrets};
+use keelwatch_testkit::{fake::Scenario, gitea::Gitea, history, kubelet::SimulatedNode, secrets};
 
 const USAGE: &str = "usage: simulate cluster NODES COMMAND...   a fake API server on which n1 is 45 s fast
        simulate node OFFSET_MS COMMAND...   the node `simulated` on the cluster in KUBECONFIG
        simulate secrets NUMBER COMMAND...   a fake API server with TLS Secrets, of which the first has expired
+       simulate gitea NAME COMMAND...       a real Gitea, whose repo has the URL RESULTS_URL and the folder RESULTS_PATH
        simulate history RUNS                a results repo, for `git fast-import`";
 
 fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
@@ -32,6 +33,11 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
             scenario.lists.insert("/api/v1/secrets", secrets::many(number.parse()?));
             let cluster = scenario.start();
             command.env("KUBECONFIG", cluster.kubeconfig()).status()?
+        }
+        "gitea" => {
+            let gitea = Gitea::start("127.0.0.1", None);
+            let url = gitea.with_login(&gitea.create_repo(number));
+            command.env("RESULTS_URL", url).env("RESULTS_PATH", gitea.repo_path(number)).status()?
         }
         "node" => {
             let _node = SimulatedNode::join("simulated", number.parse()?);

@@ -22,7 +22,7 @@ pub fn print_verdicts(runs: &[Run], statuses: &[ClusterStatus], settings: &Setti
 }
 
 pub fn print_statuses(statuses: &[ClusterStatus], settings: &Settings) -> Result<()> {
-    let runs: Vec<_> = statuses.iter().flat_map(|cluster_status| cluster_status.runs.clone()).collect();
+    let runs = Vec::from_iter(statuses.iter().flat_map(ClusterStatus::all_runs).cloned());
     print_as(&runs, statuses, settings, || statuses.iter().flat_map(terminal::cluster_status).collect())
 }
 
@@ -51,8 +51,7 @@ fn print_as(
         Format::Sarif => keelwatch_report::render_sarif(runs),
         // Two runs of one job would give the same series twice.
         Format::Prometheus => {
-            let latest: Vec<_> =
-                statuses.iter().flat_map(|cluster_status| cluster_status.runs.clone()).collect();
+            let latest = Vec::from_iter(statuses.iter().flat_map(ClusterStatus::one_run_for_each_job));
             keelwatch_report::render_prometheus(&latest, Edges::Each)
         }
     })
@@ -60,8 +59,12 @@ fn print_as(
 
 /// What the report's pages add up over their time window.
 pub fn print_aggregates(stored: &Stored) -> Result<()> {
-    for run in stored.statuses.iter().flat_map(|cluster_status| &cluster_status.runs) {
-        for aggregate in stored.archive.aggregates(run).iter().filter(|table| !table.rows.is_empty()) {
+    for (cluster_status, run) in
+        stored.statuses.iter().flat_map(|it| it.runs.iter().map(move |run| (it, run)))
+    {
+        for aggregate in
+            stored.archive.aggregates(cluster_status, run).iter().filter(|table| !table.rows.is_empty())
+        {
             print(&format!(
                 "\n{} {}: {}\n{}",
                 run.cluster,

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use keelwatch_forge::{Forge, MAX_BODY_BYTES, Marker, Pull};
-use keelwatch_report::{Archive, Section, markdown::Summary};
+use keelwatch_report::{Archive, Figure, Section, markdown::Summary};
 use keelwatch_results::{Baseline, ClusterStatus, Name, text::count};
-use keelwatch_store::{AsyncStore, Change, Skipped};
+use keelwatch_store::{AsyncStore, Change, REVIEW_BRANCHES, Skipped};
 
 /// Forges stop rendering a file at around half a megabyte.
 const MAX_REPORT_BYTES: usize = 400_000;
@@ -87,7 +87,7 @@ impl Reviewer<'_> {
             self.skipped.iter().all(|file| file.path != path),
             "{path} cannot be read: fix it or delete it"
         );
-        let branch = format!("keelwatch-review/{}", cluster_status.cluster);
+        let branch = format!("{REVIEW_BRANCHES}{}", cluster_status.cluster);
         let (wanted, _) = marked(cluster_status, &Summary::for_review(cluster_status, None));
         let open = self
             .forge
@@ -111,11 +111,10 @@ impl Reviewer<'_> {
         branch: String,
         open: Option<Pull>,
     ) -> Result<String> {
-        let sections =
-            cluster_status.runs.iter().map(|run| self.archive.section(run)).collect::<Result<Vec<_>, _>>()?;
+        let drawings = Drawings::of(self.archive, cluster_status)?;
         let folder = format!("{}/report", cluster_status.cluster);
         let title = title(cluster_status);
-        let change = proposal(cluster_status, &sections, &folder, &title);
+        let change = proposal(cluster_status, &drawings, &folder, &title);
         let pushed = branch.clone();
         let commit = self.store.call(move |store| store.propose(&pushed, &change)).await?;
 
@@ -124,7 +123,7 @@ impl Reviewer<'_> {
         let in_the_branch = kind.page_url(&web_url, &commit, &format!("{folder}/README.md"));
         let report_url = self.report_url.unwrap_or(&in_the_branch);
         let mut summary = Summary::for_review(cluster_status, Some(report_url));
-        summary.add_charts(&sections, |file| kind.image_url(&web_url, &commit, &format!("{folder}/{file}")));
+        drawings.add_to(&mut summary, |file| kind.image_url(&web_url, &commit, &format!("{folder}/{file}")));
         let (_, body) = marked(cluster_status, &summary);
         match open {
             Some(pull) => {
@@ -154,11 +153,52 @@ fn why_nothing_is_open(cluster_status: &ClusterStatus) -> String {
     }
 }
 
-fn proposal(cluster_status: &ClusterStatus, sections: &[Section], folder: &str, title: &str) -> Change {
+/// A cluster's charts and tables, by whether the review is about their job.
+struct Drawings {
+    timeline: Option<Figure>,
+    changed: Vec<Section>,
+    unchanged: Vec<Section>,
+}
+
+impl Drawings {
+    fn of(archive: &Archive, cluster_status: &ClusterStatus) -> Result<Self> {
+        let (accepted, proposed) =
+            (cluster_status.baseline.clone().unwrap_or_default(), &cluster_status.proposed);
+        let changes = accepted.0.keys().chain(proposed.0.keys());
+        let changes =
+            Vec::from_iter(changes.filter(|key| accepted.severity_of(key) != proposed.severity_of(key)));
+        let mut drawings =
+            Self { timeline: archive.timeline(cluster_status)?, changed: Vec::new(), unchanged: Vec::new() };
+        for run in &cluster_status.runs {
+            let has_changed = changes.iter().any(|key| key.job() == run.job.as_str());
+            if has_changed { &mut drawings.changed } else { &mut drawings.unchanged }
+                .push(archive.section(run)?);
+        }
+        Ok(drawings)
+    }
+
+    /// First those that lead: the main chart of each job that changed, and the timeline.
+    fn figures(&self) -> [Vec<&Figure>; 2] {
+        let leading = self.changed.iter().filter_map(|section| section.figures.first()).chain(&self.timeline);
+        let details = self.changed.iter().flat_map(|section| section.figures.iter().skip(1));
+        [
+            leading.collect(),
+            details.chain(self.unchanged.iter().flat_map(|section| &section.figures)).collect(),
+        ]
+    }
+
+    fn add_to(&self, summary: &mut Summary, url_of: impl Fn(&str) -> String) {
+        let [leading, others] = self.figures();
+        summary.add_charts(&leading, &others, url_of);
+    }
+}
+
+fn proposal(cluster_status: &ClusterStatus, drawings: &Drawings, folder: &str, title: &str) -> Change {
     let mut report = Summary::for_review(cluster_status, None);
-    report.add_charts(sections, str::to_owned);
-    report.add_tables(sections);
-    let charts = sections.iter().flat_map(|section| &section.figures).flat_map(|figure| &figure.charts);
+    drawings.add_to(&mut report, str::to_owned);
+    report.add_tables(&drawings.changed);
+    report.add_tables(&drawings.unchanged);
+    let charts = drawings.figures().into_iter().flatten().flat_map(|figure| &figure.charts);
     let files = charts.map(|chart| (format!("{folder}/{}", chart.file), chart.standalone.clone())).chain([
         (format!("{folder}/README.md"), report.render(MAX_REPORT_BYTES)),
         (Baseline::path(&cluster_status.cluster), cluster_status.proposed.encode()),

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// A chart with more rows than this is unreadable. The table has all rows.
-const CHARTED_ROWS: usize = 24;
+const CHARTED_ROWS: usize = 12;
 
 /// One clock.
 struct ClockRow<'a> {
@@ -35,7 +35,7 @@ pub fn section(latest: &Run, trend: &Trend) -> Result<Section, Error> {
     let Some(data) = latest.data_of::<ClockData>() else { return Ok(Section::default()) };
     let nodes = node_rows(latest, &data);
     let references = reference_rows(latest, &data);
-    let charted: Vec<_> = nodes.iter().take(CHARTED_ROWS - references.len()).chain(&references).collect();
+    let charted: Vec<_> = nodes.iter().take(CHARTED_ROWS).chain(&references).collect();
     let total = nodes.len() + references.len();
 
     let mut figures = Vec::new();
@@ -47,18 +47,18 @@ pub fn section(latest: &Run, trend: &Trend) -> Result<Section, Error> {
             (charted.len() < total)
                 .then(|| format!(" The worst {} of {total} clocks are shown.", charted.len())),
         );
-        figures.push(Figure::of(
-            "Offsets in this run",
-            caption,
-            "clock-offsets",
-            offsets::chart(&charted, data.limits)?,
-        ));
+        let draw = |layout| offsets::chart(&charted, data.limits, layout);
+        figures.push(Figure::drawn("Offsets in this run", caption, "clock-offsets", draw)?);
     }
-    let caption =
-        "Offsets from the API server, on a log scale. The lines show the nodes with the largest offsets.";
-    figures.extend(
-        trend.chart(data.limits)?.map(|svg| Figure::of("Offsets over time", caption, "clock-history", svg)),
-    );
+    if trend.has_two_times() {
+        let caption = "Offsets from the API server, on a log scale. The band has every node, and the lines are the \
+            nodes with the largest offsets.";
+        let draw = |layout| trend.chart(data.limits, layout);
+        figures.push(Figure::drawn("Offsets over time", caption, "clock-history", draw)?);
+    }
+    let furthest = nodes.iter().max_by_key(|row| row.value.offset_ms.unsigned_abs());
+    let headline =
+        furthest.map(|row| format!("Furthest of {}: {}", text::count(nodes.len(), "node"), row.offset()));
 
     let by_zone = zones::worst_first(nodes.iter().map(|row| (row.zone, row.name.as_str(), row.status)));
     let columns = ["Clock", "Zone", "Status", "Offset", "Uncertainty", "Method"];
@@ -66,7 +66,7 @@ pub fn section(latest: &Run, trend: &Trend) -> Result<Section, Error> {
     let mut tables = Vec::from_iter(zones::table(&by_zone));
     tables.push(Table::new("All clocks", columns, nodes.iter().chain(&references).map(ClockRow::cells)));
     tables.push(Table::new("Not measured", ["Node", "Reason"], unmeasured));
-    Ok(Section { figures, tables, notes: data.notes.clone(), ..Section::default() })
+    Ok(Section { headline, figures, tables, notes: data.notes.clone(), ..Section::default() })
 }
 
 /// The worst first.

@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 
 pub use self::text::plain;
 use self::text::{code, link_target, with_code};
-use crate::{Section, Table, stages};
+use crate::{Figure, Section, Table, groups, section::Chart, stages};
 
 const TABLE_ROWS: usize = 50;
 const MAX_ADVICE: usize = 10;
@@ -26,6 +26,8 @@ type Decides<'a> = &'a dyn Fn(&Item) -> bool;
 
 pub struct Summary {
     head: String,
+    /// How much of `head` is the verdict.
+    verdict_bytes: usize,
     groups: Vec<Group>,
     tail: String,
     /// Everything that matters to a reader, without the times and measurements that differ in every run.
@@ -123,14 +125,25 @@ impl Summary {
         summary
     }
 
-    /// A link to each chart, made by `url_of` from its file name.
-    pub fn add_charts(&mut self, sections: &[Section], url_of: impl Fn(&str) -> String) {
-        for figure in sections.iter().flat_map(|section| &section.figures) {
-            self.tail += &format!("#### {}\n\n{}\n\n", figure.title, plain(&figure.caption));
-            for chart in &figure.charts {
-                self.tail += &format!("![{}]({})\n", plain(&chart.label), link_target(&url_of(&chart.file)));
-            }
-            self.tail += "\n";
+    /// The charts of what changed go right under the verdict, and the others into a fold at the end. `url_of` makes a
+    /// chart's address from its file name.
+    pub fn add_charts(
+        &mut self,
+        of_changes: &[&Figure],
+        others: &[&Figure],
+        url_of: impl Fn(&str) -> String,
+    ) {
+        let text = |figure: &&Figure| {
+            let image = |chart: &Chart| {
+                format!("![{}]({})\n", plain(&chart.label), link_target(&url_of(&chart.file)))
+            };
+            let images = String::from_iter(figure.charts.iter().map(image));
+            format!("#### {}\n\n{}\n\n{images}\n", figure.title, plain(&figure.caption))
+        };
+        self.head.insert_str(self.verdict_bytes, &String::from_iter(of_changes.iter().map(text)));
+        if !others.is_empty() {
+            let others = String::from_iter(others.iter().map(text));
+            self.tail += &format!("<details><summary>Other charts</summary>\n\n{others}</details>\n\n");
         }
     }
 
@@ -211,12 +224,14 @@ impl Summary {
             word,
             facts.join(" · ")
         );
-        let mut fingerprint_input = head.clone();
+        let (mut fingerprint_input, verdict_bytes) = (head.clone(), head.len());
         head += "| Job | Status | As of |\n|---|---|---|\n";
-        for run in &cluster_status.runs {
+        for run in cluster_status.all_runs() {
+            let part = run.part().filter(|_| run.is_audit() || !cluster_status.other_runs.is_empty());
+            let label = part.map_or(run.job.to_string(), |part| format!("{} ({part})", run.job));
             let status =
                 if is_whole { cluster_status.status_of(run) } else { status_of(Some(run.job.as_str())) };
-            let row = format!("| {} | {} {} |", plain(run.job.as_str()), sign(status), run.verdict(status));
+            let row = format!("| {} | {} {} |", plain(&label), sign(status), run.verdict(status));
             head += &format!("{row} {} |\n", time(run.finished));
             fingerprint_input += &row;
             // A new cause for skipping is news. Counts are not, because they follow the size of the cluster.
@@ -231,7 +246,7 @@ impl Summary {
         if !head.ends_with("\n\n") {
             head += "\n";
         }
-        Self { head, groups: Vec::new(), tail: String::new(), fingerprint_input }
+        Self { head, verdict_bytes, groups: Vec::new(), tail: String::new(), fingerprint_input }
     }
 
     fn add_procedures(&mut self, cluster_status: &ClusterStatus) {
@@ -276,6 +291,9 @@ impl Summary {
             format!("- These have one replica, so they may be down while they restart: {}\n", some_of(&alone))
         }));
         text.extend(data.advice.iter().take(MAX_ADVICE).map(|advice| format!("- {}\n", with_code(advice))));
+        let blockers = data.plan.as_ref().map_or(0, |plan| plan.blockers.len());
+        let more = data.advice.len().saturating_sub(MAX_ADVICE) + blockers.saturating_sub(MAX_ADVICE);
+        text.extend((more > 0).then(|| format!("- And {more} more, which `-o json` lists.\n")));
         text += "\n";
         text.extend(crate::rotation::tables(data).iter().map(table));
         self.fingerprint_input += &text;
@@ -307,27 +325,42 @@ impl Summary {
         items: impl Iterator<Item = &'a Item>,
     ) {
         let mut rows = Vec::new();
-        for item in items {
-            let finding = &item.finding;
-            let heading = heading(&item.finding);
-            self.fingerprint_input += &format!("{title}{heading}{:?}", finding.waiver);
-            // Each line starts with our own words, so that no text from the cluster can start a block.
-            let mut text = format!("- {heading}<br>{}", plain(&finding.message));
-            if item.since != item.last_seen || item.missing_since.is_some() || finding.waiver.is_some() {
-                text += &format!(" ({})", plain(&item.describe_state()));
+        for group in groups::alike(cluster_status, items) {
+            let shared_remedy = group.shared_remedy().filter(|_| group.items.len() > 1);
+            let remedy = |text: &str| {
+                if text.is_empty() || folded {
+                    String::new()
+                } else {
+                    format!("<br>**Remedy:** {}", with_code(text))
+                }
+            };
+            // The group's own line goes with its first row, which is the last to be dropped.
+            let mut lead = match group.items.len() {
+                1 => String::new(),
+                _ => format!("- {}{}\n", group_heading(&group), remedy(shared_remedy.unwrap_or_default())),
+            };
+            for item in &group.items {
+                let finding = &item.finding;
+                self.fingerprint_input += &format!("{title}{}{:?}", heading(finding), finding.waiver);
+                cluster_status
+                    .folded_into(item)
+                    .for_each(|other| self.fingerprint_input += &heading(&other.finding));
+                // Each line starts with our own words or a code span, so that no text from the cluster can start a block.
+                let start = match group.items.len() {
+                    1 => format!("- {}<br>", heading(finding)),
+                    _ => format!("  - {}{}: ", code(&finding.subject), place(finding)),
+                };
+                let own_remedy =
+                    if shared_remedy.is_some() { String::new() } else { remedy(&finding.remedy) };
+                rows.push(FindingRow {
+                    priority: (finding.counts().then_some(finding.severity), !folded),
+                    text: format!(
+                        "{}{start}{}{own_remedy}\n",
+                        std::mem::take(&mut lead),
+                        story(cluster_status, item)
+                    ),
+                });
             }
-            for other in cluster_status.folded_into(item).take(MAX_ADVICE) {
-                self.fingerprint_input += &self::heading(&other.finding);
-                text += &format!("<br>Also {}: {}", code(&other.finding.code), plain(&other.finding.message));
-            }
-            text.extend(
-                (!finding.remedy.is_empty() && !folded)
-                    .then(|| format!("<br>**Remedy:** {}", with_code(&finding.remedy))),
-            );
-            rows.push(FindingRow {
-                priority: (finding.counts().then_some(finding.severity), !folded),
-                text: text + "\n",
-            });
         }
         self.groups.push(Group { title, folded, rows });
     }
@@ -367,15 +400,41 @@ fn change_row(Change { change, was, finding, .. }: &Change) -> String {
 }
 
 fn heading(finding: &Finding) -> String {
-    let sign = if finding.severity == Severity::Info { "ℹ️" } else { sign(finding.severity.into()) };
-    let place =
-        finding.location.as_ref().map_or(String::new(), |place| format!(" · {}", code(&place.to_string())));
+    format!("{} · {} · {}{}", severity(finding), code(&finding.subject), code(&finding.code), place(finding))
+}
+
+fn group_heading(group: &groups::Group) -> String {
+    let first = group.first();
     format!(
-        "{sign} **{}** · {} · {}{place}",
-        finding.severity.as_str(),
-        code(&finding.subject),
-        code(&finding.code)
+        "{} · {} · {} · {}",
+        severity(first),
+        plain(group.title()),
+        plain(&group.subjects()),
+        code(&first.code)
     )
+}
+
+fn severity(finding: &Finding) -> String {
+    let sign = if finding.severity == Severity::Info { "ℹ️" } else { sign(finding.severity.into()) };
+    format!("{sign} **{}**", finding.severity.as_str())
+}
+
+fn place(finding: &Finding) -> String {
+    finding.location.as_ref().map_or(String::new(), |place| format!(" · {}", code(&place.to_string())))
+}
+
+/// The message, the state, and what else is known about a node that is down.
+fn story(cluster_status: &ClusterStatus, item: &Item) -> String {
+    let mut text = plain(&item.finding.message);
+    if item.since != item.last_seen || item.missing_since.is_some() || item.finding.waiver.is_some() {
+        text += &format!(" ({})", plain(&item.describe_state()));
+    }
+    for other in cluster_status.folded_into(item).take(MAX_ADVICE) {
+        text += &format!("<br>Also {}: {}", code(&other.finding.code), plain(&other.finding.message));
+    }
+    let more = cluster_status.folded_into(item).skip(MAX_ADVICE).count();
+    text.extend((more > 0).then(|| format!("<br>And {more} more")));
+    text
 }
 
 fn sign(status: Status) -> &'static str {
@@ -460,14 +519,26 @@ mod tests {
     }
 
     #[test]
+    fn findings_that_are_alike_are_one_item_with_one_remedy() {
+        let body =
+            summary(run(0, &["warn clock.step node/a", "warn clock.step node/b"]), &[]).render(usize::MAX);
+        let expected = "- ⚠️ **warn** · Clock jumped · 2 nodes · `clock.step`<br>**Remedy:** What to do.
+  - `node/a`: What was found
+  - `node/b`: What was found
+";
+        assert!(body.ends_with(expected), "{body}");
+    }
+
+    #[test]
     fn over_the_limit_whole_rows_go_the_least_severe_first_and_are_counted() {
-        let lines: Vec<_> =
-            (0..300).map(|n| format!("{} clock.step node/n{n}", ["info", "warn", "fail"][n % 3])).collect();
+        let lines: Vec<_> = (0..300)
+            .map(|n| format!("{0} clock.step node/{0}{n}", ["info", "warn", "fail"][n % 3]))
+            .collect();
         let summary = summary(run(0, &Vec::from_iter(lines.iter().map(String::as_str))), &[]);
-        for limit in [1_000, 5_000, 12_000, 20_000] {
+        for limit in [1_000, 3_000, 6_000, 9_000] {
             let body = summary.render(limit);
             let [fails, warns, notes] =
-                ["**fail**", "**warn**", "**info**"].map(|word| body.matches(word).count());
+                ["`node/fail", "`node/warn", "`node/info"].map(|word| body.matches(word).count());
             assert!(body.len() <= limit && body.len() > limit - 200, "{}", body.len());
             assert!((warns == 0 || fails == 100) && (notes == 0 || warns == 100));
             assert!(body.contains(&format!("**{} findings left out**", 300 - fails - warns - notes)));

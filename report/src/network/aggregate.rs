@@ -6,11 +6,10 @@ use foldhash::HashMap;
 use jiff::Timestamp;
 use keelwatch_results::{
     Run,
-    network::{Edge, EdgeStatus, NetworkData},
+    network::{Edge, EdgeStatus, NetworkData, cells},
     text::count,
 };
 
-use super::incidents::Incidents;
 use crate::{
     Filter,
     filter::takes,
@@ -26,13 +25,12 @@ pub struct Aggregate {
     pub(super) names: Vec<String>,
     positions: HashMap<String, u32>,
     jobs: BTreeMap<String, Totals>,
-    pub(crate) incidents: Incidents,
 }
 
 #[derive(Default)]
 pub(super) struct EdgeFailures {
-    /// Positions in `runs`, and how the edge was in that run.
-    pub runs: Vec<(u32, EdgeStatus)>,
+    /// Positions in `runs`, how the edge was in that run, and the times of its first and last error if they are known.
+    pub runs: Vec<(u32, EdgeStatus, Option<[Timestamp; 2]>)>,
     pub failed_tries: u64,
     /// The newest error that a run kept.
     pub error: Option<(Timestamp, u32)>,
@@ -47,14 +45,12 @@ struct Totals {
 }
 
 impl Aggregate {
-    pub fn add(&mut self, run: &Run, filter: &Filter) {
-        let Some(data) = run.data_of::<NetworkData>() else { return };
+    pub fn add(&mut self, run: &Run, data: &NetworkData, filter: &Filter) {
         self.runs.push([run.started, run.finished]);
-        self.incidents.add(run, &data, filter);
-        let is_narrowed = filter.src.is_some() || filter.dest.is_some();
+        let is_narrowed = filter.names_nodes();
         let mut totals: HashMap<&str, Totals> =
             data.jobs.iter().map(|job| (&*job.id, Totals::default())).collect();
-        data.for_each_edge(|edge, _| {
+        let mut add_edge = |edge: &Edge, _| {
             if let (true, Some(totals)) =
                 (filter.takes_edge(&edge.job, &edge.src, &edge.dest), totals.get_mut(&*edge.job))
             {
@@ -65,7 +61,28 @@ impl Aggregate {
                     self.add_failure(edge, run.started);
                 }
             }
-        });
+        };
+        // Nearly every row of a long history is clean, and then only its latencies matter.
+        let mut clean_rows = Vec::new();
+        data.for_each_edge_unless(
+            |job, row| {
+                let is_clean = !is_narrowed && cells::is_clean(row);
+                clean_rows.extend(is_clean.then_some((job, row)));
+                is_clean
+            },
+            &mut add_edge,
+        );
+        for rows in clean_rows.chunk_by(|a, b| a.0.id == b.0.id) {
+            let (job, totals) = (rows[0].0, totals.entry(&rows[0].0.id).or_default());
+            let columns = data.destinations(job).len();
+            for us in rows
+                .iter()
+                .flat_map(|(_, row)| cells::symbols(row, columns))
+                .filter_map(|(_, it)| it.cell()?.latency_us)
+            {
+                totals.add(&Totals { latency_sum_us: us.into(), latencies: 1, ..Totals::default() });
+            }
+        }
         for job in data.jobs.iter().filter(|job| takes(&filter.job, &job.id)) {
             let of_edges = totals.remove(&*job.id).unwrap_or_default();
             // A job's own totals are exact, and those of its edges only where they were stored in full.
@@ -82,7 +99,7 @@ impl Aggregate {
         let key = [&edge.job, &edge.src, &edge.dest].map(|name| self.position_of(name));
         let error = edge.error.map(|_| (at, self.position_of(&edge.problem())));
         let failures = self.edges.entry(key).or_default();
-        failures.runs.push((self.runs.len() as u32 - 1, edge.status));
+        failures.runs.push((self.runs.len() as u32 - 1, edge.status, edge.between));
         failures.failed_tries += u64::from(edge.failed);
         failures.error = failures.error.max(error);
     }

@@ -1,32 +1,24 @@
 //! One job's sources by its destinations. It is one path for each colour, since a shape for each cell would be megabytes.
 
-use std::{cmp::Reverse, collections::HashMap, fmt::Write};
+use std::{collections::HashMap, fmt::Write};
 
 use keelwatch_results::{
-    Status,
+    Key, Severity, Status,
     network::{
-        EdgeStatus, JobData, NetworkData,
-        cells::{self, Cell},
+        Check, EdgeStatus, JobData, NetworkData,
+        cells::{self, Cell, Symbol},
     },
     text::printable,
 };
 use serde::Serialize;
 
+use super::map_layout::{MapLayout, SIDE};
 use crate::{
     Error, Filter,
-    chart::{host_name, shorten},
-    section::Chart,
+    filter::takes,
+    section::{Chart, Figure},
     template,
-    zones::{NO_ZONE, Zone},
 };
-
-const SIDE: f64 = 280.0;
-/// With more nodes, a cell stands for several and shows the worst of them.
-const MAX_CELLS: usize = 100;
-/// With more nodes, only zones and the nodes that findings name are labelled.
-const MAX_LABELS: usize = 20;
-const LABEL_SPACING: f64 = 12.0;
-const LABEL_CHARS: usize = 16;
 
 /// From best to worst: the CSS class, and what it means.
 const SHADES: [(&str, &str); 8] = [
@@ -40,16 +32,30 @@ const SHADES: [(&str, &str); 8] = [
     ("failed", "failed"),
 ];
 
-/// Where each node is, which all the maps of a run share.
-pub struct HeatMapLayout {
-    cells: usize,
-    /// The cell of each node.
-    places: Vec<usize>,
-    /// The first cell of each zone but the first.
-    zone_starts: Vec<usize>,
-    /// Pixels, and the names there.
-    labels: Vec<(f64, String)>,
+/// The maps of one run, or of one moment in it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct HeatMaps {
+    layout: MapLayout,
+    maps: Vec<JobMap>,
 }
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct JobMap {
+    id: String,
+    title: String,
+    /// Row by row.
+    grid: Vec<Symbol>,
+}
+
+/// What to show for an edge that was not clean over its whole run.
+pub enum Fault {
+    AsStored,
+    Failed,
+    NotThen,
+}
+
+/// It is given an edge's job, source and destination.
+type Faults<'a> = &'a dyn Fn([&str; 3]) -> Fault;
 
 #[derive(Serialize)]
 struct HeatMap<'a> {
@@ -67,96 +73,127 @@ struct HeatMap<'a> {
     legend: Vec<(&'static str, &'static str)>,
 }
 
-pub fn legend() -> Vec<(&'static str, &'static str)> {
-    SHADES[1..].iter().chain(&SHADES[..1]).copied().chain([("none", "not probed")]).collect()
+/// Returns the status of each node that a finding names, alone or as an end of a link.
+pub fn node_statuses(findings: &[(Key, Severity)]) -> HashMap<&str, Status> {
+    let mut statuses = HashMap::new();
+    for (Key { subject, .. }, severity) in findings {
+        let names = subject.strip_prefix("node/").or(subject.strip_prefix("link/"));
+        for name in names.into_iter().flat_map(|names| names.split('/')) {
+            let worst = statuses.entry(name).or_insert(Status::Pass);
+            *worst = Status::from(*severity).max(*worst);
+        }
+    }
+    statuses
 }
 
-impl HeatMapLayout {
-    /// `named` are the nodes that findings point at.
-    pub fn of(data: &NetworkData, zones: &[Zone], named: &HashMap<&str, Status>) -> Self {
-        let nodes = &data.nodes;
-        let cells = data.nodes.len().clamp(1, MAX_CELLS);
-        let ranks: HashMap<_, _> = zones.iter().enumerate().map(|(rank, zone)| (zone.name, rank)).collect();
-        let zone_of = |node: usize| nodes[node].zone.as_deref().unwrap_or(NO_ZONE);
-        let mut order: Vec<_> = (0..nodes.len()).collect();
-        order.sort_by_key(|node| (ranks.get(zone_of(*node)), &nodes[*node].name));
-        let mut places = vec![0; nodes.len()];
-        order.iter().enumerate().for_each(|(rank, node)| places[*node] = rank * cells / nodes.len());
-
-        let by_zone: Vec<_> = order.chunk_by(|a, b| zone_of(*a) == zone_of(*b)).collect();
-        let is_small = nodes.len() <= MAX_LABELS;
-        let mut labelled: Vec<_> =
-            order.iter().filter(|node| is_small || named.contains_key(&*nodes[**node].name)).collect();
-        labelled.sort_by_key(|node| Reverse(named.get(&*nodes[**node].name)));
-        // Each name has a list of possible positions. Zones are placed last, because their labels can move.
-        let of_nodes = labelled.into_iter().map(|node| (host_name(&nodes[*node].name), vec![*node]));
-        let of_zones = by_zone.iter().filter(|_| !is_small && zones.len() > 1);
-        let of_zones = of_zones
-            .map(|zone| (zone_of(zone[0]), [2, 1, 3].map(|quarter| zone[zone.len() * quarter / 4]).into()));
-        let pixel = |node: usize| ((places[node] as f64 + 0.5) * SIDE / cells as f64 * 10.0).round() / 10.0;
-        let mut labels: Vec<(f64, String)> = Vec::new();
-        for (name, choices) in of_nodes.chain(of_zones) {
-            let is_free = |at: &f64| labels.iter().all(|(taken, _)| (at - taken).abs() >= LABEL_SPACING);
-            let free = choices.into_iter().map(pixel).find(is_free);
-            labels.extend(free.map(|at| (at, shorten(&printable(name), LABEL_CHARS))));
-        }
-        Self {
-            cells,
-            zone_starts: by_zone.iter().skip(1).map(|zone| places[zone[0]]).collect(),
-            places,
-            labels,
-        }
+impl HeatMaps {
+    pub fn of(data: &NetworkData, findings: &[(Key, Severity)], filter: &Filter, faults: Faults) -> Self {
+        // UDP and ping take the same paths as TCP, so their maps are shown only when they add something.
+        let is_shown = |job: &&JobData| match &filter.job {
+            None => job.check == Check::Tcp || adds_failures(job, data),
+            pattern => takes(pattern, &job.id),
+        };
+        let layout = MapLayout::of(&data.nodes, &node_statuses(findings));
+        let jobs = data.jobs.iter().filter(|job| job.to.is_some()).filter(is_shown);
+        Self { maps: jobs.map(|job| JobMap::of(job, data, &layout, filter, faults)).collect(), layout }
     }
 
-    pub fn caption(&self) -> String {
-        let mut caption =
-            "A row is a source and a column is a destination. A failed column is a node that cannot be \
-            reached; a failed row is one that reaches no other."
-                .to_owned();
-        caption.extend(
-            (!self.zone_starts.is_empty()).then_some(" Nodes are grouped by zone, the worst zone first."),
-        );
-        caption.extend(
-            (self.places.len() > MAX_CELLS).then_some(" Each cell shows the worst of several nodes."),
-        );
-        caption
+    pub fn is_empty(&self) -> bool {
+        self.maps.is_empty()
     }
 
-    pub fn chart(&self, data: &NetworkData, job: &JobData, filter: &Filter) -> Result<Chart, Error> {
-        let mut grid = vec![vec![None; self.cells]; self.cells];
-        for ((row, node), src) in job.rows.iter().zip(&data.nodes).zip(&self.places) {
-            for (dest, cell) in cells::decode(row, data.nodes.len()) {
-                if filter.takes_edge(&job.id, &node.name, &data.nodes[dest].name) {
-                    let worst = &mut grid[*src][self.places[dest]];
-                    *worst = (*worst).max(Some(shade(cell)));
-                }
-            }
-        }
-        let is_small = data.nodes.len() <= MAX_LABELS;
-        let title = format!(
-            "{}: {} to {}",
-            printable(&job.id),
-            job.from.as_str(),
-            job.to.map_or("", |to| to.as_str())
-        );
+    pub fn without_latency(&self) -> Self {
+        let mut flat = self.clone();
+        flat.maps
+            .iter_mut()
+            .flat_map(|map| &mut map.grid)
+            .for_each(|symbol| *symbol = symbol.without_latency());
+        flat
+    }
+
+    /// `values` are the same maps, and may have latencies that these do not draw.
+    pub fn figure_with_values_of(&self, values: &Self) -> Result<Figure, Error> {
+        let has_latency = self.maps.iter().flat_map(|map| &map.grid).any(|it| *it != it.without_latency());
+        let oks = if has_latency { &SHADES[1..6] } else { &[("ok1", "ok")] };
+        let legend = [oks, &SHADES[6..], &SHADES[..1], &[("none", "not probed")]].concat();
+        let charts = self.maps.iter().zip(&values.maps).map(|(map, values)| self.chart(map, values, &legend));
+        Ok(Figure {
+            title: "Who reaches whom",
+            caption: self.layout.caption(),
+            charts: charts.collect::<Result<_, _>>()?,
+            legend,
+            names: self.layout.names.clone(),
+            only_as_file: false,
+        })
+    }
+
+    fn chart(
+        &self,
+        map: &JobMap,
+        values: &JobMap,
+        legend: &[(&'static str, &'static str)],
+    ) -> Result<Chart, Error> {
+        let (layout, cells) = (&self.layout, self.layout.cells());
+        let shades = |row: &[Symbol]| row.iter().map(|symbol| symbol.cell().map(shade)).collect();
+        let grid: Vec<Vec<_>> = map.grid.chunks(cells).map(shades).collect();
+        let pixel = |cell: usize| ((cell as f64 + 0.5) * SIDE / cells as f64 * 10.0).round() / 10.0;
+        let labels = Vec::from_iter(layout.labels.iter().map(|(cell, name)| (pixel(*cell), name.clone())));
         let for_a_page = HeatMap {
-            title: &title,
+            title: &map.title,
             side: SIDE,
-            margin: 24 + 6 * self.labels.iter().map(|(_, name)| name.chars().count()).max().unwrap_or(0),
-            cells: self.cells,
+            margin: 24 + 6 * labels.iter().map(|(_, name)| name.chars().count()).max().unwrap_or(0),
+            cells,
             paths: paths(&grid),
-            crosses: if is_small { crosses(&grid) } else { String::new() },
+            crosses: if layout.is_small() { crosses(&grid) } else { String::new() },
             rules: [
-                ("grid", (1..self.cells).filter(|_| is_small).collect()),
-                ("zones", self.zone_starts.clone()),
+                ("grid", (1..cells).filter(|_| layout.is_small()).collect()),
+                ("zones", layout.zone_starts.clone()),
             ],
-            labels: &self.labels,
+            labels: &labels,
             legend: Vec::new(),
         };
         let svg = template::fill("heat_map.xml", &for_a_page)?;
-        let for_a_file = template::fill("heat_map.xml", &HeatMap { legend: legend(), ..for_a_page })?;
-        Ok(Chart::new(&format!("network-map-{}", job.id), &title, &for_a_file, svg))
+        let for_a_file = template::fill("heat_map.xml", &HeatMap { legend: legend.to_vec(), ..for_a_page })?;
+        let encode = |row: &[Symbol]| {
+            cells::encode(row.iter().enumerate().filter_map(|(at, it)| Some((at, it.cell()?))))
+        };
+        let values = Some(Vec::from_iter(values.grid.chunks(cells).map(encode)).join(" "));
+        Ok(Chart { values, ..Chart::new(&format!("network-map-{}", map.id), &map.title, &for_a_file, svg) })
     }
+}
+
+impl JobMap {
+    fn of(job: &JobData, data: &NetworkData, layout: &MapLayout, filter: &Filter, faults: Faults) -> Self {
+        let mut grid = vec![Symbol::NOT_PROBED; layout.cells() * layout.cells()];
+        for ((row, node), y) in job.rows.iter().zip(&data.nodes).zip(&layout.places) {
+            for (column, stored) in cells::symbols(row, data.nodes.len()) {
+                let dest = &data.nodes[column].name;
+                if filter.names_nodes() && !filter.takes_edge(&job.id, &node.name, dest) {
+                    continue;
+                }
+                let symbol = match stored.is_unclean().then(|| faults([&job.id, &node.name, dest])) {
+                    None | Some(Fault::AsStored) => stored,
+                    Some(Fault::Failed) => Symbol::FAILED,
+                    Some(Fault::NotThen) => Symbol::OK,
+                };
+                let worst = &mut grid[y * layout.cells() + layout.places[column]];
+                *worst = symbol.max(*worst);
+            }
+        }
+        let to = job.to.map_or("", |to| to.as_str());
+        Self {
+            id: job.id.clone(),
+            title: format!("{}: {} to {to}", printable(&job.id), job.from.as_str()),
+            grid,
+        }
+    }
+}
+
+fn adds_failures(job: &JobData, data: &NetworkData) -> bool {
+    data.evidence
+        .iter()
+        .flat_map(|evidence| &evidence.edges)
+        .any(|edge| data.edges.get(*edge).is_some_and(|edge| edge.job == job.id))
 }
 
 fn shade(cell: Cell) -> usize {

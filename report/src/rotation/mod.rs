@@ -1,5 +1,6 @@
 //! A rotation's section of the report, and its plan.
 
+mod grid;
 mod timeline;
 
 use keelwatch_results::{
@@ -8,6 +9,7 @@ use keelwatch_results::{
     text,
 };
 
+pub(crate) use self::grid::Grid;
 use crate::{
     Error,
     section::{Cell, Figure, Section, Table},
@@ -15,15 +17,18 @@ use crate::{
 
 pub fn section(latest: &Run) -> Result<Section, Error> {
     let Some(data) = latest.data_of::<RotationData>() else { return Ok(Section::default()) };
-    let caption = "Each bar is the latest attempt at a stage, or at one host within it. Pauses between stages are \
-         not drawn to scale.";
-    let chart = timeline::chart(&data, latest.finished)?;
+    let caption = "Each bar is the latest attempt at a stage. Pauses between stages are left out.";
+    let draw = |layout| timeline::chart(&data, latest.finished, layout);
+    let figure = (!data.steps.is_empty())
+        .then(|| Figure::drawn("Time in each stage", caption, "rotation-timeline", draw));
+    let grid = Grid::of(&data);
+    let stages = data.progress.as_ref().map(|it| format!(": {} of {} stages", it.stages_done, it.stages));
     Ok(Section {
+        headline: Some(format!("{}{}", title(&data), stages.unwrap_or_default())),
         summary: Some(summary(&data)),
-        figures: Vec::from_iter(
-            chart.map(|svg| Figure::of("Hosts by stages", caption, "rotation-timeline", svg)),
-        ),
-        tables: tables(&data),
+        figures: Vec::from_iter(figure.transpose()?),
+        tables: tables(&data).into_iter().map(|table| Table { folded: grid.is_some(), ..table }).collect(),
+        grid,
         notes: data.advice.clone(),
         ..Section::default()
     })
@@ -61,7 +66,8 @@ pub fn summary(data: &RotationData) -> String {
         ),
         (None, Some(id)) => {
             let activity = data.progress.as_ref().map_or(String::new(), activity);
-            format!("The {action} {id}{kind} is at {},{ids}{activity}", data.state)
+            let comma = if ids.is_empty() { "" } else { "," };
+            format!("The {action} {id}{kind} is at {}{comma}{ids}{activity}", data.state)
         }
         (None, None) => "There is no rotation".to_owned(),
     }

@@ -6,12 +6,11 @@ use keelwatch_results::stages::{StageKind, StageRecord, StageState, StagesData};
 
 use crate::{
     Error,
-    chart::{self, Align, Canvas, GRID, INK, MUTED, Point, WIDTH, shorten, status_colour},
+    chart::{self, Align, Canvas, GRID, INK, Layout, MUTED, Point, shorten, status_colour},
 };
 
 const BOX: Point = (186, 46);
 const ROW_HEIGHT: i32 = 76;
-const PER_ROW: usize = 4;
 /// The space next to the boxes, for lines that skip rows.
 const LANE: i32 = 20;
 
@@ -66,12 +65,12 @@ fn edges(data: &StagesData) -> Vec<(usize, usize)> {
     named.filter_map(|(name, to)| Some((*positions.get(name)?, to))).collect()
 }
 
-pub fn chart(data: &StagesData) -> Result<String, Error> {
+pub fn chart(data: &StagesData, layout: Layout) -> Result<String, Error> {
     let edges = edges(data);
-    let centres = centres(data.stages.len(), &edges);
-    chart::draw(centres.iter().map(|(_, y)| *y).max().unwrap_or(0) + BOX.1, |canvas| {
+    let centres = centres(data.stages.len(), &edges, layout);
+    chart::draw(layout, centres.iter().map(|(_, y)| *y).max().unwrap_or(0) + BOX.1, |canvas| {
         for (from, to) in edges {
-            draw_edge(canvas, centres[from], centres[to], data.stages[to].always);
+            draw_edge(canvas, centres[from], centres[to], data.stages[to].always, layout.width());
         }
         for (stage, (x, y)) in data.stages.iter().zip(centres) {
             let status = stage.state.status();
@@ -93,7 +92,7 @@ pub fn chart(data: &StagesData) -> Result<String, Error> {
 }
 
 /// Each stage is below all that it depends on. The number of passes is bounded, since a stored graph may have a cycle.
-fn centres(stages: usize, edges: &[(usize, usize)]) -> Vec<Point> {
+fn centres(stages: usize, edges: &[(usize, usize)], layout: Layout) -> Vec<Point> {
     let mut depths = vec![0; stages];
     for (from, to) in (0..stages).flat_map(|_| edges) {
         depths[*to] = depths[*to].max(depths[*from] + 1);
@@ -103,24 +102,24 @@ fn centres(stages: usize, edges: &[(usize, usize)]) -> Vec<Point> {
     let mut centres = vec![(0, 0); stages];
     for (row, y) in order
         .chunk_by(|a, b| depths[*a] == depths[*b])
-        .flat_map(|level| level.chunks(PER_ROW))
+        .flat_map(|level| level.chunks((layout.width() / (BOX.0 + LANE)) as usize))
         .zip((30..).step_by(ROW_HEIGHT as usize))
     {
         for (at, place) in row.iter().zip(0..) {
-            centres[*at] = (WIDTH / 2 + (2 * place + 1 - row.len() as i32) * (BOX.0 + LANE) / 2, y);
+            centres[*at] = (layout.width() / 2 + (2 * place + 1 - row.len() as i32) * (BOX.0 + LANE) / 2, y);
         }
     }
     centres
 }
 
 /// A line that skips rows goes round the side, so that it is not taken for a line to a box on its way.
-fn draw_edge(canvas: &mut Canvas, from: Point, to: Point, is_dashed: bool) {
+fn draw_edge(canvas: &mut Canvas, from: Point, to: Point, is_dashed: bool, width: i32) {
     let start = (from.0, from.1 + BOX.1 / 2);
     let end = (to.0, to.1 - BOX.1 / 2);
-    let side = if from.0 <= WIDTH / 2 {
+    let side = if from.0 <= width / 2 {
         4 + from.1 / ROW_HEIGHT % 4 * 4
     } else {
-        WIDTH - 4 - from.1 / ROW_HEIGHT % 4 * 4
+        width - 4 - from.1 / ROW_HEIGHT % 4 * 4
     };
     let detour = [(start.0, start.1 + 8), (side, start.1 + 8), (side, end.1 - 14), (end.0, end.1 - 14)];
     let points: Vec<_> = [start]

@@ -26,13 +26,20 @@ pub fn section(latest: &Run) -> Result<Section, Error> {
     let mut figures = Vec::new();
     if (1..=MAX_DRAWN_STAGES).contains(&data.stages.len()) {
         let caption = "A stage starts when those above it have succeeded. A dashed line leads to one that runs after a failure too.";
-        figures.push(Figure::of("Stages", caption, "stages-graph", graph::chart(&data)?));
+        figures.push(Figure::drawn("Stages", caption, "stages-graph", |layout| graph::chart(&data, layout))?);
     }
-    let caption = "Each bar runs from a step's first try to its end, waits included. In a large plan, a bar is a whole stage.";
-    figures.extend(
-        timeline::chart(&data, latest.finished)?
-            .map(|svg| Figure::of("Timeline", caption, "stages-timeline", svg)),
-    );
+    if data.steps.iter().any(|step| step.started.is_some()) {
+        let mut caption = "Each bar runs from a step's first try to its end, waits included. In a large plan, a bar is a whole stage.".to_owned();
+        let is_cut = data.stages.len() > timeline::MAX_ROWS;
+        caption.extend(is_cut.then(|| {
+            format!(" The first {} of {} stages are shown.", timeline::MAX_ROWS, data.stages.len())
+        }));
+        let draw = |layout| timeline::chart(&data, latest.finished, layout);
+        figures.push(Figure::drawn("Timeline", caption, "stages-timeline", draw)?);
+    }
+    let done = data.steps.iter().filter(|step| step.state == StepState::Succeeded).count();
+    let too_many = (data.stages.len() > MAX_DRAWN_STAGES)
+        .then(|| "There are too many stages to draw as a graph.".to_owned());
 
     let mut steps: Vec<_> = data.steps.iter().collect();
     steps.sort_by_key(|step| step.state != StepState::Failed);
@@ -47,6 +54,8 @@ pub fn section(latest: &Run) -> Result<Section, Error> {
         steps.into_iter().take(STEP_ROWS).map(step_row),
     );
     Ok(Section {
+        headline: Some(format!("{done} of {} done", text::count(data.steps.len(), "step"))),
+        notes: Vec::from_iter(too_many),
         summary: Some(format!(
             "The plan {} is {}, with the {} executor at parallelism {}",
             data.plan,

@@ -10,13 +10,11 @@ use keelwatch_results::{
 use super::steps_by_stage;
 use crate::{
     Error,
-    chart::{self, Align, GRID, INK, MUTED, WIDTH, shorten, status_colour},
+    chart::{self, Layout},
+    rows::Rows,
 };
 
-const MAX_ROWS: usize = 60;
-const LEFT: i32 = 230;
-const RIGHT: i32 = WIDTH - 170;
-const ROW_HEIGHT: i32 = 22;
+pub const MAX_ROWS: usize = 60;
 
 struct Bar {
     label: String,
@@ -24,8 +22,8 @@ struct Bar {
     state: StepState,
 }
 
-/// Returns `None` if no step has started. A step that has not ended is drawn up to `as_of`.
-pub fn chart(data: &StagesData, as_of: Timestamp) -> Result<Option<String>, Error> {
+/// A step that has not ended is drawn up to `as_of`.
+pub fn chart(data: &StagesData, as_of: Timestamp, layout: Layout) -> Result<String, Error> {
     let mut bars: Vec<_> = match data.steps.len() {
         ..=MAX_ROWS => data.steps.iter().filter_map(|step| Bar::of(step.label(), &[step], as_of)).collect(),
         _ => steps_by_stage(data)
@@ -35,43 +33,21 @@ pub fn chart(data: &StagesData, as_of: Timestamp) -> Result<Option<String>, Erro
     };
     bars.sort_by(|a, b| (a.times[0], &a.label).cmp(&(b.times[0], &b.label)));
     bars.truncate(MAX_ROWS);
-    let Some(first) = bars.first().map(|bar| bar.times[0]) else { return Ok(None) };
-    let Some(last) = bars.iter().map(|bar| bar.times[1]).max() else { return Ok(None) };
+    let first = bars.first().map_or(as_of, |bar| bar.times[0]);
     let since_first = |time: Timestamp| time.duration_since(first).as_millis() as i64;
-    let span = since_first(last).max(4);
-    let bottom = 8 + ROW_HEIGHT * bars.len() as i32;
-    let x_of = |ms: i64| LEFT + (ms as f64 / span as f64 * f64::from(RIGHT - LEFT)) as i32;
-
-    let svg = chart::draw(bottom + 46, |canvas| {
-        for ms in (0..=4).map(|quarter| span / 4 * quarter) {
-            canvas.line([(x_of(ms), 4), (x_of(ms), bottom)], GRID, 1);
-            canvas.text(&text::duration(ms), (x_of(ms), bottom + 13), Align::Centre, MUTED);
+    let total = bars.iter().map(|bar| since_first(bar.times[1])).fold(4, i64::max) as f64;
+    let label = |bar: &Bar| {
+        let [from, to] = bar.times.map(since_first);
+        [bar.label.clone(), format!("{}, {}", bar.state.as_str(), text::duration(to - from))]
+    };
+    let rows = Rows::new(layout, bars.iter().map(label));
+    chart::draw(layout, rows.height(), |canvas| {
+        let ticks = rows.even_ticks(|share| chart::round_duration(total * share));
+        rows.draw_frame(canvas, ticks, &format!("time since {}", text::time(first)));
+        for (row, bar) in bars.iter().enumerate() {
+            rows.draw_bar(canvas, row, bar.times.map(|time| since_first(time) as f64 / total), bar.status());
         }
-        canvas.text(
-            &format!("time since {}", text::time(first)),
-            (LEFT.midpoint(RIGHT), bottom + 35),
-            Align::Centre,
-            MUTED,
-        );
-        for (bar, y) in bars.iter().zip((8 + ROW_HEIGHT / 2..).step_by(ROW_HEIGHT as usize)) {
-            let [from, to] = bar.times.map(since_first);
-            let left = x_of(from);
-            let right = x_of(to).max(x_of(from) + 2);
-            canvas.text(&shorten(&bar.label, 30), (LEFT - 10, y), Align::Right, INK);
-            canvas.shade(
-                [(left, y - 6), (right, y - 6), (right, y + 6), (left, y + 6)],
-                status_colour(bar.status()),
-                1.0,
-            );
-            canvas.text(
-                &format!("{}, {}", bar.state.as_str(), text::duration(to - from)),
-                (RIGHT + 12, y),
-                Align::Left,
-                INK,
-            );
-        }
-    });
-    svg.map(Some)
+    })
 }
 
 impl Bar {

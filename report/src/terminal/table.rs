@@ -41,7 +41,7 @@ pub fn cluster_status(cluster_status: &ClusterStatus) -> impl Iterator<Item = St
             );
             format!("{}  {}\n", coloured("unknown", Status::Unknown), printable(&line))
         });
-    cluster_status.runs.iter().map(dated_verdict).chain(unmeasured)
+    cluster_status.all_runs().map(dated_verdict).chain(unmeasured)
 }
 
 fn finding(finding: &Finding) -> String {

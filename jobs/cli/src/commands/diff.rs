@@ -2,18 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use jiff::Timestamp;
 use keelwatch_results::{
     Name, Run,
     compare::{self, Change, ChangeKind, Side},
 };
+use keelwatch_store::{JobFolder, RunFile};
 
 use crate::{
     gate::Gate,
     output,
-    reading::{Sides, cannot_read},
+    reading::Sides,
     settings::{FailOn, Settings},
     shutdown::Shutdown,
     storage::Storage,
@@ -84,9 +85,13 @@ fn compare_all(before: &Sides, after: &Sides) -> Result<Vec<Change>> {
 }
 
 async fn previous_runs(only: Option<Name>, storage: &Storage) -> Result<Sides> {
-    let reading = storage.call(move |store| {
+    let reading = storage.read(None, move |fleet| {
         let mut newest_two: BTreeMap<(Name, Name), Vec<Run>> = BTreeMap::new();
-        store.snapshot()?.read_runs(only.as_ref(), |run, _| {
+        let (histories, _) = fleet.histories(only.as_ref())?;
+        let is_recent = |folder: &JobFolder, file: RunFile| {
+            !histories.get(folder).is_some_and(|it| it.has_kept(file.name()))
+        };
+        fleet.read_runs_where(only.as_ref(), is_recent, |run| {
             let runs = newest_two.entry((run.cluster.clone(), run.job.clone())).or_default();
             if !run.scope.is_partial() && runs.iter().all(|kept| kept.order() != run.order()) {
                 runs.push(run);
@@ -96,5 +101,5 @@ async fn previous_runs(only: Option<Name>, storage: &Storage) -> Result<Sides> {
         })?;
         Ok(Sides::of_runs(newest_two.into_values().filter_map(|runs| runs.into_iter().nth(1)), false))
     });
-    reading.await.with_context(|| cannot_read(storage))
+    reading.await
 }

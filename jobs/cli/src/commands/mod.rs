@@ -36,15 +36,16 @@ use crate::{
 pub fn run(cli: &Cli, settings: &Settings) -> Result<Gate> {
     // Storage is opened before the runtime, because libgit2 must be set up while there is one thread.
     let storage = || Storage::open(settings);
+    let fleet = || Storage::open_fleet(settings);
     let text = match &cli.command {
         Command::Audit { audits, files, override_reason, .. } => {
             let storage = Storage::open_for_audit(settings)?;
             return block_on(audit::run(audits, files, override_reason.as_deref(), settings, &storage));
         }
         Command::Watch { .. } => return block_on(watch::run(settings, &Storage::open_for_audit(settings)?)),
-        Command::Report { args, .. } => return block_on(report::run(args, settings, &storage()?)),
-        Command::Query(args) => return block_on(query::run(args, settings, &storage()?)),
-        Command::Diff(args) => return block_on(diff::run(args, settings, &storage()?)),
+        Command::Report { args, .. } => return block_on(report::run(args, settings, &fleet()?)),
+        Command::Query(args) => return block_on(query::run(args, settings, &fleet()?)),
+        Command::Diff(args) => return block_on(diff::run(args, settings, &fleet()?)),
         Command::Comment { args, .. } => return block_on(comment::run(args, settings, &storage()?)),
         Command::Review { args, .. } => return block_on(review::run(args, settings, &storage()?)),
         Command::Results(ResultsCommand::ImportNwpd { dir }) => {

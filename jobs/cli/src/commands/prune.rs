@@ -1,12 +1,10 @@
 //! `keelwatch results prune`: thins old runs, since every Job fetches all that the branch holds.
 
-use std::collections::{BTreeSet, HashMap};
-
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use keelwatch_results::{History, Name, retention::Retention, text::count, to_reviewable_json};
-use keelwatch_store::{Change, Error, Skipped, Snapshot};
-use serde::Serialize;
+use keelwatch_results::{text::count, to_reviewable_json};
+use keelwatch_store::Pruning;
+use serde_json::json;
 
 use crate::{
     gate::Gate,
@@ -17,67 +15,30 @@ use crate::{
     storage::Storage,
 };
 
-#[derive(Serialize)]
-struct Pruned {
-    kept: usize,
-    removed: BTreeSet<String>,
-}
-
 pub async fn run(dry_run: bool, settings: &Settings, storage: &Storage) -> Result<Gate> {
     let only = settings.cluster.as_deref().cloned();
     let retention = settings.prune.retention();
     let mut shutdown = Shutdown::listen()?;
-    let reading = storage.call(move |store| choose(&store.snapshot()?, only.as_ref(), retention));
-    let (pruned, skipped) = shutdown.interrupt(reading).await.with_context(|| cannot_read(storage))?;
-    warn_about(&skipped);
+    let choosing = async {
+        let snapshot = storage.call(|store| store.snapshot()).await?;
+        let choose = move || Pruning::of(&snapshot, only.as_ref(), retention, Timestamp::now());
+        Ok(tokio::task::spawn_blocking(choose).await??)
+    };
+    let pruning = shutdown.interrupt(choosing).await.with_context(|| cannot_read(storage))?;
+    warn_about(&pruning.skipped);
 
-    let runs = count(pruned.removed.len(), "old run");
-    if !dry_run && !pruned.removed.is_empty() {
-        let change = Change {
-            removed: pruned.removed.clone(),
-            message: format!("Prune {runs}\n"),
-            ..Change::default()
-        };
-        let committing = shutdown.interrupt(storage.call(move |store| store.apply(&change)));
+    let (runs, kept) = (count(pruning.change.removed.len(), "old run"), pruning.kept);
+    let outcome = match (settings.output, dry_run) {
+        (Some(Format::Json), _) => {
+            to_reviewable_json(&json!({"kept": kept, "removed": pruning.change.removed}))
+        }
+        (_, true) => format!("Would remove {runs} and keep {kept}.\n"),
+        (_, false) => format!("Removed {runs} and kept {kept}.\n"),
+    };
+    if !dry_run && !pruning.change.files.is_empty() {
+        let committing = shutdown.interrupt(storage.call(move |store| store.prune(&pruning)));
         committing.await.with_context(|| format!("cannot prune {}", storage.location()))?;
     }
-    output::print(&match (settings.output, dry_run) {
-        (Some(Format::Json), _) => to_reviewable_json(&pruned),
-        (_, true) => format!("Would remove {runs} and keep {}.\n", pruned.kept),
-        (_, false) => format!("Removed {runs} and kept {}.\n", pruned.kept),
-    })?;
+    output::print(&outcome)?;
     Ok(Gate::Open)
-}
-
-/// A file that cannot be read is never removed.
-fn choose(
-    snapshot: &Snapshot,
-    only: Option<&Name>,
-    retention: Retention,
-) -> Result<(Pruned, Vec<Skipped>), Error> {
-    let mut history = History::default();
-    let mut paths = HashMap::new();
-    let skipped = snapshot.read_runs_where(
-        only,
-        |path| !path.ends_with("/latest.json"),
-        |run, path| {
-            paths.insert(
-                (run.cluster.clone(), run.job.clone(), run.started, run.run.clone()),
-                path.to_owned(),
-            );
-            history.add(run);
-        },
-    )?;
-    let mut removed = BTreeSet::new();
-    for job in history.jobs() {
-        for run in retention.expendable(job, Timestamp::now()) {
-            removed.extend(paths.remove(&(
-                job.latest.cluster.clone(),
-                job.latest.job.clone(),
-                run.started,
-                run.run.clone(),
-            )));
-        }
-    }
-    Ok((Pruned { kept: paths.len(), removed }, skipped))
 }

@@ -1,17 +1,14 @@
 //! `keelwatch query`: the edges of stored sweeps.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use keelwatch_report::query::EdgeQuery;
+use keelwatch_results::network;
+use keelwatch_store::{JobFolder, RunFile};
 
 use super::window::WindowArgs;
 use crate::{
-    gate::Gate,
-    output,
-    reading::{cannot_read, warn_about},
-    settings::Settings,
-    shutdown::Shutdown,
-    storage::Storage,
+    gate::Gate, output, reading::warn_about, settings::Settings, shutdown::Shutdown, storage::Storage,
 };
 
 #[derive(Args)]
@@ -31,14 +28,15 @@ pub struct QueryArgs {
 pub async fn run(args: &QueryArgs, settings: &Settings, storage: &Storage) -> Result<Gate> {
     let mut query = EdgeQuery::new(args.window.filter()?, args.failed_only, args.limit);
     let cluster = settings.cluster.as_deref().cloned();
-    let reading = storage.call(move |store| {
-        let skipped = store.snapshot()?.read_runs(cluster.as_ref(), |run, _| query.add(&run))?;
+    let reading = storage.read(None, move |fleet| {
+        let is_sweep = |folder: &JobFolder, _: RunFile| folder.job.as_str() == network::JOB;
+        let skipped = fleet.read_runs_where(cluster.as_ref(), is_sweep, |run| query.add(&run))?;
         Ok((query, skipped))
     });
-    let (query, skipped) =
-        Shutdown::listen()?.interrupt(reading).await.with_context(|| cannot_read(storage))?;
+    let (query, skipped) = Shutdown::listen()?.interrupt(reading).await?;
     warn_about(&skipped);
     ensure!(query.has_seen_a_sweep(), "{} has no network results", storage.location());
+    query.unmatched().iter().for_each(|sentence| tracing::warn!("{sentence}"));
     if query.matches() > args.limit {
         tracing::warn!(
             "Only the newest {} of {} rows are shown: narrow the query, or raise --limit",

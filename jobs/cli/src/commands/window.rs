@@ -37,8 +37,10 @@ impl WindowArgs {
             self.since.zip(self.until).is_none_or(|(since, until)| since <= until),
             "--since is later than --until"
         );
+        // A chart cuts the middle out of a long name.
+        let as_printed = |pattern: &String| WildMatch::new(&pattern.replace('…', "*"));
         let [src, dest, job] =
-            [&self.src, &self.dest, &self.job].map(|pattern| pattern.as_deref().map(WildMatch::new));
+            [&self.src, &self.dest, &self.job].map(|pattern| pattern.as_ref().map(as_printed));
         Ok(Filter { since: self.since, until: self.until, src, dest, job })
     }
 }

@@ -3,13 +3,16 @@
 pub mod earlier;
 mod side;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use keelwatch_report::{Archive, Filter};
 use keelwatch_results::{Baseline, ClusterStatus, History, Name, Policy, Run, text::printable};
-use keelwatch_store::Skipped;
+use keelwatch_store::{Error, Fleet, JobFolder, RunFile, Skipped};
 pub use side::{Sides, read_runs_file};
 
 use crate::{logging, settings::Settings, storage::Storage};
@@ -40,30 +43,66 @@ impl Stored {
         let now = filter.until.map_or(Timestamp::now(), |until| until.min(Timestamp::now()));
         let only = settings.cluster.as_deref().cloned();
         let wants_accepted = settings.baseline.is_none();
-        let reading = storage.call(move |store| {
-            let snapshot = store.snapshot()?;
-            let mut archive = Archive::new(filter);
-            let mut skipped = snapshot.read_runs(only.as_ref(), |run, _| archive.add(run))?;
+        let reading = storage.read(None, move |fleet| {
+            let (archive, mut skipped) = archive_of(fleet, only.as_ref(), filter)?;
             let mut accepted = BTreeMap::new();
             for cluster in archive.history.clusters.keys().filter(|_| wants_accepted) {
-                match snapshot.baseline(cluster) {
+                match fleet.baseline(cluster) {
                     Ok(baseline) => accepted.extend(baseline.map(|baseline| (cluster.clone(), baseline))),
-                    Err(error) => {
-                        skipped.push(Skipped { path: Baseline::path(cluster), reason: error.to_string() })
-                    }
+                    Err(error) => skipped.push(Skipped {
+                        path: Baseline::path(cluster),
+                        reason: error.to_string(),
+                        folder: None,
+                    }),
                 }
             }
-            Ok((archive, accepted, skipped, snapshot.branch().map(str::to_owned)))
+            Ok((archive, accepted, skipped, fleet.branch().map(str::to_owned)))
         });
-        let (archive, mut accepted, skipped, branch) = reading.await.with_context(|| cannot_read(storage))?;
+        let (archive, mut accepted, skipped, branch) = reading.await?;
         logging::end_progress();
         warn_about(&skipped);
+        archive.unmatched().iter().for_each(|sentence| tracing::warn!("{sentence}"));
         if !wants_accepted {
             accepted =
                 baselines(archive.history.clusters.keys().cloned().collect(), settings, storage).await?;
         }
-        let statuses = statuses(&archive.history, accepted, &settings.policy(now));
+        let policy = settings.policy(now);
+        let mut statuses = statuses(&archive.history, accepted, &policy);
+        add_unreadable(&mut statuses, &skipped, &policy);
         Ok(Self { archive, statuses, skipped, branch })
+    }
+}
+
+/// An old run that `history.json` covers is opened only if the report draws its measurements.
+fn archive_of(fleet: &Fleet, only: Option<&Name>, filter: Filter) -> Result<(Archive, Vec<Skipped>), Error> {
+    let (histories, mut skipped) = fleet.histories(only)?;
+    let mut unneeded = BTreeMap::new();
+    let mut archive = Archive::new(filter);
+    for (folder, history) in histories {
+        if !archive.needs_old_runs_of(&folder.job) {
+            unneeded
+                .insert(folder.clone(), BTreeSet::from_iter(history.kept().map(|kept| kept.run.to_string())));
+        }
+        archive.add_thinned(folder.cluster, folder.job, history);
+    }
+    let is_needed = |folder: &JobFolder, file: RunFile| {
+        !unneeded.get(folder).is_some_and(|runs| runs.contains(file.name()))
+    };
+    skipped.extend(fleet.read_runs_where(only, is_needed, |run| archive.add(run))?);
+    Ok((archive, skipped))
+}
+
+/// A cluster none of whose files can be read must not vanish from a fleet that then passes.
+fn add_unreadable(statuses: &mut Vec<ClusterStatus>, skipped: &[Skipped], policy: &Policy) {
+    for file in if statuses.is_empty() { &[] } else { skipped } {
+        let Some(JobFolder { cluster, job }) = &file.folder else { continue };
+        let at = statuses.binary_search_by_key(&cluster, |it| &it.cluster).unwrap_or_else(|at| {
+            statuses.insert(at, ClusterStatus::of(cluster, &BTreeMap::new(), None, policy));
+            at
+        });
+        if !statuses[at].runs.iter().any(|run| run.job == *job && file.is_older_than(run)) {
+            statuses[at].add_unreadable(job, &file.path, &file.reason, policy.now);
+        }
     }
 }
 

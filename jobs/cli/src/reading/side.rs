@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use keelwatch_results::{Baseline, History, Name, Run, compare::Side};
-use keelwatch_store::{Error, Skipped, Snapshot, Store};
+use keelwatch_store::{Error, Fleet, RunFile};
 
-use super::{cannot_read, warn_about};
+use super::warn_about;
 use crate::storage::Storage;
 
 pub const ACCEPTED: &str = "baseline";
@@ -24,13 +24,10 @@ impl Sides {
         if source == "-" || Path::new(source).exists() && !Path::new(source).is_dir() {
             return Self::from_file(source.as_ref());
         }
-        let source = source.to_owned();
-        let (sides, skipped) = storage
-            .call(move |store| from_repo(store, &source, only.as_ref()))
-            .await
-            .with_context(|| cannot_read(storage))?;
-        warn_about(&skipped);
-        Ok(sides)
+        match source {
+            ACCEPTED => accepted(only, storage).await,
+            _ => run_or_revision(source, only, storage).await,
+        }
     }
 
     pub fn of_runs(runs: impl IntoIterator<Item = Run>, is_picked: bool) -> Self {
@@ -74,34 +71,45 @@ pub fn read_runs_file(path: &Path) -> Result<Vec<Run>> {
     Ok(runs)
 }
 
-fn from_repo(store: &Store, source: &str, only: Option<&Name>) -> Result<(Sides, Vec<Skipped>), Error> {
-    if source == ACCEPTED {
-        let accepted = match store.snapshot() {
-            // Before the first run there is no repo, and nothing has been accepted.
-            Err(Error::Missing | Error::NoBranch(_)) => BTreeMap::new(),
-            snapshot => snapshot?.baselines()?,
-        };
-        let by_cluster = accepted.into_iter().filter(|(name, _)| only.is_none_or(|only| only == name));
-        let by_cluster = by_cluster.map(|(name, baseline)| (name, Side::Accepted(baseline))).collect();
-        return Ok((Sides { by_cluster, ..Sides::of_runs([], false) }, Vec::new()));
-    }
-    let tip = store.snapshot()?;
-    let file = format!("/{source}.json");
-    let (named, skipped) = runs_where(&tip, only, |path| path.ends_with(&file) || path == source)?;
-    if !named.is_empty() || !skipped.is_empty() {
-        return Ok((Sides::of_runs(named, source != "latest"), skipped));
-    }
-    let snapshot = if source == "HEAD" { tip } else { store.snapshot_at(source)? };
-    let (latest, skipped) = runs_where(&snapshot, only, |path| path.ends_with("/latest.json"))?;
-    Ok((Sides::of_runs(latest, false), skipped))
+async fn accepted(only: Option<Name>, storage: &Storage) -> Result<Sides> {
+    let accepted = match storage.read(None, Fleet::baselines).await {
+        // Before the first run there is no repo, and nothing has been accepted.
+        Err(error) if matches!(error.downcast_ref(), Some(Error::Missing | Error::NoBranch(_))) => {
+            BTreeMap::new()
+        }
+        accepted => accepted?,
+    };
+    let by_cluster = accepted.into_iter().filter(|(name, _)| only.as_ref().is_none_or(|only| only == name));
+    let by_cluster = by_cluster.map(|(name, baseline)| (name, Side::Accepted(baseline))).collect();
+    Ok(Sides { by_cluster, ..Sides::of_runs([], false) })
 }
 
-fn runs_where(
-    snapshot: &Snapshot,
-    only: Option<&Name>,
-    is_wanted: impl Fn(&str) -> bool,
-) -> Result<(Vec<Run>, Vec<Skipped>), Error> {
-    let mut runs = Vec::new();
-    let skipped = snapshot.read_runs_where(only, is_wanted, |run, _| runs.push(run))?;
-    Ok((runs, skipped))
+async fn run_or_revision(source: &str, only: Option<Name>, storage: &Storage) -> Result<Sides> {
+    let name = source.to_owned();
+    let is_named =
+        move |file: RunFile| file.name() == name || file.path == name || name == "HEAD" && file.is_latest();
+    if let Some(named) = runs_where(None, only.clone(), is_named, storage).await? {
+        return Ok(Sides::of_runs(named, !["latest", "HEAD"].contains(&source)));
+    }
+    let revision = Some(source).filter(|source| *source != "HEAD");
+    let latest = runs_where(revision, only, |file| file.is_latest(), storage).await?;
+    Ok(Sides::of_runs(latest.unwrap_or_default(), false))
+}
+
+/// Returns `None` if no file is wanted.
+async fn runs_where(
+    revision: Option<&str>,
+    only: Option<Name>,
+    is_wanted: impl Fn(RunFile) -> bool + Send + 'static,
+    storage: &Storage,
+) -> Result<Option<Vec<Run>>> {
+    let reading = storage.read(revision, move |fleet| {
+        let mut runs = Vec::new();
+        let skipped =
+            fleet.read_runs_where(only.as_ref(), |_, file| is_wanted(file), |run| runs.push(run))?;
+        Ok((runs, skipped))
+    });
+    let (runs, skipped) = reading.await?;
+    warn_about(&skipped);
+    Ok((!runs.is_empty() || !skipped.is_empty()).then_some(runs))
 }

@@ -108,7 +108,19 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
         )]
         pub results: Option<String>,
 
-        /// The branch that holds the results [default: the repo's default branch, or main]
+        /// More repos for report, diff and query to read, each with an optional #BRANCH
+        #[arg(
+            long,
+            global = true,
+            env = "KEELWATCH_ALSO_RESULTS",
+            hide_env_values = true,
+            value_delimiter = ',',
+            value_name = "PATH|URL",
+            help_heading = "Results"
+        )]
+        pub also_results: Option<Vec<String>>,
+
+        /// The branch that holds the results; report, diff and query take a pattern [default: the repo's default, or main]
         #[arg(long, global = true, env = "KEELWATCH_BRANCH", value_name = "NAME", help_heading = "Results")]
         pub branch: Option<String>,
 
@@ -172,7 +184,7 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
     impl Settings {
         pub fn or(self, fallback: Self) -> Self {
             fall_back!(self, fallback: output, fail_on, log_format, log_level, kubeconfig, context, namespace,
-                node_selector, cluster, image, results, branch, no_store, park_in, changes_in, baseline, git, agents, watch, alerts,
+                node_selector, cluster, image, results, also_results, branch, no_store, park_in, changes_in, baseline, git, agents, watch, alerts,
                 report, review, forge, prune, waivers $(, $audit)*)
         }
     }

@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, path::PathBuf, str::FromStr, time::Duration};
 use clap::{Args, ValueEnum};
 use jiff::{Timestamp, civil::Date};
 use keelwatch_input::{Parsed, Span, closest, span_or};
-use keelwatch_results::{Policy, Status, Waived, Waiver, Waivers, manual, retention::Retention};
+use keelwatch_results::{Policy, Retention, Status, Waived, Waiver, Waivers, manual};
 use schemars::JsonSchema;
 use serde::Deserialize;
 

@@ -1,6 +1,7 @@
 //! Getting results into Git, and holding on to them when that fails.
 
 mod credentials;
+mod sources;
 
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use keelwatch_results::Run;
 use keelwatch_store::{AsyncStore, Error, Libgit2, Location, Store};
 use secrecy::SecretString;
 
+use self::sources::Repo;
 use crate::{
     logging,
     settings::{Settings, span_or},
@@ -24,7 +26,9 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 const DRAIN_TIME: Duration = Duration::from_secs(10);
 
 pub struct Storage {
-    store: AsyncStore,
+    own: Repo,
+    /// These are only read.
+    others: Vec<Repo>,
     token: Option<SecretString>,
     park_in: Option<String>,
     libgit2: Option<Libgit2>,
@@ -34,6 +38,14 @@ impl Storage {
     /// Checks the settings and reads the credentials. Call it before starting any thread.
     pub fn open(settings: &Settings) -> Result<Self> {
         Self::with(Some(Libgit2::set_up(&credentials::trust(&settings.git)?)?), settings)
+    }
+
+    /// For a command that writes nothing, and so may read several branches and repos.
+    pub fn open_fleet(settings: &Settings) -> Result<Self> {
+        let libgit2 = Some(Libgit2::set_up(&credentials::trust(&settings.git)?)?);
+        let credentials = credentials::read(&settings.git)?;
+        let mut others = Repo::all(settings, &credentials, span_or(settings.git.timeout, DEFAULT_TIMEOUT))?;
+        Ok(Self { own: others.remove(0), others, token: None, park_in: None, libgit2 })
     }
 
     /// libgit2 starts by parsing every CA of the system, which an audit that leaves Git alone is spared.
@@ -51,7 +63,8 @@ impl Storage {
         let token = credentials.token.clone();
         let store = Store::new(location, settings.branch.clone(), credentials, timeout)?;
         let park_in = settings.park_in.as_ref().map(|name| name.to_string());
-        Ok(Self { store: AsyncStore::new(store), token, park_in, libgit2 })
+        let own = Repo { store: AsyncStore::new(store), pattern: None };
+        Ok(Self { own, others: Vec::new(), token, park_in, libgit2 })
     }
 
     pub fn token(&self) -> Option<SecretString> {
@@ -59,7 +72,7 @@ impl Storage {
     }
 
     pub fn location(&self) -> &Location {
-        self.store.location()
+        self.own.store.location()
     }
 
     pub fn parking(&self, cluster: Option<&Cluster>) -> Option<Parking> {
@@ -101,7 +114,7 @@ impl Storage {
 
     pub fn store(&self) -> &AsyncStore {
         debug_assert!(self.libgit2.is_some(), "this command was opened without Git");
-        &self.store
+        &self.own.store
     }
 
     pub async fn call<T: Send + 'static>(

@@ -105,7 +105,7 @@ fn pruning_thins_old_runs_and_leaves_the_story_and_other_files() {
     user.run("results prune").exits(0);
     let kept = user.stored_runs(REPO, "main");
     assert!((168 + 14..168 + 24).contains(&kept.len()), "{}", kept.len());
-    for hours in [401, 400, 399, 300, 299, 167, 0] {
+    for hours in [499, 400, 167, 0] {
         assert!(kept.contains(&runs[499 - hours].path()), "{hours}");
     }
     assert!(kept.iter().any(|path| path.ends_with("damaged.json")));

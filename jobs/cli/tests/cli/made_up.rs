@@ -33,7 +33,11 @@ pub fn sweep(minutes_ago: i64, nodes: usize, failing: &[(usize, usize)], finding
     )
 }
 
-fn run(job: &'static str, minutes_ago: i64, findings: &[&str], data: serde_json::Value) -> Run {
+pub fn named(cluster: &str, run: Run) -> Run {
+    Run { cluster: cluster.parse().unwrap(), ..run }
+}
+
+pub fn run(job: &'static str, minutes_ago: i64, findings: &[&str], data: serde_json::Value) -> Run {
     let started = Timestamp::now() - SignedDuration::from_mins(minutes_ago);
     let findings = findings.iter().copied().map(testing::finding).collect();
     let scope = Scope::default();

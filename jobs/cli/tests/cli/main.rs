@@ -8,6 +8,7 @@ mod comment;
 mod compare;
 mod deploy;
 mod faults;
+mod fleet;
 mod fork;
 mod git_servers;
 mod import;

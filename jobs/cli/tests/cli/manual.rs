@@ -11,7 +11,7 @@ use keelwatch_testkit::fake::Scenario;
 
 use crate::{
     fork::read_yaml,
-    made_up::{SKEW, clock, sweep},
+    made_up::{REPO, SKEW, clock, sweep},
     support::{Finish, NONE, User, path_with_keelwatch, source_root},
 };
 
@@ -81,6 +81,10 @@ fn every_example_parses_and_those_that_need_no_server_run() {
     for minutes_ago in (1..12).rev() {
         user.store(&[clock(minutes_ago, &[SKEW]), sweep(minutes_ago, 3, &[(0, 1)], &[])]);
     }
+    for clone in ["eu.git", "us.git", "edge.git"] {
+        user.git(".", &format!("clone --bare {REPO} {clone}"));
+    }
+    user.git("edge.git", "branch sites/one main");
     user.save("before.json", &[clock(2, &[])]);
     user.save("after.json", &[clock(1, &[SKEW])]);
     user.write("app.yaml", "{apiVersion: v1, kind: Namespace, metadata: {name: shop}}");

@@ -1,8 +1,9 @@
 //! `keelwatch report`.
 
 use keelwatch_testkit::fake::Scenario;
+use serde_json::Value;
 
-use crate::support::User;
+use crate::support::{User, findings};
 
 const AUDIT: &str = "audit clock --quick --fail-on never";
 const PAGE: &str = "keelwatch-report/index.html";
@@ -15,14 +16,16 @@ fn the_page_gives_the_newest_verdict_with_remedies_and_both_charts() {
     user.run(AUDIT).exits(0);
     user.run(&format!("{AUDIT} --node-selector pool=a --max-skew 1h --warn-skew 1h")).exits(0);
 
-    assert_eq!(user.run("report -o json").exits(0).says(PAGE).findings(), ["fail clock.node-skew node/n2"]);
+    let runs: Vec<Value> =
+        serde_json::from_str(&user.run("report -o json").exits(0).says(PAGE).stdout).unwrap();
+    assert_eq!(Vec::from_iter(runs.iter().map(findings)), [vec!["fail clock.node-skew node/n2"], vec![]]);
     let page = user.read(PAGE);
     for part in
-        ["1 failure.", "Check NTP on n2", "href=\"#clocknode-skew\"", "id=\"clocknode-skew\"", "3 runs"]
+        ["1 failure.", "Check NTP on n2", "href=\"#clocknode-skew\"", "id=\"clocknode-skew\"", "2 runs"]
     {
         assert!(page.contains(part), "no {part:?}");
     }
-    assert_eq!(page.matches("<svg").count(), 2);
+    assert_eq!(page.matches("<figure").count(), 3);
     assert!(!page.replace("xmlns=\"http://www.w3.org/2000/svg\"", "").contains("://"));
     user.run("report --fail-on fail").exits(1);
 }
@@ -42,7 +45,8 @@ fn damaged_and_newer_files_are_named_and_skipped() {
         .says("cut.json: it is damaged")
         .says("line 2")
         .says("newer.json: it has result schema 2");
-    assert!(ran.never_shows("ideas.json").stdout.starts_with("fake clock: PASS (no findings), at 2"));
+    let ran = ran.never_shows("ideas.json");
+    assert!(ran.stdout.starts_with("Judged 1 node.\nfake clock: PASS (no findings), at 2"), "{ran:?}");
     assert!(user.read(PAGE).contains("cut.json"));
     user.run("report --fail-on unknown").exits(1);
 }

@@ -91,7 +91,7 @@ fn a_lasting_finding_opens_a_pull_request_that_closes_itself_or_is_accepted_by_m
     team.audit(&[SKEW]);
     let [opened] = team.review().try_into().unwrap();
     assert_eq!((&opened["title"], &opened["head"]["ref"]), (&json!("prod: 1 new finding"), &json!(BRANCH)));
-    assert_eq!(charts_drawn(&team.gitea, &opened), [4, 4]);
+    assert_eq!(charts_drawn(&team.gitea, &opened), [5, 5]);
 
     let essence = |pulls: Vec<Value>| {
         Vec::from_iter(pulls.iter().map(|pull| json!([pull["state"], pull["body"], pull["head"]["sha"]])))

@@ -3,9 +3,12 @@
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use crate::RunData;
-use crate::Status;
+use crate::{
+    RunData, Status,
+    data::{Figures, figure, list},
+};
 
 pub const JOB: &str = "certs";
 
@@ -24,6 +27,17 @@ pub struct CertsData {
 
 impl RunData for CertsData {
     const JOB: &'static str = JOB;
+
+    fn figures(data: &Value) -> Figures {
+        let time = |value: &Value| Timestamp::deserialize(value).ok();
+        let all = list(data, "certificates");
+        let first_end = all.iter().filter_map(|own| time(&own["not_after"])).min();
+        let left = first_end
+            .zip(time(&data["at"]))
+            .map(|(end, at)| end.duration_since(at).as_secs().div_euclid(86_400));
+        let count = all.len() as u64 + data["unlisted"].as_u64().unwrap_or(0).min(u32::MAX.into());
+        [figure("certificates", [count]), figure("fewest_days_left", left)].into_iter().flatten().collect()
+    }
 }
 
 impl CertsData {

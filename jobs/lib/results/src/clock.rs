@@ -5,9 +5,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{RunData, Status, data::NodeName};
+use crate::{
+    RunData, Status,
+    data::{Figures, NodeName, figure, list},
+};
 
 pub const JOB: &str = "clock";
+/// The key figure for the offsets of all nodes.
+pub const OFFSETS: &str = "offset_ms";
 
 /// Every offset is relative to the API server's clock, and positive means ahead.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -37,6 +42,12 @@ pub struct ClockData {
 impl RunData for ClockData {
     const JOB: &'static str = JOB;
     const IS_FLAKY: bool = true;
+
+    fn figures(data: &Value) -> Figures {
+        let nodes = list(data, "nodes");
+        let offsets = nodes.iter().filter_map(|node| node["offset_ms"].as_i64());
+        [figure("nodes", [nodes.len()]), figure(OFFSETS, offsets)].into_iter().flatten().collect()
+    }
 
     fn listed_nodes(data: &Value) -> Vec<&str> {
         #[derive(Default, Deserialize)]

@@ -1,27 +1,22 @@
 //! A cluster's current status: its latest runs, combined with its history, waivers and baseline.
 
-use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::{
-    Baseline, Finding, JobHistory, Name, Run, Severity, State, Status, Waivers, finding_history,
+    Baseline, Finding, JobHistory, Name, Run, Series, Severity, State, Status, Waivers,
+    doubts::{self, SILENT},
     formats::Format,
+    history::findings::{LAPSE, TrackedFinding, follow},
     network::NODE_DOWN,
-    stages::{RunState, StagesData},
     text,
 };
-
-pub const SILENT: &str = "report.silent";
-
-const HOUR: Duration = Duration::from_secs(3_600);
-const MISSED_RUNS: u32 = 3;
-const GAPS_CONSIDERED: usize = 10;
-/// The maximum age for a job that has too few runs to show a schedule.
-const DEFAULT_MAX_AGE: Duration = Duration::from_secs(48 * 3_600);
-/// This allows enough time for a commit that has to be retried.
-const ABANDONED_AFTER: SignedDuration = SignedDuration::from_mins(5);
 
 #[derive(Debug, Clone)]
 pub struct Policy {
@@ -37,6 +32,10 @@ pub struct ClusterStatus {
     pub cluster: Name,
     /// The latest run of each job, with today's waivers applied, and a finding added if it is too old.
     pub runs: Vec<Run>,
+    /// The newest run of each other stage plan, and of each node selector since the whole cluster was last audited.
+    pub other_runs: Vec<Run>,
+    /// Plans that nobody has run for so long that they no longer count.
+    pub old_plans: Vec<Run>,
     /// The worst findings come first, then waived findings, then resolved ones.
     pub items: Vec<Item>,
     /// `None` if no findings have been accepted, or none were looked for.
@@ -49,6 +48,9 @@ pub struct ClusterStatus {
 pub struct Item {
     pub finding: Finding,
     pub state: State,
+    /// The worst severity that it has had while it was open.
+    #[serde(skip)]
+    pub worst: Severity,
     pub since: Timestamp,
     pub last_seen: Timestamp,
     /// When the finding was resolved, or stopped being measured.
@@ -56,6 +58,9 @@ pub struct Item {
     /// It is another audit's finding about a node that is down, and is shown as part of that finding.
     #[serde(skip)]
     is_folded: bool,
+    /// The stage plan or node selector of the runs that had it.
+    #[serde(skip)]
+    part: Option<String>,
 }
 
 impl ClusterStatus {
@@ -69,29 +74,69 @@ impl ClusterStatus {
         let mut cluster_status = Self {
             cluster: cluster.clone(),
             runs: vec![],
+            other_runs: vec![],
+            old_plans: vec![],
             items: vec![],
             baseline,
             proposed: accepted.clone(),
         };
-        cluster_status.proposed.0.retain(|key, _| key.code != SILENT);
-        for job in jobs.values() {
-            cluster_status.add_job(job, &accepted, policy);
-        }
-        cluster_status.items.sort_by_cached_key(|Item { finding, state, missing_since, .. }| {
-            match state.is_open() {
-                true => (
-                    finding.waiver.is_some().into(),
-                    Reverse(None),
-                    Reverse(finding.severity),
-                    *state,
-                    finding.key(),
-                ),
-                false => (2u8, Reverse(*missing_since), Reverse(finding.severity), *state, finding.key()),
-            }
-        });
-        cluster_status.items.dedup_by(|a, b| a.finding.key() == b.finding.key());
-        cluster_status.fold_into_nodes_that_are_down();
+        cluster_status.proposed.0.retain(|key, _| ![SILENT, doubts::FUTURE].contains(&key.code.as_str()));
+        jobs.values().for_each(|job| cluster_status.add_job(job, &accepted, policy));
+        cluster_status.put_in_order();
         cluster_status
+    }
+
+    fn add_job(&mut self, job: &JobHistory, accepted: &Baseline, policy: &Policy) {
+        for series in job.other_series() {
+            let own = series.latest;
+            let is_superseded =
+                own.is_audit() && !job.latest.scope.is_partial() && own.order() < job.latest.order();
+            // What nobody runs again would otherwise count for ever.
+            let is_old = job.latest.started.duration_since(own.finished) >= LAPSE;
+            if !is_superseded && !is_old {
+                let run = self.add_findings(series, false, accepted, policy);
+                self.other_runs.push(run);
+            } else if !own.is_audit() {
+                self.old_plans.push(own.clone());
+            }
+        }
+        let run = self.add_findings(job.series(), true, accepted, policy);
+        self.runs.push(run);
+    }
+
+    /// For a file that may be newer than the job's latest run, or may hold an open finding.
+    pub fn add_unreadable(&mut self, job: &Name, path: &str, reason: &str, now: Timestamp) {
+        let finding = doubts::unreadable(job, path, reason);
+        let run = self.runs.iter_mut().find(|run| run.job == *job);
+        if let Some(run) = run.filter(|run| run.findings.iter().all(|it| it.key() != finding.key())) {
+            run.findings.push(finding.clone());
+            run.tidy();
+        }
+        self.items.push(Item::derived(&finding, now));
+        self.put_in_order();
+    }
+
+    /// Of a finding that several series have, the worst stays.
+    fn put_in_order(&mut self) {
+        self.items.sort_by_cached_key(|Item { finding, state, missing_since, .. }| match state.is_open() {
+            true => (
+                finding.waiver.is_some().into(),
+                Reverse(None),
+                Reverse(finding.severity),
+                *state,
+                finding.key(),
+            ),
+            false => (2u8, Reverse(*missing_since), Reverse(finding.severity), *state, finding.key()),
+        });
+        let mut worst = BTreeMap::new();
+        for item in &self.items {
+            let own = worst.entry(item.finding.key()).or_insert(item.status());
+            *own = item.status().max(*own);
+        }
+        let mut listed = BTreeSet::new();
+        self.items
+            .retain(|item| worst[&item.finding.key()] == item.status() && listed.insert(item.finding.key()));
+        self.fold_into_nodes_that_are_down();
     }
 
     /// Folding changes only how findings are listed. They still count towards the status.
@@ -111,22 +156,24 @@ impl ClusterStatus {
         self.items.iter_mut().zip(folded).for_each(|(item, is_folded)| item.is_folded = is_folded);
     }
 
-    fn add_job(&mut self, job: &JobHistory, accepted: &Baseline, policy: &Policy) {
-        let mut run = job.latest.clone();
-        run.findings.extend(if run.is_audit() {
-            silence(job, policy)
-        } else {
-            abandonment(&run, policy.now)
+    /// Returns the series' latest run as it is judged today.
+    fn add_findings(&mut self, series: Series, is_main: bool, accepted: &Baseline, policy: &Policy) -> Run {
+        let mut run = series.latest.clone();
+        run.findings.extend(doubts::from_the_future(series, policy));
+        run.findings.extend(match run.is_audit() {
+            true => doubts::silence(series, is_main, policy),
+            false => doubts::abandonment(&run, policy.now),
         });
         policy.waivers.apply(&mut run, policy.now);
 
         let is_flaky = Format::of_job(run.job.as_str()).is_some_and(|format| format.is_flaky);
         let confirm_runs = if is_flaky { policy.confirm_runs.max(1) } else { 1 };
-        let mut entries = finding_history::follow(job.comparable(), confirm_runs, accepted);
+        let open_before = series.thinned().map_or(&[][..], |thinned| &thinned.open);
+        let mut entries = follow(open_before, series.recent(), confirm_runs, accepted).findings;
         // A run of part of the cluster does not represent all of it, and a failed procedure should not be
         // accepted into the baseline.
         let is_reviewed = !run.scope.is_partial() && run.is_audit();
-        if is_reviewed && job.comparable().nth(confirm_runs - 1).is_some() {
+        if is_reviewed && series.recent().nth(confirm_runs - 1).is_some() {
             self.proposed.0.retain(|key, _| key.job() != run.job.as_str());
         }
         let mut add = |item: Item, settled: Option<Severity>| {
@@ -136,12 +183,15 @@ impl ClusterStatus {
                 Some(severity) => self.proposed.0.insert(key, severity),
                 None => self.proposed.0.remove(&key),
             };
-            self.items.extend((item.state != State::Lapsed).then_some(item));
+            let part = run.part().map(str::to_owned);
+            self.items.extend((item.state != State::Lapsed).then_some(Item { part, ..item }));
         };
         for finding in &run.findings {
             match entries.remove(&finding.key()) {
                 Some(entry) => add(Item::of(&entry, finding.clone()), entry.settled),
-                None => add(Item::derived(finding, &run), finding.counts().then_some(finding.severity)),
+                None => {
+                    add(Item::derived(finding, run.finished), finding.counts().then_some(finding.severity))
+                }
             }
         }
         // The remaining findings of the latest run are notes that today's config no longer produces.
@@ -150,7 +200,23 @@ impl ClusterStatus {
             policy.waivers.mark(&mut finding, &run.cluster, policy.now);
             add(Item::of(entry, finding), entry.settled);
         }
-        self.runs.push(run);
+        run
+    }
+
+    /// Every run that counts towards the status.
+    pub fn all_runs(&self) -> impl Iterator<Item = &Run> {
+        self.runs.iter().chain(&self.other_runs)
+    }
+
+    /// Each job's latest run, with the findings of its other plans and node selectors too.
+    pub fn one_run_for_each_job(&self) -> impl Iterator<Item = Run> {
+        self.runs.iter().map(|run| {
+            let findings = self.all_runs().filter(|it| it.job == run.job).flat_map(|it| it.findings.clone());
+            match self.other_runs.iter().any(|other| other.job == run.job) {
+                true => run.with_findings(Finding::one_for_each_key(findings.collect())),
+                false => run.clone(),
+            }
+        })
     }
 
     pub fn open(&self) -> impl Iterator<Item = &Item> + Clone {
@@ -181,6 +247,7 @@ impl ClusterStatus {
     /// Includes findings from earlier runs of the same job that this run did not measure.
     pub fn status_of(&self, run: &Run) -> Status {
         let own = self.open().filter(|item| item.finding.code.split('.').next() == Some(run.job.as_str()));
+        let own = own.filter(|item| item.part.as_deref() == run.part());
         own.map(Item::status).fold(run.status, Status::max)
     }
 
@@ -191,22 +258,32 @@ impl ClusterStatus {
 }
 
 impl Item {
-    fn of(entry: &finding_history::TrackedFinding, finding: Finding) -> Self {
+    fn of(entry: &TrackedFinding, finding: Finding) -> Self {
         let [since, last_seen] = entry.seen;
         let missing_since = entry.missing_since;
-        Self { finding, state: entry.state, since, last_seen, missing_since, is_folded: false }
+        Self {
+            finding,
+            state: entry.state,
+            worst: entry.worst,
+            since,
+            last_seen,
+            missing_since,
+            is_folded: false,
+            part: None,
+        }
     }
 
-    /// Creates an item for a finding that no run stored, but that is derived from this run.
-    fn derived(finding: &Finding, run: &Run) -> Self {
-        let at = run.finished;
+    /// Creates an item for a finding that no run stored.
+    fn derived(finding: &Finding, at: Timestamp) -> Self {
         Self {
             finding: finding.clone(),
             state: State::Ongoing,
+            worst: finding.severity,
             since: at,
             last_seen: at,
             missing_since: None,
             is_folded: false,
+            part: None,
         }
     }
 
@@ -244,55 +321,12 @@ impl Item {
     }
 }
 
-fn silence(job: &JobHistory, policy: &Policy) -> Option<Finding> {
-    let Run { job: name, finished, .. } = &job.latest;
-    let age = Duration::try_from(policy.now.duration_since(*finished)).ok()?;
-    let allowed = policy
-        .max_age
-        .unwrap_or_else(|| usual_gap(job).map_or(DEFAULT_MAX_AGE, |gap| HOUR.max(gap * MISSED_RUNS)));
-    let [age_text, allowed_text] = [age, allowed].map(|time| text::duration(time.as_millis() as i64));
-    (age > allowed).then(|| {
-        Finding::new(
-            SILENT,
-            Severity::Warn,
-            format!("job/{name}"),
-            format!("The {name} audit last reported {age_text} ago, at {finished}, and is expected within {allowed_text}"),
-            format!("Check the CronJob and the log of its last Job: `kubectl get cronjobs,jobs -A -l \
-                 app.kubernetes.io/name=keelwatch`. Until it runs again, the {name} results are out of \
-                 date."),
-        )
-    })
-}
-
-/// A runner that is killed cannot report that, but its journal has the time by which it should have been
-/// updated.
-fn abandonment(run: &Run, now: Timestamp) -> Option<Finding> {
-    let journal: StagesData = run.data_of()?;
-    let is_running = [RunState::Running, RunState::Undoing].contains(&journal.state);
-    (is_running && now.duration_since(journal.due?) > ABANDONED_AFTER).then(|| {
-        let message = format!(
-            "The run {} is unfinished, and its runner has not reported since {}",
-            run.run, run.finished
-        );
-        let remedy = format!("To resume it, run the same command again with `--run-id {}`.", run.run);
-        Finding::new(SILENT, Severity::Warn, format!("job/{}", run.job), message, remedy)
-    })
-}
-
-/// Returns the median gap between runs, so that an outage or a manual run does not change it.
-fn usual_gap(job: &JobHistory) -> Option<Duration> {
-    let starts: Vec<_> = job.comparable().rev().take(GAPS_CONSIDERED + 1).map(|run| run.started).collect();
-    let mut gaps: Vec<_> =
-        starts.windows(2).map(|pair| pair[0].duration_since(pair[1]).unsigned_abs()).collect();
-    gaps.sort();
-    (gaps.len() >= 2).then(|| gaps[gaps.len() / 2])
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::{
         History, Waived, Waiver,
+        doubts::abandonment,
         testing::{finding, hour, run},
     };
 
@@ -329,6 +363,33 @@ mod tests {
     }
 
     #[test]
+    fn a_pool_that_fails_counts_until_the_whole_cluster_is_audited_or_a_week_has_passed() {
+        let of_pool = |at, pool: &str, findings: &[&str]| {
+            let mut run = run(at, findings);
+            run.scope.node_selector = Some(format!("pool={pool}"));
+            run
+        };
+        for (later, expected) in [
+            (of_pool(2, "b", &[]), Status::Fail),
+            (run(0, &[]), Status::Fail),
+            (of_pool(2, "a", &[]), Status::Pass),
+            (run(2, &[]), Status::Pass),
+            (of_pool(170, "b", &[]), Status::Pass),
+        ] {
+            let policy = Policy { now: later.started.max(hour(1)), ..policy(0) };
+            assert_eq!(cluster_status([of_pool(1, "a", &[SKEW]), later], &[], &policy).status(), expected);
+        }
+    }
+
+    #[test]
+    fn a_pass_from_the_future_is_not_health() {
+        assert_eq!(
+            cluster_status([run(0, &[SKEW]), run(999, &[])], &[], &policy(1)).status(),
+            Status::Unknown
+        );
+    }
+
+    #[test]
     fn an_old_pass_is_not_health() {
         let status = |hours: &[i64], policy| {
             cluster_status(hours.iter().map(|at| run(*at, &[])), &[], &policy).status()
@@ -338,7 +399,10 @@ mod tests {
         assert_eq!(status(&[0, 24, 48, 49], policy(100)), Status::Pass);
         assert_eq!(status(&[0], policy(48)), Status::Pass);
         assert_eq!(status(&[0], policy(49)), Status::Warn);
-        assert_eq!(status(&[0], Policy { max_age: Some(HOUR), ..policy(2) }), Status::Warn);
+        assert_eq!(
+            status(&[0], Policy { max_age: Some(Duration::from_secs(3_600)), ..policy(2) }),
+            Status::Warn
+        );
     }
 
     #[test]

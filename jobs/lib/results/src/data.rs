@@ -17,6 +17,33 @@ pub trait RunData: DeserializeOwned + JsonSchema {
     fn listed_nodes(_data: &Value) -> Vec<&str> {
         Vec::new()
     }
+
+    /// What is still known of a run's measurements once it has been pruned.
+    fn figures(_data: &Value) -> Figures {
+        Vec::new()
+    }
+
+    /// The plan or the rotation that the run is a part of.
+    fn procedure(_data: &Value) -> Option<&str> {
+        None
+    }
+}
+
+/// A name, and its lowest and highest value.
+pub type Figures = Vec<(&'static str, [i64; 2])>;
+
+/// Returns `None` if there are no values.
+pub fn figure(
+    name: &'static str,
+    values: impl IntoIterator<Item = impl TryInto<i64>>,
+) -> Option<(&'static str, [i64; 2])> {
+    let ranges = values.into_iter().filter_map(|value| value.try_into().ok()).map(|value| [value; 2]);
+    Some((name, ranges.reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])])?))
+}
+
+/// The members of one of the lists in `data`.
+pub fn list<'a>(data: &'a Value, name: &str) -> &'a [Value] {
+    data[name].as_array().map_or(&[], Vec::as_slice)
 }
 
 /// An entry in a list of nodes, read without its measurements.

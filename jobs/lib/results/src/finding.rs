@@ -73,7 +73,7 @@ pub struct Location {
 }
 
 /// What identifies a finding within a cluster.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key {
     pub code: String,
     pub subject: String,

@@ -3,8 +3,13 @@
 use serde_json::Value;
 
 use crate::{
-    certs::CertsData, clock::ClockData, data::RunData, mesh::MeshData, network::NetworkData,
-    rotation::RotationData, stages::StagesData,
+    certs::CertsData,
+    clock::ClockData,
+    data::{Figures, RunData},
+    mesh::MeshData,
+    network::NetworkData,
+    rotation::RotationData,
+    stages::StagesData,
 };
 
 const FORMATS: [Format; 6] = [
@@ -23,6 +28,8 @@ pub struct Format {
     pub is_flaky: bool,
     pub validate: fn(&Value) -> Result<(), serde_json::Error>,
     pub listed_nodes: fn(&Value) -> Vec<&str>,
+    pub figures: fn(&Value) -> Figures,
+    pub procedure: fn(&Value) -> Option<&str>,
 }
 
 impl Format {
@@ -36,6 +43,8 @@ impl Format {
             is_flaky: T::IS_FLAKY,
             validate: |data| T::deserialize(data).map(drop),
             listed_nodes: T::listed_nodes,
+            figures: T::figures,
+            procedure: T::procedure,
         }
     }
 }

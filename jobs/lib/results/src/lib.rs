@@ -10,8 +10,8 @@ mod codec;
 pub mod compare;
 mod coverage;
 mod data;
+mod doubts;
 mod finding;
-mod finding_history;
 mod formats;
 mod history;
 pub mod lockout;
@@ -20,7 +20,6 @@ pub mod mesh;
 mod name;
 pub mod network;
 pub mod pipeline;
-pub mod retention;
 pub mod rotation;
 mod run;
 mod schema;
@@ -31,12 +30,14 @@ pub mod text;
 mod waiver;
 
 pub use baseline::Baseline;
-pub use cluster_status::{ClusterStatus, Item, Policy, SILENT};
+pub use cluster_status::{ClusterStatus, Item, Policy};
 pub use codec::{DecodeError, MAX_RESULT_BYTES, decode_document, to_reviewable_json};
 pub use data::{Data, RunData};
+pub use doubts::{DEFAULT_MAX_AGE, SILENT};
 pub use finding::{Finding, Key, Location, Severity, Status};
-pub use finding_history::State;
-pub use history::{History, JobHistory, Sighting};
+pub use history::{
+    Day, History, HistoryFile, JobHistory, Past, Retention, Series, Sighting, Spell, State, Thinning,
+};
 pub use name::{InvalidName, Name};
 pub use run::{Outcome, Run, SCHEMA_VERSION, Scope};
 pub use schema::{DataSchema, json_schema};

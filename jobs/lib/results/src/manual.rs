@@ -15,6 +15,17 @@ pub fn section(code: &str) -> Option<&'static str> {
     sections().find(|(heading, _)| *heading == code).map(|(_, body)| body)
 }
 
+/// The bold line that opens a code's section, which states the problem, and the rest of the section.
+pub fn title_and_body(code: &str) -> Option<(&'static str, &'static str)> {
+    let (title, body) = section(code)?.strip_prefix("**")?.split_once("**")?;
+    Some((title, body.trim()))
+}
+
+/// A code that only a newer keelwatch knows is its own title.
+pub fn title(code: &str) -> &str {
+    title_and_body(code).map_or(code, |(title, _)| title)
+}
+
 /// `pattern` may hold the wildcards `*` and `?`.
 pub fn codes_matching(pattern: &str) -> impl Iterator<Item = &'static str> + use<> {
     let pattern = wildmatch::WildMatch::new(pattern);
@@ -28,4 +39,11 @@ pub fn anchor(code: &str) -> String {
 
 pub fn link(code: &str) -> String {
     format!("docs/findings.md#{}", anchor(code))
+}
+
+#[test]
+fn every_code_has_a_short_title() {
+    for (code, _) in sections() {
+        assert!(title_and_body(code).is_some_and(|(title, _)| title.len() <= 50), "{code}");
+    }
 }

@@ -4,8 +4,12 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use crate::RunData;
+use crate::{
+    RunData,
+    data::{Figures, figure, list},
+};
 
 pub const JOB: &str = "mesh";
 
@@ -21,6 +25,12 @@ pub struct MeshData {
 
 impl RunData for MeshData {
     const JOB: &'static str = JOB;
+
+    fn figures(data: &Value) -> Figures {
+        let all = list(data, "workloads");
+        let meshed = all.iter().filter(|workload| workload["meshed"] == true).count();
+        [figure("workloads", [all.len()]), figure("meshed", [meshed])].into_iter().flatten().collect()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

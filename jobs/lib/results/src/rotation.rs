@@ -93,10 +93,24 @@ pub struct RotationProgress {
     pub runner_is_alive: Option<bool>,
     /// It is null while the rotation runs, and once it is complete.
     pub next_command: Option<String>,
+    /// The stages that have not finished, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stages_left: Vec<StageLeft>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StageLeft {
+    pub stage: String,
+    /// It goes from host to host.
+    pub on_hosts: bool,
 }
 
 impl RunData for RotationData {
     const JOB: &'static str = JOB;
+
+    fn procedure(data: &serde_json::Value) -> Option<&str> {
+        data["id"].as_str()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

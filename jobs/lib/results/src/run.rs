@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Data, Finding, Judged, Name, RunData, Severity, Skipped, Status, changes::ClusterChange,
+    Data, Finding, Judged, Name, RunData, Severity, Skipped, Status, changes::ClusterChange, formats::Format,
     network::NetworkData, rotation::RotationData,
 };
 
@@ -186,6 +186,22 @@ impl Run {
     /// An audit runs repeatedly. The other jobs are procedures, whose records are never pruned.
     pub fn is_audit(&self) -> bool {
         ![crate::stages::JOB, crate::rotation::JOB, crate::pipeline::JOB].contains(&self.job.as_str())
+    }
+
+    /// The plan or the rotation that this run is a part of.
+    pub fn procedure(&self) -> Option<&str> {
+        (Format::of_job(self.job.as_str())?.procedure)(&self.data)
+    }
+
+    /// The name of the stage plan, if this is its journal.
+    pub fn plan(&self) -> Option<&str> {
+        self.procedure().filter(|_| self.job.as_str() == crate::stages::JOB)
+    }
+
+    /// The stage plan that it is of; or its node selector, if it audited those nodes as they were then.
+    pub fn part(&self) -> Option<&str> {
+        let is_live = self.is_audit() && self.scope.at.is_none() && !self.scope.is_of_files();
+        self.plan().or(self.scope.node_selector.as_deref().filter(|_| is_live))
     }
 
     /// The word for `status`, except that an unfinished rotation never reads as a pass.

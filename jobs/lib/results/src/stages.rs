@@ -28,6 +28,10 @@ pub struct StagesData {
 
 impl RunData for StagesData {
     const JOB: &'static str = JOB;
+
+    fn procedure(data: &Value) -> Option<&str> {
+        data["plan"].as_str()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

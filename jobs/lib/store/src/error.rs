@@ -9,6 +9,8 @@ pub enum Error {
     BadLocation(String),
     #[error("{0:?} is not a valid branch name")]
     BadBranch(String),
+    #[error("{0:?} is not a valid branch name: only report, diff and query take a pattern")]
+    Pattern(String),
     #[error("there is no branch {0:?}")]
     NoBranch(String),
     #[error("{0:?} is not a file, a run, or a branch, tag or commit of the results repo")]
@@ -26,6 +28,10 @@ pub enum Error {
          {ours}): choose another name with --cluster, or delete {cluster}/cluster.json if the cluster was rebuilt"
     )]
     OtherCluster { cluster: String, stored: String, ours: String },
+    #[error(
+        "{} and {} each have a cluster named {cluster}, and their UIDs differ: rename one folder with `git mv`", places[0], places[1]
+    )]
+    SameName { cluster: String, places: [String; 2] },
     #[error("{path} in the results repo {problem}")]
     BadFile { path: String, problem: String },
     #[error("{0}")]

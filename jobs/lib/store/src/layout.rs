@@ -10,8 +10,14 @@ use crate::{Error, tree::Change};
 
 /// `CLUSTER/cluster.json`: which cluster a folder belongs to.
 #[derive(Serialize, Deserialize)]
-struct Owner {
-    uid: String,
+pub struct Owner {
+    pub uid: String,
+}
+
+impl Owner {
+    pub fn path(cluster: &Name) -> String {
+        format!("{cluster}/cluster.json")
+    }
 }
 
 /// The part of a result that orders it, which every schema shares.
@@ -99,7 +105,7 @@ impl<R: Fn(&str) -> Result<Option<Vec<u8>>, Error>> Draft<R> {
 
     fn claim_folder(&mut self, run: &Run) -> Result<(), Error> {
         let Some(ours) = run.cluster_uid.clone() else { return Ok(()) };
-        let path = format!("{}/cluster.json", run.cluster);
+        let path = Owner::path(&run.cluster);
         match self.get(&path)?.map(|bytes| parse::<Owner>(&bytes)) {
             None => {
                 self.files.insert(path, to_reviewable_json(&Owner { uid: ours }).into());

@@ -3,33 +3,41 @@
 mod async_store;
 mod auth;
 mod error;
+mod fleet;
 mod layout;
 mod libgit2;
 mod local;
 mod location;
+mod prune;
 mod remote;
 mod snapshot;
 mod tree;
 
 use std::{
     path::PathBuf,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
 pub use async_store::AsyncStore;
 pub use auth::Credentials;
 pub use error::Error;
+pub use fleet::{Fleet, Source};
 use keelwatch_results::Run;
 pub use libgit2::{Libgit2, Trust};
 pub use location::Location;
-pub use snapshot::{Skipped, Snapshot};
+pub use prune::Pruning;
+pub use snapshot::{JobFolder, RunFile, Skipped, Snapshot};
+use tempfile::TempDir;
 pub use tree::Change;
+use wildmatch::WildMatch;
 
 use crate::tree::Tip;
 
 /// This branch is used when the repo has no default branch.
 const FALLBACK_BRANCH: &str = "main";
+/// The start of the name of a review's branch. What is there has not been accepted, so no pattern matches it.
+pub const REVIEW_BRANCHES: &str = "keelwatch-review/";
 
 #[derive(Debug)]
 pub struct Store {
@@ -39,6 +47,8 @@ pub struct Store {
     credentials: Credentials,
     timeout: Duration,
     mirror_folders: Mutex<Vec<PathBuf>>,
+    /// What the last read fetched. The next call starts from it, and so fetches nothing if the branch has not moved.
+    fetched: Mutex<Option<Arc<TempDir>>>,
 }
 
 /// Decides what to commit on top of a tip. It is called again whenever another writer commits first.
@@ -52,8 +62,16 @@ impl Store {
         timeout: Duration,
     ) -> Result<Self, Error> {
         match branch {
+            Some(name) if name.contains(['*', '?']) => Err(Error::Pattern(name)),
             Some(name) if !git2::Branch::name_is_valid(&name).unwrap_or(false) => Err(Error::BadBranch(name)),
-            branch => Ok(Self { location, branch, credentials, timeout, mirror_folders: Mutex::default() }),
+            branch => Ok(Self {
+                location,
+                branch,
+                credentials,
+                timeout,
+                mirror_folders: Mutex::default(),
+                fetched: Mutex::default(),
+            }),
         }
     }
 
@@ -109,21 +127,43 @@ impl Store {
 
     /// The results as they are committed now.
     pub fn snapshot(&self) -> Result<Snapshot, Error> {
-        match &self.location {
-            Location::Path(path) => local::snapshot(path, self.branch.as_deref()),
-            Location::Remote(url) => self.mirror(url, Instant::now() + self.timeout)?.into_snapshot(),
-        }
+        let url = match &self.location {
+            Location::Path(path) => return local::snapshot(path, self.branch.as_deref()),
+            Location::Remote(url) => url,
+        };
+        let (snapshot, reusable) = self.mirror(url, Instant::now() + self.timeout)?.into_snapshot()?;
+        *self.fetched.lock().unwrap_or_else(PoisonError::into_inner) = reusable;
+        Ok(snapshot)
     }
 
-    /// The results as they were at a revision, such as `HEAD~3` or a tag. From a server, this fetches all history.
-    pub fn snapshot_at(&self, revision: &str) -> Result<Snapshot, Error> {
-        let now = match &self.location {
-            Location::Path(path) => local::snapshot(path, self.branch.as_deref())?,
-            Location::Remote(url) => {
-                self.mirror(url, Instant::now() + self.timeout)?.into_whole_snapshot()?
+    /// The results of the store's own branch, or of each that matches `branches`. With a revision, such as `HEAD~3` or a
+    /// tag, it gives them as they were then, and from a server that fetches all history.
+    pub fn snapshots(&self, branches: Option<&str>, revision: Option<&str>) -> Result<Vec<Snapshot>, Error> {
+        let pattern = branches.map(WildMatch::new);
+        let matches = |name: &str| {
+            pattern.as_ref().is_some_and(|it| it.matches(name)) && !name.starts_with(REVIEW_BRANCHES)
+        };
+        let now = match (&self.location, branches) {
+            (Location::Path(_), None) => vec![self.snapshot()?],
+            (Location::Path(path), Some(_)) => local::snapshots(path, &matches)?,
+            (Location::Remote(_), None) if revision.is_none() => vec![self.snapshot()?],
+            (Location::Remote(url), _) => {
+                // A shallow mirror cannot be made whole.
+                self.fetched.lock().unwrap_or_else(PoisonError::into_inner).take();
+                let mirror = self.mirror(url, Instant::now() + self.timeout)?;
+                revision.map(|_| mirror.fetch_everything()).transpose()?;
+                if branches.is_some() {
+                    mirror.into_snapshots(&matches)?
+                } else {
+                    vec![mirror.into_snapshot()?.0]
+                }
             }
         };
-        now.at(revision)
+        match (branches, revision) {
+            (Some(pattern), _) if now.is_empty() => Err(Error::NoBranch(pattern.to_owned())),
+            (_, Some(revision)) => now.into_iter().map(|snapshot| snapshot.at(revision)).collect(),
+            _ => Ok(now),
+        }
     }
 
     /// Removes the temporary files of calls that other threads have not finished, before the process exits.
@@ -139,7 +179,8 @@ impl Store {
         url: &'a location::RemoteUrl,
         deadline: Instant,
     ) -> Result<remote::Mirror<'a>, Error> {
-        let mirror = remote::Mirror::new(url, self.branch.as_deref(), &self.credentials, deadline)?;
+        let fetched = self.fetched.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let mirror = remote::Mirror::new(url, self.branch.as_deref(), &self.credentials, deadline, fetched)?;
         self.mirror_folders
             .lock()
             .unwrap_or_else(PoisonError::into_inner)

@@ -1,6 +1,7 @@
 //! A repo on this machine. It is committed to directly, because libgit2's push to a path loses racing commits.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File, TryLockError},
     path::Path,
     thread::sleep,
@@ -49,11 +50,28 @@ pub fn commit(
     }
 }
 
-pub fn snapshot(path: &Path, branch: Option<&str>) -> Result<Snapshot, Error> {
+/// A clone's tracking branches count too.
+pub fn snapshots(path: &Path, is_wanted: &dyn Fn(&str) -> bool) -> Result<Vec<Snapshot>, Error> {
+    let repo = open(path)?;
+    let mut references = repo.references()?;
+    let names = references.names().flatten().filter_map(|name| {
+        name.strip_prefix("refs/heads/")
+            .or(name.strip_prefix("refs/remotes/origin/"))
+            .filter(|it| *it != "HEAD")
+    });
+    let wanted = BTreeSet::from_iter(names.filter(|name| is_wanted(name)).map(str::to_owned));
+    wanted.iter().map(|branch| snapshot(path, Some(branch))).collect()
+}
+
+fn open(path: &Path) -> Result<Repository, Error> {
     if !path.exists() {
         return Err(Error::Missing);
     }
-    let repo = if_found(Repository::open(path))?.ok_or(Error::NotARepo)?;
+    if_found(Repository::open(path))?.ok_or(Error::NotARepo)
+}
+
+pub fn snapshot(path: &Path, branch: Option<&str>) -> Result<Snapshot, Error> {
+    let repo = open(path)?;
     let id_of = |name: &str| if_found(repo.refname_to_id(name));
     let commit = match branch {
         // A fresh clone has the remote's other branches only as tracking references.

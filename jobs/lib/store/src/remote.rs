@@ -1,14 +1,15 @@
 //! A repo on a server, reached through a shallow, temporary mirror.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
+    sync::Arc,
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use git2::{
     AutotagOption, Direction, ErrorCode, FetchOptions, Oid, ProxyOptions, PushOptions, RemoteCallbacks,
-    Repository,
+    RemoteHead, Repository,
 };
 use keelwatch_results::text::printable;
 use tempfile::TempDir;
@@ -22,7 +23,6 @@ use crate::{
 /// The number of tries after a failure that is not a race with another writer. Lost races are retried until
 /// the deadline.
 const TRIES: u32 = 4;
-const TRACKING_REF: &str = "refs/remotes/origin/results";
 const OUTGOING_REF: &str = "refs/heads/outgoing";
 const MAX_SERVER_TEXT: usize = 500;
 
@@ -32,7 +32,9 @@ pub struct Mirror<'a> {
     credentials: &'a Credentials,
     deadline: Instant,
     repo: Repository,
-    pub folder: TempDir,
+    pub folder: Arc<TempDir>,
+    /// How many copies of a branch it holds.
+    downloads: Cell<u32>,
 }
 
 /// The branch on the server, as last seen.
@@ -48,31 +50,57 @@ impl<'a> Mirror<'a> {
         branch: Option<&'a str>,
         credentials: &'a Credentials,
         deadline: Instant,
+        fetched: Option<Arc<TempDir>>,
     ) -> Result<Self, Error> {
-        let folder = TempDir::with_prefix("keelwatch-").map_err(Error::io(std::env::temp_dir()))?;
-        Ok(Self { url, branch, credentials, deadline, repo: Repository::init_bare(&folder)?, folder })
+        let downloads = Cell::new(fetched.is_some().into());
+        let folder = match fetched {
+            Some(folder) => folder,
+            None => TempDir::with_prefix("keelwatch-").map_err(Error::io(std::env::temp_dir()))?.into(),
+        };
+        let repo = Repository::init_bare(folder.path())?;
+        Ok(Self { url, branch, credentials, deadline, repo, folder, downloads })
     }
 
-    pub fn into_snapshot(self) -> Result<Snapshot, Error> {
+    /// Also returns the folder for another call to use, unless it has begun to fill with copies.
+    pub fn into_snapshot(self) -> Result<(Snapshot, Option<Arc<TempDir>>), Error> {
         let Head { reference, commit } = self.fetch_with_retries()?;
         if let (None, Some(branch)) = (commit, self.branch) {
             return Err(Error::NoBranch(branch.to_owned()));
         }
         let branch = reference.strip_prefix("refs/heads/").map(str::to_owned);
-        Ok(Snapshot::new(self.repo, commit, branch, Some(self.folder)))
+        let reusable = (self.downloads.get() == 1).then(|| Arc::clone(&self.folder));
+        Ok((Snapshot::new(self.repo, commit, branch, Some(self.folder)), reusable))
+    }
+
+    /// Fetches all of the wanted branches over one connection.
+    pub fn into_snapshots(self, is_wanted: &dyn Fn(&str) -> bool) -> Result<Vec<Snapshot>, Error> {
+        let choose = |advertised: &[RemoteHead]| {
+            let wanted = advertised
+                .iter()
+                .filter(|head| head.name().strip_prefix("refs/heads/").is_some_and(is_wanted));
+            wanted.map(|head| Head { reference: head.name().to_owned(), commit: Some(head.oid()) }).collect()
+        };
+        let snapshot = |Head { reference, commit }| {
+            let branch = reference.strip_prefix("refs/heads/").map(str::to_owned);
+            Ok(Snapshot::new(
+                Repository::open(self.folder.path())?,
+                commit,
+                branch,
+                Some(Arc::clone(&self.folder)),
+            ))
+        };
+        self.with_retries(|| self.fetch(&choose))?.into_iter().map(snapshot).collect()
     }
 
     /// Fetches every branch and tag, with all of their history.
-    pub fn into_whole_snapshot(self) -> Result<Snapshot, Error> {
+    pub fn fetch_everything(&self) -> Result<(), Error> {
         let mut options = FetchOptions::new();
         options.remote_callbacks(self.callbacks()).proxy_options(proxy());
         let everything = ["+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"];
         self.repo
             .remote_anonymous(&self.url.url)?
             .fetch(&everything, Some(&mut options), None)
-            .map_err(auth::explain)?;
-        drop(options);
-        self.into_snapshot()
+            .map_err(auth::explain)
     }
 
     pub fn propose(&self, branch: &str, change: &Change) -> Result<Oid, Error> {
@@ -115,7 +143,17 @@ impl<'a> Mirror<'a> {
     }
 
     fn fetch_with_retries(&self) -> Result<Head, Error> {
-        self.with_retries(|| self.fetch())
+        let own_branch = |advertised: &[RemoteHead]| {
+            let default =
+                advertised.iter().find(|head| head.name() == "HEAD").and_then(|head| head.symref_target());
+            let reference = match (self.branch, default) {
+                (None, Some(default)) => default.to_owned(),
+                (branch, _) => branch_ref(branch.unwrap_or(FALLBACK_BRANCH)),
+            };
+            let commit = advertised.iter().find(|head| head.name() == reference).map(|head| head.oid());
+            vec![Head { reference, commit }]
+        };
+        self.with_retries(|| self.fetch(&own_branch))?.pop().ok_or(Error::Missing)
     }
 
     fn with_retries<T>(&self, call: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
@@ -131,28 +169,26 @@ impl<'a> Mirror<'a> {
         }
     }
 
-    fn fetch(&self) -> Result<Head, Error> {
+    fn fetch(&self, choose: &dyn Fn(&[RemoteHead]) -> Vec<Head>) -> Result<Vec<Head>, Error> {
         let mut remote = self.repo.remote_anonymous(&self.url.url)?;
         let mut connection = remote
             .connect_auth(Direction::Fetch, Some(self.callbacks()), Some(proxy()))
             .map_err(auth::explain)?;
-        let advertised = connection.list()?;
-        let default =
-            advertised.iter().find(|head| head.name() == "HEAD").and_then(|head| head.symref_target());
-        let reference = match (self.branch, default) {
-            (None, Some(default)) => default.to_owned(),
-            (branch, _) => branch_ref(branch.unwrap_or(FALLBACK_BRANCH)),
-        };
-        let commit = advertised.iter().find(|head| head.name() == reference).map(|head| head.oid());
-        if commit.is_some_and(|commit| self.repo.find_commit(commit).is_err()) {
+        let heads = choose(connection.list()?);
+        let missing =
+            heads.iter().filter(|head| head.commit.is_some_and(|it| self.repo.find_commit(it).is_err()));
+        let refspecs =
+            Vec::from_iter(missing.map(|head| format!("+{0}:refs/remotes/origin/{0}", head.reference)));
+        if !refspecs.is_empty() {
             let mut options = FetchOptions::new();
             options.depth(1).download_tags(AutotagOption::None);
             options.remote_callbacks(self.callbacks()).proxy_options(proxy());
-            // This uses the same connection, so it downloads the commit that was advertised.
-            let refspec = format!("+{reference}:{TRACKING_REF}");
-            connection.remote().download(&[refspec], Some(&mut options)).map_err(auth::explain)?;
+            // This uses the same connection, so it downloads the commits that were advertised.
+            connection.remote().download(&refspecs, Some(&mut options)).map_err(auth::explain)?;
+            self.downloads.set(self.downloads.get() + 1);
+            tracing::debug!("Fetched {} bytes", connection.remote().stats().received_bytes());
         }
-        Ok(Head { reference, commit })
+        Ok(heads)
     }
 
     fn push(&self, commit: Oid, reference: &str) -> Result<(), Error> {

@@ -1,9 +1,9 @@
 //! Reading the results of one commit.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use git2::{ObjectType, Oid, Repository, TreeWalkMode, TreeWalkResult};
-use keelwatch_results::{Baseline, DecodeError, MAX_RESULT_BYTES, Name, Run};
+use keelwatch_results::{DecodeError, HistoryFile, MAX_RESULT_BYTES, Name, Run};
 use tempfile::TempDir;
 
 use crate::{Error, tree::Tip};
@@ -12,7 +12,8 @@ pub struct Snapshot {
     repo: Repository,
     commit: Option<Oid>,
     branch: Option<String>,
-    _mirror: Option<TempDir>,
+    files: std::cell::OnceCell<BTreeMap<String, Oid>>,
+    _mirror: Option<Arc<TempDir>>,
 }
 
 /// A result file that could not be read.
@@ -20,6 +21,49 @@ pub struct Snapshot {
 pub struct Skipped {
     pub path: String,
     pub reason: String,
+    /// It is `None` for a file that is not in a job's folder.
+    pub folder: Option<JobFolder>,
+}
+
+/// `CLUSTER/JOB/`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct JobFolder {
+    pub cluster: Name,
+    pub job: Name,
+}
+
+/// A run's file, or a `latest.json`.
+#[derive(Clone, Copy)]
+pub struct RunFile<'a> {
+    pub path: &'a str,
+    blob: Oid,
+}
+
+impl Skipped {
+    /// Whether it is the file of a run from an earlier day than this one.
+    pub fn is_older_than(&self, run: &Run) -> bool {
+        let day = |path: &str| {
+            path.split('/').skip(2).take(3).map(|part| part.parse::<u32>().ok()).collect::<Option<Vec<_>>>()
+        };
+        day(&self.path).is_some_and(|own| Some(own) < day(&run.path()))
+    }
+}
+
+impl JobFolder {
+    pub fn history_path(&self) -> String {
+        format!("{}/{}/{}", self.cluster, self.job, HistoryFile::NAME)
+    }
+}
+
+impl RunFile<'_> {
+    /// The run's name, or `latest`.
+    pub fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default().trim_end_matches(".json")
+    }
+
+    pub fn is_latest(&self) -> bool {
+        self.path.matches('/').count() == 2
+    }
 }
 
 impl Snapshot {
@@ -27,9 +71,9 @@ impl Snapshot {
         repo: Repository,
         commit: Option<Oid>,
         branch: Option<String>,
-        mirror: Option<TempDir>,
+        mirror: Option<Arc<TempDir>>,
     ) -> Self {
-        Self { repo, commit, branch, _mirror: mirror }
+        Self { repo, commit, branch, files: Default::default(), _mirror: mirror }
     }
 
     /// `HEAD` is the branch that holds the results, whichever is checked out.
@@ -45,7 +89,8 @@ impl Snapshot {
             .revparse_single(&spec)
             .and_then(|object| object.peel_to_commit())
             .map(|commit| commit.id());
-        Ok(Self { commit: Some(found.map_err(|_| Error::NoRevision(revision.to_owned()))?), ..self })
+        let commit = Some(found.map_err(|_| Error::NoRevision(revision.to_owned()))?);
+        Ok(Self { commit, files: Default::default(), ..self })
     }
 
     /// The branch is known if the user named it, or if the repo is on a server.
@@ -53,32 +98,64 @@ impl Snapshot {
         self.branch.as_deref()
     }
 
-    /// Visits the runs one at a time, with their paths, so that a long history does not have to fit in
-    /// memory. A run that is also `latest.json` is visited twice.
-    pub fn read_runs(
-        &self,
-        only: Option<&Name>,
-        visit: impl FnMut(Run, &str),
-    ) -> Result<Vec<Skipped>, Error> {
-        self.read_runs_where(only, |_| true, visit)
+    /// The folders that hold a run. Other files in the repo are ignored.
+    pub fn job_folders(&self, only: Option<&Name>) -> Result<Vec<JobFolder>, Error> {
+        let mut names = Vec::from_iter(self.files()?.keys().filter_map(|path| folder_of_run(path)));
+        names.dedup();
+        let folder = |[cluster, job]: [&str; 2]| {
+            Some(JobFolder { cluster: cluster.parse().ok()?, job: job.parse().ok()? })
+        };
+        Ok(names
+            .into_iter()
+            .filter_map(folder)
+            .filter(|it| only.is_none_or(|only| *only == it.cluster))
+            .collect())
     }
 
+    /// The oldest day comes first. A run that is also `latest.json` has two files.
+    pub fn run_files(&self, folder: &JobFolder) -> Result<Vec<RunFile<'_>>, Error> {
+        let start = format!("{}/{}/", folder.cluster, folder.job);
+        let inside = self.files()?.range(start.clone()..).take_while(|(path, _)| path.starts_with(&start));
+        let runs = inside.filter(|(path, _)| folder_of_run(path).is_some());
+        Ok(runs.map(|(path, blob)| RunFile { path, blob: *blob }).collect())
+    }
+
+    /// The folder names the cluster, so that `git mv` renames one.
+    pub fn run(&self, folder: &JobFolder, file: RunFile) -> Result<Run, Skipped> {
+        match self.decode(file.blob, Run::decode) {
+            Ok(run) => Ok(Run { cluster: folder.cluster.clone(), ..run }),
+            Err(reason) => Err(Skipped {
+                path: file.path.to_owned(),
+                reason: reason.to_string(),
+                folder: Some(folder.clone()),
+            }),
+        }
+    }
+
+    /// It is empty if the job has never been pruned.
+    pub fn history(&self, folder: &JobFolder) -> Result<HistoryFile, Skipped> {
+        let path = folder.history_path();
+        let Some(blob) = self.files().ok().and_then(|files| files.get(&path)) else {
+            return Ok(HistoryFile::default());
+        };
+        self.decode(*blob, HistoryFile::decode).map_err(|reason| Skipped {
+            path,
+            reason: reason.to_string(),
+            folder: Some(folder.clone()),
+        })
+    }
+
+    /// Visits the runs one at a time, so that a long history does not have to fit in memory.
     pub fn read_runs_where(
         &self,
         only: Option<&Name>,
-        is_wanted: impl Fn(&str) -> bool,
-        mut visit: impl FnMut(Run, &str),
+        is_wanted: impl Fn(&JobFolder, RunFile) -> bool,
+        mut visit: impl FnMut(Run),
     ) -> Result<Vec<Skipped>, Error> {
         let mut skipped = Vec::new();
-        for (path, blob) in self.files()?.into_iter().filter(|(path, _)| is_wanted(path)) {
-            let Some(cluster) = cluster_of_result(&path).filter(|name| only.is_none_or(|only| only == name))
-            else {
-                continue;
-            };
-            match self.read_run(blob) {
-                // The folder names the cluster, so that `git mv` renames one.
-                Ok(run) => visit(Run { cluster, ..run }, &path),
-                Err(reason) => skipped.push(Skipped { path, reason: reason.to_string() }),
+        for folder in self.job_folders(only)? {
+            for file in self.run_files(&folder)?.into_iter().filter(|file| is_wanted(&folder, *file)) {
+                skipped.extend(self.run(&folder, file).map(&mut visit).err());
             }
         }
         Ok(skipped)
@@ -95,50 +172,45 @@ impl Snapshot {
         Tip::at(&self.repo, self.commit)?.read(path)?.map(|bytes| decode(&bytes).map_err(bad)).transpose()
     }
 
-    pub fn baseline(&self, cluster: &Name) -> Result<Option<Baseline>, Error> {
-        self.read(&Baseline::path(cluster), Baseline::decode)
+    pub(crate) fn files(&self) -> Result<&BTreeMap<String, Oid>, Error> {
+        if let Some(files) = self.files.get() {
+            return Ok(files);
+        }
+        let mut files = BTreeMap::new();
+        if let Some(commit) = self.commit {
+            self.repo.find_commit(commit)?.tree()?.walk(TreeWalkMode::PreOrder, |folder, entry| {
+                match (entry.name(), entry.kind()) {
+                    (Err(_), _) => return TreeWalkResult::Skip,
+                    (Ok(name), Some(ObjectType::Blob)) => {
+                        _ = files.insert(format!("{folder}{name}"), entry.id())
+                    }
+                    _ => {}
+                }
+                TreeWalkResult::Ok
+            })?;
+        }
+        Ok(self.files.get_or_init(|| files))
     }
 
-    pub fn baselines(&self) -> Result<BTreeMap<Name, Baseline>, Error> {
-        let files = self.files()?;
-        let clusters =
-            files.iter().filter_map(|(path, _)| path.strip_suffix("/baseline.json")?.parse::<Name>().ok());
-        clusters.map(|name| Ok((name.clone(), self.baseline(&name)?.unwrap_or_default()))).collect()
-    }
-
-    fn files(&self) -> Result<Vec<(String, Oid)>, Error> {
-        let Some(commit) = self.commit else { return Ok(Vec::new()) };
-        let mut files = Vec::new();
-        self.repo.find_commit(commit)?.tree()?.walk(TreeWalkMode::PreOrder, |folder, entry| {
-            match (entry.name(), entry.kind()) {
-                (Err(_), _) => return TreeWalkResult::Skip,
-                (Ok(name), Some(ObjectType::Blob)) => files.push((format!("{folder}{name}"), entry.id())),
-                _ => {}
-            }
-            TreeWalkResult::Ok
-        })?;
-        Ok(files)
-    }
-
-    fn read_run(&self, blob: Oid) -> Result<Run, DecodeError> {
+    fn decode<T>(&self, blob: Oid, decode: fn(&[u8]) -> Result<T, DecodeError>) -> Result<T, DecodeError> {
         let damaged = |error: git2::Error| DecodeError::Damaged(error.message().to_owned());
         let (size, _) = self.repo.odb().and_then(|odb| odb.read_header(blob)).map_err(damaged)?;
         if size > MAX_RESULT_BYTES {
             return Err(DecodeError::TooLarge);
         }
-        Run::decode(self.repo.find_blob(blob).map_err(damaged)?.content())
+        decode(self.repo.find_blob(blob).map_err(damaged)?.content())
     }
 }
 
-/// Returns the cluster whose result is at this path. Other files in the repo are ignored.
-fn cluster_of_result(path: &str) -> Option<Name> {
+/// Returns the cluster and the job, if a run's file is at this path.
+fn folder_of_run(path: &str) -> Option<[&str; 2]> {
     let is_number = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
     match path.split('/').collect::<Vec<_>>()[..] {
-        [cluster, _job, "latest.json"] => cluster.parse().ok(),
-        [cluster, _job, year, month, day, file]
+        [cluster, job, "latest.json"] => Some([cluster, job]),
+        [cluster, job, year, month, day, file]
             if file.ends_with(".json") && [year, month, day].into_iter().all(is_number) =>
         {
-            cluster.parse().ok()
+            Some([cluster, job])
         }
         _ => None,
     }

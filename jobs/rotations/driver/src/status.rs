@@ -3,11 +3,11 @@
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_results::{
     Finding, Outcome, Scope, Severity,
-    rotation::{Activity, HostStatus, JOB, RotationData, RotationProgress, RotationState},
+    rotation::{Activity, HostStatus, JOB, RotationData, RotationProgress, RotationState, StageLeft},
     text::{count, time},
 };
 
-use crate::{CLUSTER, Kind, Record, store::UNNAMED_KIND};
+use crate::{CLUSTER, Kind, Record, Targets, store::UNNAMED_KIND};
 
 const MAX_NAMED: usize = 50;
 /// Upgrades and renewals are unsafe during a rotation, so a long pause is a risk of its own.
@@ -86,12 +86,16 @@ fn progress<K: Kind>(record: &Record<K>, runner_is_alive: Option<bool>) -> Rotat
         _ => Activity::Paused,
     };
     let needs_a_command = !matches!(activity, Activity::Running | Activity::Completed);
+    let left = K::STAGES.iter().filter(|stage| stage.name > record.done);
     RotationProgress {
         activity,
         stages_done: K::STAGES.iter().filter(|stage| stage.name <= record.done).count(),
         stages: K::STAGES.len(),
         runner_is_alive,
         next_command: needs_a_command.then(|| next_command(record)),
+        stages_left: left
+            .map(|it| StageLeft { stage: it.name.to_string(), on_hosts: it.targets == Targets::Hosts })
+            .collect(),
     }
 }
 

@@ -8,7 +8,7 @@ use keelwatch_results::{
     stages::{JOB, RunState, StagesData},
 };
 use keelwatch_stages::{RecordError, RunContext, journal};
-use keelwatch_store::Error;
+use keelwatch_store::{Error, JobFolder, RunFile};
 
 use crate::{logging, reading::cannot_read, storage::Storage};
 
@@ -41,12 +41,12 @@ pub async fn find(
             Err(Error::Missing | Error::NoBranch(_)) => return Ok((None, Vec::new())),
             snapshot => snapshot?,
         };
-        let is_wanted = |path: &str| {
+        let is_wanted = |_: &JobFolder, RunFile { path, .. }: RunFile| {
             let is_dated = path.starts_with(&folder) && path.matches('/').count() == 5;
             is_dated && file.as_ref().map_or(path.contains(&prefix), |file| path.ends_with(file))
         };
         let mut newest: Option<Run> = None;
-        let skipped = snapshot.read_runs_where(None, is_wanted, |run, _| {
+        let skipped = snapshot.read_runs_where(None, is_wanted, |run| {
             let is_this_plan = run.data_of::<StagesData>().is_some_and(|journal| journal.plan == plan_name);
             let is_numbered = is_this_plan && number_of(&run.run, &plan_name).is_some();
             if (file.is_some() || is_numbered)

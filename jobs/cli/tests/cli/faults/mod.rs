@@ -62,7 +62,7 @@ impl Trial {
         );
         user.write("plan.yaml", "{name: plan, stages: [{name: one, run: ['true']}]}");
         let last_year = 365 * 24 * 60;
-        let old = (0..8).rev().map(|minutes| clock(last_year + minutes, &[SKEW]));
+        let old = (0..19).rev().map(|minutes| clock(last_year + minutes, &[SKEW]));
         user.store(&Vec::from_iter(old.chain([clock(1, &[SKEW])])));
         Self { user, job, _servers: (cluster, hosts) }
     }
@@ -81,7 +81,9 @@ impl Trial {
         let ran = ran.exits(0);
         let stored = self.user.stored_runs(&repo, "main");
         match self.job {
-            PRUNE => assert!((1..9).contains(&stored.iter().filter(|path| path.contains("/clock/")).count())),
+            PRUNE => {
+                assert!((12..20).contains(&stored.iter().filter(|path| path.contains("/clock/")).count()))
+            }
             REVIEW => drop(self.user.git(&repo, "cat-file -e keelwatch-review/prod:prod/baseline.json")),
             _ => {
                 let name = ran.result()["run"].as_str().unwrap().to_owned();

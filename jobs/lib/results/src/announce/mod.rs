@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Finding, Key, Name, Run, SCHEMA_VERSION, Scope, Severity, Sighting, Status, finding_history::LAPSE,
+    Finding, Key, Name, Run, SCHEMA_VERSION, Scope, Severity, Sighting, Status, history::findings::LAPSE,
     network::NODE_DOWN, text,
 };
 

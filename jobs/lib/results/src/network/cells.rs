@@ -1,5 +1,7 @@
 //! A row of a job's matrix as text: about a byte for each edge, so that every pair of 100 nodes fits in a diff.
 
+use std::sync::LazyLock;
+
 use super::EdgeStatus;
 
 const NOT_PROBED: char = '-';
@@ -37,20 +39,75 @@ pub fn encode(cells: impl IntoIterator<Item = (usize, Cell)>) -> String {
 
 /// Returns the probed cells among the first `columns`. An unknown symbol is treated as not probed.
 pub fn decode(row: &str, columns: usize) -> Vec<(usize, Cell)> {
-    let mut cells = Vec::new();
-    let mut next = 0usize;
-    let mut count = 0usize;
-    for symbol in row.chars() {
-        if let Some(digit) = symbol.to_digit(10) {
-            count = count.saturating_mul(10).saturating_add(digit as usize);
-            continue;
+    symbols(row, columns).filter_map(|(column, symbol)| Some((column, symbol.cell()?))).collect()
+}
+
+/// Whether no edge of the row failed or was degraded.
+pub fn is_clean(row: &str) -> bool {
+    !row.bytes().any(|byte| byte == b'!' || byte == b'~')
+}
+
+/// As `decode`, but cheap enough for a year of sweeps.
+pub fn symbols(row: &str, columns: usize) -> impl Iterator<Item = (usize, Symbol)> {
+    let (mut next, mut count) = (0usize, 0usize);
+    row.chars().flat_map(move |letter| {
+        let (start, symbol) = (next, Symbol::of(letter));
+        match letter.to_digit(10) {
+            Some(digit) => count = count.saturating_mul(10).saturating_add(digit as usize),
+            None => (next, count) = (next.saturating_add(count.max(1)).min(columns), 0),
         }
-        let end = next.saturating_add(count.max(1)).min(columns);
-        cells.extend(cell(symbol).into_iter().flat_map(|cell| (next..end).map(move |column| (column, cell))));
-        next = end;
-        count = 0;
+        (start..if symbol == Symbol::NOT_PROBED { start } else { next }).map(move |column| (column, symbol))
+    })
+}
+
+/// A cell in one byte. A worse cell is a greater one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Symbol(u8);
+
+impl Symbol {
+    pub const NOT_PROBED: Self = Self(0);
+    const NOT_RUN: Self = Self(1);
+    /// The levels of latency follow this.
+    pub const OK: Self = Self(2);
+    const DEGRADED: Self = Self(3 + LATENCY_LETTERS.len() as u8);
+    pub const FAILED: Self = Self(Self::DEGRADED.0 + 1);
+
+    fn of(letter: char) -> Self {
+        match letter {
+            'a'..='z' => Self(letter as u8 - b'a' + 3),
+            'A'..='Z' => Self(letter as u8 - b'A' + 3 + 26),
+            '?' => Self::NOT_RUN,
+            '.' => Self::OK,
+            '~' => Self::DEGRADED,
+            '!' => Self::FAILED,
+            _ => Self::NOT_PROBED,
+        }
     }
-    cells
+
+    pub fn is_unclean(self) -> bool {
+        self >= Self::DEGRADED
+    }
+
+    pub fn without_latency(self) -> Self {
+        if self > Self::OK && !self.is_unclean() { Self::OK } else { self }
+    }
+
+    pub fn cell(self) -> Option<Cell> {
+        static LATENCIES_US: LazyLock<Vec<u32>> = LazyLock::new(|| {
+            (0..LATENCY_LETTERS.len())
+                .map(|level| (LOWEST_US * RATIO.powi(level as i32)).round() as u32)
+                .collect()
+        });
+        let (status, latency_us) = match self {
+            Self::NOT_PROBED => return None,
+            Self::NOT_RUN => (EdgeStatus::NotRun, None),
+            Self::OK => (EdgeStatus::Ok, None),
+            Self::DEGRADED => (EdgeStatus::Degraded, None),
+            Self::FAILED => (EdgeStatus::Failed, None),
+            Self(level) => (EdgeStatus::Ok, Some(LATENCIES_US[usize::from(level - 3)])),
+        };
+        Some(Cell { status, latency_us })
+    }
 }
 
 fn symbol(cell: Cell) -> char {
@@ -64,20 +121,6 @@ fn symbol(cell: Cell) -> char {
             LATENCY_LETTERS.as_bytes()[level.min(LATENCY_LETTERS.len() - 1)].into()
         }
     }
-}
-
-fn cell(symbol: char) -> Option<Cell> {
-    let (status, latency_us) = match symbol {
-        '?' => (EdgeStatus::NotRun, None),
-        '!' => (EdgeStatus::Failed, None),
-        '~' => (EdgeStatus::Degraded, None),
-        '.' => (EdgeStatus::Ok, None),
-        letter => (
-            EdgeStatus::Ok,
-            Some((LOWEST_US * RATIO.powi(LATENCY_LETTERS.find(letter)? as i32)).round() as u32),
-        ),
-    };
-    Some(Cell { status, latency_us })
 }
 
 #[cfg(test)]

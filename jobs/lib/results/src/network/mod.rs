@@ -5,14 +5,19 @@ mod incidents;
 
 use std::collections::{BTreeMap, HashMap};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use self::cells::Cell;
 pub use self::incidents::{Incident, WatchGap};
-use crate::{Run, RunData, changes::NodeSystem, data::NodeName, text};
+use crate::{
+    Finding, Run, RunData, Severity,
+    changes::NodeSystem,
+    data::{Figures, NodeName, figure, list},
+    text,
+};
 
 pub const JOB: &str = "network";
 pub const NODE_DOWN: &str = "network.node-down";
@@ -81,6 +86,16 @@ impl<'a> Overview<'a> {
 impl RunData for NetworkData {
     const JOB: &'static str = JOB;
     const IS_FLAKY: bool = true;
+
+    fn figures(data: &Value) -> Figures {
+        let medians = list(data, "jobs").iter().filter(|job| job["to"].is_string());
+        let medians = medians.filter_map(|job| job["latency_us"]["median"].as_i64());
+        let nodes = figure("nodes", [list(data, "nodes").len()]);
+        [nodes, figure("failed_tries", data["failed"].as_i64()), figure("median_us", medians)]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
 
     fn listed_nodes(data: &Value) -> Vec<&str> {
         Overview::of(data).nodes.iter().map(|node| node.name).collect()
@@ -271,6 +286,34 @@ impl NetworkData {
         list_in(run, "incidents")
     }
 
+    pub fn gaps_of(run: &Run) -> Vec<WatchGap> {
+        list_in(run, "gaps")
+    }
+
+    /// 0.1.0 stored no incidents for an import or a long sweep, but its evidence has the times of the errors.
+    pub fn inferred_incidents_of(run: &Run) -> Vec<Incident> {
+        const MARGIN: SignedDuration = SignedDuration::from_mins(2);
+        let is_long = run.finished.duration_since(run.started) > MARGIN * 2;
+        let is_untimed = is_long && !run.findings.is_empty() && list(&run.data, "incidents").is_empty();
+        let Some(data) = is_untimed.then(|| run.data_of::<Self>()).flatten() else { return Vec::new() };
+        let incident = |evidence: &Evidence| {
+            let is_its = |it: &&Finding| it.code == evidence.code && it.subject == evidence.subject;
+            let finding = run.findings.iter().find(is_its).filter(|it| it.severity > Severity::Info)?;
+            let times = || evidence.edges.iter().filter_map(|edge| data.edges.get(*edge)?.between).flatten();
+            let (first, last) = (times().min()?, times().max()?);
+            Some(Incident {
+                code: finding.code.clone(),
+                subject: finding.subject.clone(),
+                severity: finding.severity,
+                started: first,
+                may_be_older: first.duration_since(run.started) < MARGIN,
+                ended: (run.finished.duration_since(last) >= MARGIN).then_some(last),
+                evidence: String::new(),
+            })
+        };
+        data.evidence.iter().filter_map(incident).collect()
+    }
+
     /// Describes what the sweep covered.
     pub fn summary(&self) -> String {
         if let Some(objects) = self.checked_objects {
@@ -302,7 +345,16 @@ impl NetworkData {
 
     /// Visits every probed edge. An edge that is not stored in full in `edges` is rebuilt from its cell, and
     /// passed with `false`.
-    pub fn for_each_edge(&self, mut visit: impl FnMut(&Edge, bool)) {
+    pub fn for_each_edge(&self, visit: impl FnMut(&Edge, bool)) {
+        self.for_each_edge_unless(|_, _| false, visit);
+    }
+
+    /// Leaves out each row that `takes_row` returns true for. It is offered those that have no edge in full.
+    pub fn for_each_edge_unless<'a>(
+        &'a self,
+        mut takes_row: impl FnMut(&'a JobData, &'a str) -> bool,
+        mut visit: impl FnMut(&Edge, bool),
+    ) {
         let mut in_full: HashMap<_, BTreeMap<_, _>> = HashMap::new();
         for edge in &self.edges {
             in_full.entry((&*edge.job, &*edge.src)).or_default().insert(&*edge.dest, edge);
@@ -310,9 +362,12 @@ impl NetworkData {
         for job in &self.jobs {
             let destinations = self.destinations(job);
             for (node, row) in self.nodes.iter().zip(&job.rows) {
+                let kept = in_full.get(&(&*job.id, &*node.name));
+                if kept.is_none() && takes_row(job, row) {
+                    continue;
+                }
                 // One `Edge` is reused, because a long history has hundreds of millions of cells.
                 let mut made = Edge { job: job.id.clone(), src: node.name.clone(), ..Edge::default() };
-                let kept = in_full.get(&(&*job.id, &*node.name));
                 for (column, cell) in cells::decode(row, destinations.len()) {
                     match kept.and_then(|kept| kept.get(destinations[column])) {
                         Some(edge) => visit(edge, true),

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::{Baseline, Finding, Key, Scope, Severity, Sighting};
+use super::{Sighting, Spell};
+use crate::{Baseline, Finding, Key, Scope, Severity};
 
 /// A finding is dropped when runs have not measured its subject for this long.
 pub const LAPSE: SignedDuration = SignedDuration::from_hours(7 * 24);
@@ -39,38 +40,92 @@ pub struct TrackedFinding<'a> {
     pub seen: [Timestamp; 2],
     /// When a run first left it out, if the latest does.
     pub missing_since: Option<Timestamp>,
+    /// The worst severity that it had in that time.
+    pub worst: Severity,
     /// The finding's severity, ignoring changes that were not confirmed.
     pub settled: Option<Severity>,
+    /// How many runs had it in that time.
+    runs: usize,
     scope: &'a Scope,
     recent: Vec<Option<Severity>>,
+    /// The incident that is under way.
+    incident: Option<Spell>,
 }
 
-/// A change is confirmed once `confirm_runs` runs agree on it. Until then, the severity in `accepted`
-/// applies.
+/// A finding that was open after the last of the old runs, with all that is needed to follow it further.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct OpenFinding {
+    pub finding: Finding,
+    /// That of the last run that had it.
+    pub scope: Scope,
+    pub worst: Severity,
+    /// The first and the last run that had it.
+    pub seen: [Timestamp; 2],
+    /// How many runs had it.
+    pub runs: usize,
+    /// When runs stopped measuring its subject.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub missing_since: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incident: Option<Spell>,
+}
+
+pub struct Followed<'a> {
+    pub findings: BTreeMap<Key, TrackedFinding<'a>>,
+    /// The incidents that have ended, or are no longer followed.
+    pub over: Vec<Spell>,
+}
+
+/// `open` is what was open before the first of these runs. A change is confirmed once `confirm_runs` runs agree on it.
+/// Until then, the severity in `accepted` applies.
 pub fn follow<'a>(
+    open: &'a [OpenFinding],
     sightings: impl Iterator<Item = &'a Sighting>,
     confirm_runs: usize,
     accepted: &Baseline,
-) -> BTreeMap<Key, TrackedFinding<'a>> {
-    let mut entries = BTreeMap::<Key, TrackedFinding>::new();
-    let mut watched = BTreeSet::new();
+) -> Followed<'a> {
+    let carried =
+        open.iter().map(|open| (open.finding.key(), TrackedFinding::carried(open, confirm_runs, accepted)));
+    let mut entries = BTreeMap::from_iter(carried);
+    let mut watched = BTreeSet::from_iter(entries.keys().cloned());
+    let mut over = Vec::new();
     for sighting in sightings {
+        let mut timed = BTreeMap::<Key, Vec<&Spell>>::new();
+        sighting.incidents.iter().for_each(|spell| timed.entry(spell.key()).or_default().push(spell));
         let mut present = BTreeSet::new();
         for finding in &sighting.findings {
             let key = finding.key();
+            let own = timed.remove(&key).unwrap_or_default();
             let entry = entries
                 .entry(key.clone())
                 .or_insert_with(|| TrackedFinding::unseen(finding, sighting, accepted));
             if present.insert(key) {
                 entry.found(finding, sighting, confirm_runs);
+                entry.follow_incident(&own, sighting, &mut over);
             }
         }
+        over.extend(timed.into_values().flatten().cloned());
         watched.retain(|key| {
-            !present.contains(key) && entries.get_mut(key).is_some_and(|e| e.missing(sighting, confirm_runs))
+            let entry = entries.get_mut(key).filter(|_| !present.contains(key));
+            entry.is_some_and(|entry| entry.missing(sighting, confirm_runs, &mut over))
         });
         watched.append(&mut present);
     }
-    entries
+    Followed { findings: entries, over }
+}
+
+impl Followed<'_> {
+    pub fn open(&self) -> impl Iterator<Item = OpenFinding> {
+        self.findings.values().filter(|it| it.state.is_open()).map(|it| OpenFinding {
+            finding: it.finding.clone(),
+            scope: it.scope.clone(),
+            worst: it.worst,
+            runs: it.runs,
+            seen: it.seen,
+            missing_since: it.missing_since,
+            incident: it.incident.clone(),
+        })
+    }
 }
 
 impl<'a> TrackedFinding<'a> {
@@ -80,13 +135,57 @@ impl<'a> TrackedFinding<'a> {
             state: State::Lapsed,
             seen: [sighting.started; 2],
             missing_since: None,
+            worst: finding.severity,
+            runs: 0,
             settled: accepted.severity_of(&finding.key()),
             scope: &sighting.scope,
             recent: Vec::new(),
+            incident: None,
         }
     }
 
+    fn carried(open: &'a OpenFinding, confirm_runs: usize, accepted: &Baseline) -> Self {
+        let OpenFinding { finding, seen, missing_since, .. } = open;
+        let lasted = Some(finding.severity).filter(|it| *it > Severity::Info && open.runs >= confirm_runs);
+        Self {
+            finding,
+            state: if missing_since.is_some() { State::Unmeasured } else { State::Ongoing },
+            seen: *seen,
+            missing_since: *missing_since,
+            worst: open.worst,
+            runs: open.runs,
+            settled: lasted.or(accepted.severity_of(&finding.key())),
+            scope: &open.scope,
+            recent: Vec::new(),
+            incident: open.incident.clone(),
+        }
+    }
+
+    /// `timed` are the finding's incidents, if the run timed them itself.
+    fn follow_incident(&mut self, timed: &[&Spell], sighting: &Sighting, over: &mut Vec<Spell>) {
+        let by_the_run = (timed.is_empty() && self.finding.severity > Severity::Info)
+            .then(|| Spell::of_finding(self.finding, [sighting.started, sighting.finished]));
+        let waived = self.finding.waiver.is_some();
+        let mut spells =
+            Vec::from_iter(timed.iter().map(|it| Spell { waived, ..(*it).clone() }).chain(by_the_run));
+        if let Some(earlier) = self.incident.take() {
+            match spells.first_mut().filter(|next| !next.exact_start || next.started <= earlier.last_seen) {
+                Some(next) => next.absorb(&earlier),
+                None => {
+                    let by =
+                        spells.first().map_or(sighting.started, |next| next.started.min(sighting.started));
+                    over.push(Spell { ended: Some(by.max(earlier.last_seen)), ..earlier });
+                }
+            }
+        }
+        self.worst = spells.iter().map(|spell| spell.severity).fold(self.worst, Severity::max);
+        self.incident = spells.pop_if(|last| last.ended.is_none());
+        over.append(&mut spells);
+    }
+
     fn found(&mut self, finding: &'a Finding, sighting: &'a Sighting, confirm_runs: usize) {
+        self.worst = if self.state.is_open() { self.worst.max(finding.severity) } else { finding.severity };
+        self.runs = if self.state.is_open() { self.runs.saturating_add(1) } else { 1 };
         (self.state, self.seen) = match self.state.is_open() {
             false => (State::New, [sighting.started; 2]),
             true if finding.severity > self.finding.severity => {
@@ -101,7 +200,7 @@ impl<'a> TrackedFinding<'a> {
     }
 
     /// Returns whether later runs can still change anything.
-    fn missing(&mut self, sighting: &Sighting, confirm_runs: usize) -> bool {
+    fn missing(&mut self, sighting: &Sighting, confirm_runs: usize, over: &mut Vec<Spell>) -> bool {
         let since = *self.missing_since.get_or_insert(sighting.started);
         if sighting.rules_out(&self.finding.subject, self.scope) {
             if self.state.is_open() {
@@ -109,10 +208,16 @@ impl<'a> TrackedFinding<'a> {
                 self.missing_since = Some(sighting.started);
             }
             self.note(None, confirm_runs);
+            over.extend(
+                self.incident
+                    .take()
+                    .map(|it| Spell { ended: Some(sighting.started.max(it.last_seen)), ..it }),
+            );
         } else if self.finding.severity == Severity::Info || sighting.started.duration_since(since) >= LAPSE {
             self.state = if self.state.is_open() { State::Lapsed } else { self.state };
             self.settled = None;
             self.recent = Vec::new();
+            over.extend(self.incident.take());
         } else if self.state.is_open() {
             self.state = State::Unmeasured;
         }
@@ -147,7 +252,8 @@ mod tests {
             (at, _) => run(at, &[]),
         };
         let history: History = runs.chars().enumerate().map(run).collect();
-        let entries = follow(history.jobs().next().unwrap().comparable(), 2, &Baseline::default());
+        let entries =
+            follow(&[], history.jobs().next().unwrap().series().recent(), 2, &Baseline::default()).findings;
         let entry = entries.values().next().unwrap();
         (entry.state, entry.seen[0].duration_since(hour(0)).as_hours() / 24, entry.settled)
     }
@@ -200,7 +306,8 @@ mod tests {
         partial.scope.sources = with_ntp.scope.sources.clone();
         partial.scope.node_selector = Some("a=b".into());
         let history: History = [with_ntp, run(1, &[]), partial].into_iter().collect();
-        let entries = follow(history.jobs().next().unwrap().comparable(), 1, &Baseline::default());
+        let entries =
+            follow(&[], history.jobs().next().unwrap().series().recent(), 1, &Baseline::default()).findings;
         assert_eq!(entries.values().next().unwrap().state, State::Unmeasured);
     }
 }

@@ -1,11 +1,15 @@
 //! The report's pages, in a real browser.
 
+mod answers;
+mod reader;
+mod scenes;
+
 use keelwatch_results::Run;
-use keelwatch_testkit::browser::Browser;
 use serde_json::json;
 
+use self::reader::Reader;
 use crate::{
-    made_up::{SKEW, clock, sweep},
+    made_up::{SKEW, clock, named, sweep},
     support::User,
 };
 
@@ -13,7 +17,6 @@ const EDGES: &str = "#edges tbody tr";
 
 /// `prod` has a finding in every state, `big` has 1,000 nodes, and `idle` passed a month ago.
 fn fleet() -> User {
-    let named = |name: &str, run| Run { cluster: name.parse().unwrap(), ..run };
     let mut big = sweep(
         5,
         1_000,
@@ -38,65 +41,61 @@ fn fleet() -> User {
 
 #[test]
 #[ignore = "needs Chromium"]
-fn the_site_works_from_disk_on_a_phone_and_with_scripts_off() {
-    let user = fleet();
-    let browser = Browser::start("127.0.0.1");
-    let open = |page: &str| {
-        browser.open_file(&user.path(&format!("site/{page}")));
-        assert_eq!((browser.complaints(), browser.requests().len()), (vec![], 1), "{page}");
-    };
-    let files = user.read("site/.keelwatch-files");
-    for file in files.lines() {
-        open(file);
-        assert_eq!(browser.shown("parsererror"), [""; 0], "{file}");
+fn every_file_opens_from_disk_and_text_from_a_cluster_stays_text() {
+    let reader = Reader::of(fleet());
+    for file in reader.user.read("site/.keelwatch-files").lines() {
+        reader.open(file);
+        assert_eq!(reader.shown("parsererror"), [""; 0], "{file}");
     }
+    reader.open("clusters/big/index.html");
+    assert!(reader.shown("details[open] tbody tr").iter().any(|row| row == "zone-2 fail 333 1 n500"));
+    assert!(reader.shown(".findings p")[0].starts_with("<img src"));
+    reader.assert_page_is_whole("thousand-nodes");
 
-    assert_eq!(browser.shown(".fleet td:first-child"), ["big", "prod", "idle"]);
-    assert!(browser.shown(".fleet tbody tr")[2].contains("silent, last run 30 days ago"));
-    browser.click(".fleet th button");
-    assert_eq!(browser.shown(".fleet td:first-child"), ["big", "idle", "prod"]);
-    browser.click("a[href*=big]");
-    assert!(browser.shown("details[open] tbody tr")[0].starts_with("zone-2\tfail\t333\t1\tn500"));
-
-    open("clusters/prod/index.html");
-    assert_eq!(browser.shown(".verdict .tag"), ["2 new or worse", "1 ongoing"]);
-    assert_eq!(browser.shown(EDGES).len(), 6);
-    browser.type_in("[name=job]", "*p2p");
-    assert_eq!(browser.shown(EDGES).len(), 3);
-    let an_hour_ago =
-        (jiff::Timestamp::now() - jiff::SignedDuration::from_hours(1)).strftime("%Y-%m-%dT%H:%M");
-    let since = "document.querySelector('[name=since]')";
-    browser.evaluate(&format!(
-        "{since}.value = '{an_hour_ago}', {since}.dispatchEvent(new Event('input', {{bubbles: true}}))"
-    ));
-    browser.type_in("[name=dest]", "n");
-    assert_eq!(browser.shown(EDGES).len(), 2);
-    browser.type_in("[name=src]", "n2");
-    assert!(matches!(&browser.shown(EDGES)[..], [only] if only.starts_with("tcp-p2p\tn2\tn3")));
-    assert_eq!(browser.complaints(), [""; 0]);
-
-    let background = || browser.evaluate("getComputedStyle(document.body).backgroundColor");
-    let light = background();
-    browser.devtools(
-        "Emulation.setEmulatedMedia",
-        json!({"features": [{"name": "prefers-color-scheme", "value": "dark"}]}),
-    );
-    assert_ne!(background(), light);
-    browser.devtools(
-        "Emulation.setDeviceMetricsOverride",
-        json!({"width": 360, "height": 740, "deviceScaleFactor": 1, "mobile": false}),
-    );
-    for page in files.lines().filter(|file| file.ends_with(".html")) {
-        open(page);
-        assert!(browser.evaluate("document.documentElement.scrollWidth").as_u64() <= Some(360), "{page}");
-    }
-
-    browser.devtools("Emulation.setScriptExecutionDisabled", json!({"value": true}));
-    open("clusters/prod/index.html");
+    reader.open("clusters/prod/index.html");
+    assert_eq!(reader.shown(".verdict .tag"), ["2 new or worse", "1 ongoing"]);
+    let cards = Vec::from_iter(reader.shown(".findings h3 > span:nth-child(2)"));
     assert_eq!(
-        [EDGES, ".findings li", "input", "button"].map(|selector| browser.shown(selector).len()),
+        cards,
+        [
+            "Node cannot be reached: node/n3",
+            "Node's clock is wrong: node/w2",
+            "Node's clock is wrong: node/w1"
+        ]
+    );
+    reader.assert_page_is_whole("every-state");
+    reader.browser.click("#edges summary");
+    assert_eq!(reader.shown(EDGES).len(), 6);
+    let an_hour_ago = jiff::Timestamp::now() - jiff::SignedDuration::from_hours(1);
+    reader.set("since", &an_hour_ago.strftime("%Y-%m-%dT%H:%M").to_string());
+    reader.set("job", "*p2p");
+    assert_eq!(reader.shown(EDGES).len(), 2);
+
+    reader.turn_scripts_off();
+    reader.open("clusters/prod/index.html");
+    reader.browser.click("#edges summary");
+    assert_eq!(
+        [EDGES, ".findings > li", ".filters", "button"].map(|it| reader.shown(it).len()),
         [6, 3, 0, 0]
     );
+}
+
+#[test]
+fn a_node_is_known_by_its_printed_name_and_one_that_matches_nothing_is_said_to() {
+    let mut run = sweep(5, 2, &[(0, 1)], &[]);
+    let mut data = (*run.data).clone();
+    data["nodes"][0]["name"] = "gke-prod-default-pool-7f3a.c.shop.internal".into();
+    run.data = data.into();
+    let user = User::new();
+    user.store(&[run]);
+    for command in ["report", "query --failed-only"] {
+        for name in ["gke-prod-default-pool-7f3a", "gke-p…-pool-7f3a"] {
+            let ran = user.run(&format!("{command} --src {name}")).exits(0).never_shows("matches no");
+            assert!(ran.stdout.contains("gke-prod-default-pool-7f3a"), "{ran:?}");
+        }
+        user.run(&format!("{command} --dest gke-prod")).exits(0).says("--dest gke-prod matches no node");
+    }
+    assert!(user.read("keelwatch-report/index.html").contains("--dest gke-prod matches no node"));
 }
 
 #[test]
