@@ -148,8 +148,8 @@ fn resolved_table(resolved: &[&Item]) -> Table {
             Cell::severity(item.worst),
             Cell::text(manual::title(&item.finding.code)),
             Cell::text(&item.finding.subject),
-            Cell::time("", item.since),
-            Cell::time("", item.missing_since.unwrap_or(item.last_seen)),
+            Cell::time("", item.finding.since.unwrap_or(item.since)),
+            Cell::time("", item.finding.until.or(item.missing_since).unwrap_or(item.last_seen)),
             Cell::text(&item.finding.message),
         ]
     };

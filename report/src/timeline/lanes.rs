@@ -119,10 +119,20 @@ impl Timeline {
             .iter()
             .filter_map(|(id, span)| bar(*span, Status::Pass, format!("the rotation {id}")));
         let gaps = self.gaps.iter().filter_map(|gap| bar(span_of(gap), Status::Unknown, gap.reason.clone()));
+        // They are named beside their lane too, since a phone cannot point at a bar.
+        let deploys =
+            self.changes.iter().rev().filter(|it| it.kind == ChangeKind::Deploy && is_in_view([it.at; 2]));
+        let deploys = Vec::from_iter(deploys.map(|change| &change.to));
+        let rotation_ids =
+            Vec::from_iter(self.rotations.iter().filter(|(_, span)| is_in_view(**span)).map(|(id, _)| id));
         let others = [
             Lane::of("Not watched", String::new(), gaps),
-            Lane::of("Deploys", String::new(), changes(&[ChangeKind::Deploy])),
-            Lane::of("Rotations", String::new(), rotations.chain(changes(&[ChangeKind::Rotation]))),
+            Lane::of("Deploys", text::some_of(&deploys), changes(&[ChangeKind::Deploy])),
+            Lane::of(
+                "Rotations",
+                text::some_of(&rotation_ids),
+                rotations.chain(changes(&[ChangeKind::Rotation])),
+            ),
             Lane::of(
                 "Reboots and upgrades",
                 String::new(),

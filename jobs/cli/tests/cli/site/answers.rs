@@ -70,7 +70,10 @@ fn when_was_the_outage_among_a_hundred_nodes_and_what_did_it_look_like() {
     assert_eq!(reader.shown("#incidents tbody tr")[1..], [row]);
     assert!(reader.shown("#edges tbody tr").is_empty(), "the 396 edges are folded away");
     let lanes = reader.shown(".lane:not(.axis) > span");
-    assert_eq!(lanes, ["Node's clock is wrong node/w1", "Node cannot be reached node/n42", "Deploys"]);
+    assert_eq!(
+        lanes,
+        ["Node's clock is wrong node/w1", "Node cannot be reached node/n42", "Deploys 3f9a1c2"]
+    );
     reader.browser.click("#resolved summary");
     assert!(reader.shown("#resolved tbody tr")[0].starts_with("fail Node cannot be reached node/n42"));
 
@@ -185,7 +188,7 @@ fn what_is_left_of_a_rotation_of_thirty_hosts_and_how_did_each_plan_end() {
         [17, 18, 29].map(|at| &hosts[at]),
         ["host-17 done done left", "host-18 done failed left", "host-29 done left left"]
     );
-    assert_eq!(reader.shown(".lane:not(.axis) > span"), ["Rotations"]);
+    assert_eq!(reader.shown(".lane:not(.axis) > span"), ["Rotations ca-2027"]);
     reader.assert_page_is_whole("procedures");
     assert!(reader.user.run("report --fail-on fail").exits(1).stdout.contains("stage/upgrade/apply"));
     for (format, failure) in [
