@@ -5,6 +5,7 @@ WEBHOOK_PORT=18090
 # start_watch NAMESPACE FLAG...: returns once the watch has warmed up.
 start_watch() {
   : >"$SCRATCH/messages"
+  ip -n "$1" link set lo up
   ip netns exec "$1" python3 ci/webhook.py "$WEBHOOK_PORT" "$SCRATCH/messages" &
   webhook=$!
   ip netns exec "$1" "$KEELWATCH" watch --results "$SCRATCH/watched" --notify-url "http://127.0.0.1:$WEBHOOK_PORT" \
@@ -31,13 +32,13 @@ outage() {
   sleep "$3"
   end=$EPOCHREALTIME
   $5 >&2
-  echo "$1 $2 $start $end" >>"$SCRATCH/outages"
+  echo "$2 $start $end $1" >>"$SCRATCH/outages"
   sleep 20
 }
 
 report_outages() {
   local name subject start end
-  while read -r name subject start end; do
+  while read -r subject start end name; do
     figure "$name: from the fault to a message that names $subject" "$(jq -s --arg subject "\`$subject\`" \
       "map(select(.at > $start and (.text | contains(\$subject))) | .at - $start) | (min // 999) * 10 | round / 10" "$SCRATCH/messages")" s 15
     figure "$name: error of its start or end" "$(watched "[.data.incidents[]? | select(.subject == \"$subject\" and .ended)

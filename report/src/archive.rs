@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use keelwatch_results::{
-    self as results, ClusterStatus, History, HistoryFile, JobHistory, Name, Past, Run, network::NetworkData,
+    self as results, ClusterStatus, History, HistoryFile, JobHistory, Name, Past, Run, Status,
+    network::NetworkData,
 };
 
 use crate::{
@@ -36,9 +37,13 @@ impl Archive {
         Self { filter, ..Self::default() }
     }
 
-    /// Whether it has a use for the runs that `history.json` covers. With `until`, one of them may be the latest.
-    pub fn needs_old_runs_of(&self, job: &Name) -> bool {
-        self.filter.until.is_some() || [results::clock::JOB, results::network::JOB].contains(&job.as_str())
+    /// Whether it has a use for a run that `history.json` covers. With `until`, any of them may be the latest.
+    pub fn needs_old_run(&self, job: &Name, status: Status) -> bool {
+        match job.as_str() {
+            _ if self.filter.until.is_some() => true,
+            results::clock::JOB => status > Status::Pass,
+            job => job == results::network::JOB,
+        }
     }
 
     /// Call this before adding any of the job's runs.

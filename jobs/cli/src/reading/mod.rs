@@ -79,10 +79,8 @@ fn archive_of(fleet: &Fleet, only: Option<&Name>, filter: Filter) -> Result<(Arc
     let mut unneeded = BTreeMap::new();
     let mut archive = Archive::new(filter);
     for (folder, history) in histories {
-        if !archive.needs_old_runs_of(&folder.job) {
-            unneeded
-                .insert(folder.clone(), BTreeSet::from_iter(history.kept().map(|kept| kept.run.to_string())));
-        }
+        let own = history.kept().filter(|kept| !archive.needs_old_run(&folder.job, kept.status));
+        unneeded.insert(folder.clone(), BTreeSet::from_iter(own.map(|kept| kept.run.to_string())));
         archive.add_thinned(folder.cluster, folder.job, history);
     }
     let is_needed = |folder: &JobFolder, file: RunFile| {

@@ -33,6 +33,8 @@ pub struct Libgit2 {
 impl Libgit2 {
     /// Call this before starting any thread: git2 also sets environment variables when first used.
     pub fn set_up(trust: &Trust) -> Result<Self, Error> {
+        // As in Git itself, an object is hashed when it is fetched, and not again whenever it is read.
+        git2::opts::strict_hash_verification(false);
         // SAFETY: no other thread is using libgit2 yet.
         unsafe {
             git2::opts::set_server_connect_timeout_in_milliseconds(CONNECT_TIMEOUT_MS)?;

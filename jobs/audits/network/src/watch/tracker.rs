@@ -29,6 +29,8 @@ const TO_CLOSE_A_RATE: Ms = 30_000;
 const YOUNG: SignedDuration = SignedDuration::from_secs(30);
 /// The start of an outage is put at most this long before its first failure.
 const MAX_LEAD: Ms = 5_000;
+/// A try that began during an outage can fail this long after it.
+const LAST_TRY: Ms = 3_000;
 /// Further outages lengthen the last one.
 const MAX_INCIDENTS_PER_FAULT: usize = 100;
 
@@ -172,9 +174,10 @@ impl Tracker {
             true => TO_OPEN_A_RATE,
             false => TO_OPEN_AN_OUTAGE,
         };
+        let is_left_over = self.is_left_over(&fault, evidence);
         let verdicts = self.unconfirmed.entry(key.clone()).or_default();
         *verdicts += 1;
-        if *verdicts < needed {
+        if *verdicts < needed || is_left_over {
             return;
         }
         self.unconfirmed.remove(&key);
@@ -190,6 +193,20 @@ impl Tracker {
         (tracked.incident.code, tracked.incident.subject) = (key.code, key.subject);
         tracked.most_edges = 0;
         tracked.renew(fault, evidence);
+    }
+
+    /// After an outage, checks that are seldom made look broken until their next try. Only a failure since then counts.
+    fn is_left_over(&self, fault: &Fault, evidence: &dyn Evidence) -> bool {
+        let unclean = fault.edges.iter().filter_map(|id| evidence.edge(*id)?.unclean_between);
+        let Some(last) = unclean.map(|[_, last]| last).max() else { return false };
+        let accounts_for_it = |outage: &Tracked| {
+            !outage.fault.is_rate
+                && outage.incident.subject == fault.finding.subject
+                && outage.incident.code != fault.finding.code
+                && !outage.has_most_edges_of(fault)
+                && outage.missing_since.is_some_and(|over| last <= over + LAST_TRY)
+        };
+        self.all.iter().any(accounts_for_it)
     }
 
     /// Agents that come back from an outage first report what they saw of it, which can look like another fault.
@@ -332,4 +349,54 @@ fn first_beyond_noise<T: Ord>(mut times: Vec<T>) -> Option<T> {
     times.sort_unstable();
     let passed_over = if times.len() < 4 { 0 } else { 1 + times.len() / 10 };
     times.into_iter().nth(passed_over)
+}
+
+#[cfg(test)]
+mod tests {
+    use keelwatch_results::testing::finding;
+
+    use super::*;
+
+    /// Edge 0 is TCP, which works again from second 10. Edge 1 is ping, which last failed at `last_ping`.
+    struct Probes {
+        second: Ms,
+        last_ping: Ms,
+    }
+
+    impl Evidence for Probes {
+        fn now(&self) -> Ms {
+            self.second * 1_000
+        }
+
+        fn edge(&self, id: EdgeId) -> Option<EdgeState> {
+            let failing = Standing::Failing { since: 0, last_worked: None };
+            let standing =
+                if id == 0 && self.second >= 10 { Standing::Working { since: 10_000 } } else { failing };
+            let last = if id == 0 { 9 } else { self.last_ping };
+            Some(EdgeState { standing, unclean_between: Some([0, last.min(self.second) * 1_000]) })
+        }
+
+        fn covers(&self, _: &str) -> bool {
+            true
+        }
+    }
+
+    #[test]
+    fn ping_is_a_fault_of_its_own_only_if_it_fails_after_the_nodes_outage() {
+        for (last_ping, expected) in
+            [(9, &["network.node-unreachable"][..]), (20, &["network.node-unreachable", "network.icmp"])]
+        {
+            let mut tracker = Tracker::default();
+            for second in 1..25 {
+                let (line, edge) = match second {
+                    ..10 => ("fail network.node-unreachable node/a", 0),
+                    _ => ("warn network.icmp node/a", 1),
+                };
+                let fault =
+                    Fault { finding: finding(line), edges: [edge].into(), is_rate: false, node: None };
+                tracker.update(vec![fault], &Probes { second, last_ping });
+            }
+            assert_eq!(Vec::from_iter(tracker.all.iter().map(|it| &it.incident.code)), expected);
+        }
+    }
 }

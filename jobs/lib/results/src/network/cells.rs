@@ -72,6 +72,7 @@ impl Symbol {
     const DEGRADED: Self = Self(3 + LATENCY_LETTERS.len() as u8);
     pub const FAILED: Self = Self(Self::DEGRADED.0 + 1);
 
+    #[inline]
     fn of(letter: char) -> Self {
         match letter {
             'a'..='z' => Self(letter as u8 - b'a' + 3),
@@ -84,14 +85,17 @@ impl Symbol {
         }
     }
 
+    #[inline]
     pub fn is_unclean(self) -> bool {
         self >= Self::DEGRADED
     }
 
+    #[inline]
     pub fn without_latency(self) -> Self {
         if self > Self::OK && !self.is_unclean() { Self::OK } else { self }
     }
 
+    #[inline]
     pub fn cell(self) -> Option<Cell> {
         static LATENCIES_US: LazyLock<Vec<u32>> = LazyLock::new(|| {
             (0..LATENCY_LETTERS.len())
