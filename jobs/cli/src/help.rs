@@ -18,13 +18,14 @@ const NAMESPACE: Group = (&["namespace"], &[]);
 const CLUSTER_NAME: Group = (&["cluster"], &[]);
 const IMAGE: Group = (&["image"], &[]);
 const NO_STORE: Group = (&["no_store"], &[]);
+const MORE_REPOS: Group = (&[], &["also_results"]);
 const AUDIT_ONLY: Group = (&["node_selector"], &["park_in"]);
 const REPO: Group = (
     &["results"],
     &["branch", "git-token-file", "git-user", "git-ssh-key", "git-known-hosts", "git-ca-file", "git-timeout"],
 );
 
-const READS_RESULTS: &[Group] = &[CONFIG, OUTPUT, FAIL_ON, BASELINE, CLUSTER_NAME, REPO];
+const READS_FLEET: &[Group] = &[CONFIG, OUTPUT, FAIL_ON, BASELINE, CLUSTER_NAME, REPO, MORE_REPOS];
 const READS_ROTATION: &[Group] = &[CONFIG, OUTPUT, FAIL_ON, KUBECONFIG, NAMESPACE, CLUSTER_NAME];
 const RUNS_JOBS: &[Group] = &[CONFIG, OUTPUT, KUBECONFIG, NAMESPACE, CLUSTER_NAME, IMAGE, REPO, NO_STORE];
 
@@ -74,8 +75,12 @@ const PAGES: &[(&str, &[Group], &str)] = &[
         ],
         "watch --duration 15m --image registry.example.com/keelwatch:0.1.0",
     ),
-    ("report", READS_RESULTS, "report --out public --since 7d"),
-    ("diff", &[CONFIG, OUTPUT, FAIL_ON, CLUSTER_NAME, REPO], "diff before.json after.json --fail-on new"),
+    ("report", READS_FLEET, "report --out public --since 7d"),
+    (
+        "diff",
+        &[CONFIG, OUTPUT, FAIL_ON, CLUSTER_NAME, REPO, MORE_REPOS],
+        "diff before.json after.json --fail-on new",
+    ),
     (
         "comment",
         &[CONFIG, FAIL_ON, BASELINE, CLUSTER_NAME, REPO],
@@ -118,7 +123,7 @@ const PAGES: &[(&str, &[Group], &str)] = &[
     ("mesh", &[], "mesh restart --stale"),
     ("mesh init", &[CONFIG, OUTPUT, KUBECONFIG], "mesh init --backup anchor.pem"),
     ("mesh restart", &[CONFIG, OUTPUT, KUBECONFIG, NAMESPACE], "mesh restart shop --stale --dry-run"),
-    ("query", &[CONFIG, OUTPUT, CLUSTER_NAME, REPO], "query --failed-only --since 2h --src w1"),
+    ("query", &[CONFIG, OUTPUT, CLUSTER_NAME, REPO, MORE_REPOS], "query --failed-only --since 2h --src w1"),
     ("agent", &[(&[], &LOG_FLAGS)], "agent --token-file /etc/keelwatch/agent-token --lifetime 8h"),
     ("explain", &[], "explain clock.node-skew"),
     ("results", &[], "results prune --dry-run"),
@@ -219,13 +224,14 @@ mod tests {
     }
 
     #[test]
-    fn the_audits_long_page_lists_every_global_flag() {
-        let page = page("audit", "--help");
+    fn every_global_flag_is_on_the_long_page_of_audit_or_report() {
+        let page = page("audit", "--help") + &page("report", "--help");
         for flag in Cli::command().get_arguments() {
             assert!(
                 page.contains(&format!("--{} ", flag.get_long().unwrap()))
                     || page.contains(&format!("--{}[", flag.get_long().unwrap())),
-                "{flag}"
+                "{}",
+                flag.get_id()
             );
         }
     }

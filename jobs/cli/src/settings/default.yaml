@@ -16,6 +16,7 @@ logLevel: info                      # error, warn, info or debug
 
 results: keelwatch-results          # a path, or an HTTPS or SSH URL
 # branch: audits                    # by default, the repo's default branch
+# alsoResults: [us.git]             # more repos for report, diff and query to read
 noStore: false
 # parkIn: keelwatch-parked          # the ConfigMap that holds results while Git is down
 # changesIn: keelwatch-changes      # the ConfigMap in which pipelines record their deploys
