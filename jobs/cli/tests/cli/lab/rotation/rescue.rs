@@ -149,6 +149,14 @@ fn cas_that_have_expired_are_extended_and_a_worker_can_follow_from_its_console()
     assert!(rescued.contains("Extend these CAs") && rescued.contains("Rescued."), "{rescued}");
     assert_it_is_back(started);
     assert_eq!(identity(), before);
+    // The API servers keep a CA in this ConfigMap until five minutes after it has expired.
+    wait_for("the API servers to drop the expired CA", 420, || {
+        thread::sleep(Duration::from_secs(2));
+        let published = kubectl(
+            "-n kube-system get configmap extension-apiserver-authentication -o jsonpath={.data.client-ca-file}",
+        );
+        (published.matches("BEGIN").count() == 1).then_some(())
+    });
     assert_eq!(
         user.run(&format!("audit certs --hosts --image {IMAGE} -o json --no-store")).exits(0).findings(),
         NONE
