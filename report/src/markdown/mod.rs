@@ -1,11 +1,14 @@
 //! A cluster's status as Markdown: the verdict, then new findings, then the rest in collapsed sections.
 
+mod rows;
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use keelwatch_results::{
-    Baseline, ClusterStatus, Finding, Item, Severity, Skipped, Status,
+    Baseline, ClusterStatus, Item, Severity, Skipped, Status,
     compare::{self, Change, ChangeKind, Side},
     rotation::RotationData,
     stages::StagesData,
@@ -13,11 +16,13 @@ use keelwatch_results::{
 };
 use sha2::{Digest, Sha256};
 
-pub use self::text::plain;
-use self::text::{code, link_target, with_code};
-use crate::{Figure, Section, Table, groups, section::Chart, stages};
+pub use self::{rows::render_changes, text::plain};
+use self::{
+    rows::{change_row, group_heading, heading, place, sign, story, table},
+    text::{code, link_target, with_code},
+};
+use crate::{Figure, Section, groups, section::Chart, stages};
 
-const TABLE_ROWS: usize = 50;
 const MAX_ADVICE: usize = 10;
 const MAX_GRAPH_BYTES: usize = 10_000;
 
@@ -372,190 +377,5 @@ impl Summary {
             .collect();
         self.fingerprint_input.extend(rows.iter().map(|row| row.text.as_str()));
         self.groups.push(Group { title, folded, rows });
-    }
-}
-
-pub fn render_changes(changes: &[Change]) -> String {
-    let of_one_cluster = |changes: &[Change]| {
-        format!(
-            "### {}\n\n{}",
-            code(changes[0].cluster.as_str()),
-            changes.iter().map(change_row).collect::<String>()
-        )
-    };
-    let clusters: Vec<_> = changes.chunk_by(|a, b| a.cluster == b.cluster).map(of_one_cluster).collect();
-    if clusters.is_empty() { "No findings on either side.\n".to_owned() } else { clusters.join("\n") }
-}
-
-fn change_row(Change { change, was, finding, .. }: &Change) -> String {
-    let subject = code(&finding.subject);
-    let finding_code = code(&finding.code);
-    let severity = match was {
-        Some(was) if *was != finding.severity => format!("{} → {}", was.as_str(), finding.severity.as_str()),
-        _ => finding.severity.as_str().to_owned(),
-    };
-    let message =
-        if finding.message.is_empty() { String::new() } else { format!("<br>{}", plain(&finding.message)) };
-    format!("- **{}** · {subject} · {finding_code} · {severity}{message}\n", change.as_str())
-}
-
-fn heading(finding: &Finding) -> String {
-    format!("{} · {} · {}{}", severity(finding), code(&finding.subject), code(&finding.code), place(finding))
-}
-
-fn group_heading(group: &groups::Group) -> String {
-    let first = group.first();
-    format!(
-        "{} · {} · {} · {}",
-        severity(first),
-        plain(group.title()),
-        plain(&group.subjects()),
-        code(&first.code)
-    )
-}
-
-fn severity(finding: &Finding) -> String {
-    let sign = if finding.severity == Severity::Info { "ℹ️" } else { sign(finding.severity.into()) };
-    format!("{sign} **{}**", finding.severity.as_str())
-}
-
-fn place(finding: &Finding) -> String {
-    finding.location.as_ref().map_or(String::new(), |place| format!(" · {}", code(&place.to_string())))
-}
-
-/// The message, the state, and what else is known about a node that is down.
-fn story(cluster_status: &ClusterStatus, item: &Item) -> String {
-    let mut text = plain(&item.finding.message);
-    if item.since != item.last_seen || item.missing_since.is_some() || item.finding.waiver.is_some() {
-        text += &format!(" ({})", plain(&item.describe_state()));
-    }
-    for other in cluster_status.folded_into(item).take(MAX_ADVICE) {
-        text += &format!("<br>Also {}: {}", code(&other.finding.code), plain(&other.finding.message));
-    }
-    let more = cluster_status.folded_into(item).skip(MAX_ADVICE).count();
-    text.extend((more > 0).then(|| format!("<br>And {more} more")));
-    text
-}
-
-fn sign(status: Status) -> &'static str {
-    match status {
-        Status::Pass => "✅",
-        Status::Unknown => "❔",
-        Status::Warn => "⚠️",
-        Status::Fail => "❌",
-    }
-}
-
-fn table(table: &Table) -> String {
-    let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
-    let rule = (0..table.columns.len())
-        .map(|column| if table.is_numeric(column) { "--:" } else { "---" }.to_owned());
-    let mut out = line(table.columns.iter().map(|name| (*name).to_owned()).collect()) + &line(rule.collect());
-    out.extend(
-        table
-            .rows
-            .iter()
-            .take(TABLE_ROWS)
-            .map(|row| line(row.iter().map(|cell| plain(&cell.text)).collect())),
-    );
-    out.extend(
-        (table.rows.len() > TABLE_ROWS)
-            .then(|| format!("\nThe first {TABLE_ROWS} of {} rows.\n", table.rows.len())),
-    );
-    format!("<details><summary>{}</summary>\n\n{out}\n</details>\n\n", table.title)
-}
-
-#[cfg(test)]
-mod tests {
-    use keelwatch_results::{
-        History, Policy, Run, Waivers,
-        testing::{finding, hour, run},
-    };
-
-    use super::*;
-
-    fn summary(run: Run, accepted: &[&str]) -> Summary {
-        let policy = Policy { now: hour(1), waivers: Waivers(None), max_age: None, confirm_runs: 1 };
-        let history = History::from_iter([run]);
-        let (name, jobs) = history.clusters.first_key_value().unwrap();
-        let baseline = Baseline::of(&Vec::from_iter(accepted.iter().copied().map(finding)));
-        Summary::of(
-            &ClusterStatus::of(name, jobs, Some(baseline), &policy),
-            Some("https://reports.example/a (1)"),
-        )
-    }
-
-    #[test]
-    fn the_verdict_comes_first_then_what_is_new_and_the_rest_is_folded() {
-        let run = run(0, &["fail clock.step node/old", "warn clock.step node/new"]);
-        let expected = "### ❌ `prod`: fail
-
-1 failure, 1 warning · **1 new** · [Full report](https://reports.example/a%20%281%29)
-
-| Job | Status | As of |
-|---|---|---|
-| clock | ❌ fail | 2026-01-01 00:00 UTC |
-
-#### New (1)
-
-- ⚠️ **warn** · `node/new` · `clock.step`<br>What was found<br>**Remedy:** What to do.
-
-<details><summary>Resolved (1)</summary>
-
-- **resolved** · `node/fixed` · `clock.step` · fail
-
-</details>
-
-<details><summary>Accepted (1)</summary>
-
-- ❌ **fail** · `node/old` · `clock.step`<br>What was found
-
-</details>
-";
-        assert_eq!(
-            summary(run, &["fail clock.step node/old", "fail clock.step node/fixed"]).render(usize::MAX),
-            expected
-        );
-    }
-
-    #[test]
-    fn findings_that_are_alike_are_one_item_with_one_remedy() {
-        let body =
-            summary(run(0, &["warn clock.step node/a", "warn clock.step node/b"]), &[]).render(usize::MAX);
-        let expected = "- ⚠️ **warn** · Clock jumped · 2 nodes · `clock.step`<br>**Remedy:** What to do.
-  - `node/a`: What was found
-  - `node/b`: What was found
-";
-        assert!(body.ends_with(expected), "{body}");
-    }
-
-    #[test]
-    fn over_the_limit_whole_rows_go_the_least_severe_first_and_are_counted() {
-        let lines: Vec<_> = (0..300)
-            .map(|n| format!("{0} clock.step node/{0}{n}", ["info", "warn", "fail"][n % 3]))
-            .collect();
-        let summary = summary(run(0, &Vec::from_iter(lines.iter().map(String::as_str))), &[]);
-        for limit in [1_000, 3_000, 6_000, 9_000] {
-            let body = summary.render(limit);
-            let [fails, warns, notes] =
-                ["`node/fail", "`node/warn", "`node/info"].map(|word| body.matches(word).count());
-            assert!(body.len() <= limit && body.len() > limit - 200, "{}", body.len());
-            assert!((warns == 0 || fails == 100) && (notes == 0 || warns == 100));
-            assert!(body.contains(&format!("**{} findings left out**", 300 - fails - warns - notes)));
-            assert_eq!(body.matches("<details>").count(), body.matches("</details>").count());
-        }
-    }
-
-    #[test]
-    fn the_fingerprint_follows_findings_and_not_measurements() {
-        let fingerprint = |at, line, message: &str| {
-            let mut run = run(at, &[line]);
-            run.findings[0].message = message.to_owned();
-            summary(run, &[]).fingerprint()
-        };
-        let first = fingerprint(0, "warn clock.step node/a", "45.01 s");
-        assert_eq!(first, fingerprint(1, "warn clock.step node/a", "45.02 s"));
-        assert_ne!(first, fingerprint(1, "fail clock.step node/a", "45.01 s"));
-        assert_ne!(first, fingerprint(1, "warn clock.step node/b", "45.01 s"));
     }
 }

@@ -71,8 +71,7 @@ impl Moments {
             return;
         }
         self.runs.push(run.started.as_second());
-        let incidents = data.incidents.iter().cloned().chain(NetworkData::inferred_incidents_of(run));
-        let incidents = Vec::from_iter(incidents.map(|it| Spell::of_incident(&it, run.finished)));
+        let incidents = Spell::timed_by(run);
         let in_full =
             HashMap::from_iter(data.edges.iter().map(|edge| ([&*edge.job, &*edge.src, &*edge.dest], edge)));
         let worst_on = |edge: [&str; 3], spells: &[&Spell]| {

@@ -26,6 +26,7 @@ impl Sides {
         }
         match source {
             ACCEPTED => accepted(only, storage).await,
+            "HEAD" => latest_at(None, only, storage).await,
             _ => run_or_revision(source, only, storage).await,
         }
     }
@@ -86,12 +87,14 @@ async fn accepted(only: Option<Name>, storage: &Storage) -> Result<Sides> {
 
 async fn run_or_revision(source: &str, only: Option<Name>, storage: &Storage) -> Result<Sides> {
     let name = source.to_owned();
-    let is_named =
-        move |file: RunFile| file.name() == name || file.path == name || name == "HEAD" && file.is_latest();
-    if let Some(named) = runs_where(None, only.clone(), is_named, storage).await? {
-        return Ok(Sides::of_runs(named, !["latest", "HEAD"].contains(&source)));
+    let is_named = move |file: RunFile| file.name() == name || file.path == name;
+    match runs_where(None, only.clone(), is_named, storage).await? {
+        Some(named) => Ok(Sides::of_runs(named, source != "latest")),
+        None => latest_at(Some(source), only, storage).await,
     }
-    let revision = Some(source).filter(|source| *source != "HEAD");
+}
+
+async fn latest_at(revision: Option<&str>, only: Option<Name>, storage: &Storage) -> Result<Sides> {
     let latest = runs_where(revision, only, |file| file.is_latest(), storage).await?;
     Ok(Sides::of_runs(latest.unwrap_or_default(), false))
 }

@@ -38,9 +38,7 @@ impl Sighting {
     /// For a sampled sweep, `links` are the link subjects that `rules_out` may be called with.
     pub fn of<'a>(run: &Run, links: impl Iterator<Item = &'a str>) -> Self {
         let close = |gap: WatchGap| WatchGap { ended: gap.ended.or(Some(run.finished)), ..gap };
-        let incidents =
-            NetworkData::incidents_of(run).into_iter().chain(NetworkData::inferred_incidents_of(run));
-        let mut incidents = Vec::from_iter(incidents.map(|it| Spell::of_incident(&it, run.finished)));
+        let mut incidents = Spell::timed_by(run);
         incidents.sort_by_key(|spell| spell.started);
         Self {
             started: run.started,

@@ -6,7 +6,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::findings::LAPSE;
-use crate::{Finding, Key, Severity, network::Incident};
+use crate::{
+    Finding, Key, Run, Severity,
+    network::{Incident, NetworkData},
+};
 
 /// One unbroken spell of one finding, over any number of runs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,7 +50,14 @@ impl Spell {
         }
     }
 
-    pub fn of_incident(incident: &Incident, run_finished: Timestamp) -> Self {
+    /// Those that the run timed itself.
+    pub fn timed_by(run: &Run) -> Vec<Self> {
+        let incidents =
+            NetworkData::incidents_of(run).into_iter().chain(NetworkData::inferred_incidents_of(run));
+        incidents.map(|incident| Self::of_incident(&incident, run.finished)).collect()
+    }
+
+    fn of_incident(incident: &Incident, run_finished: Timestamp) -> Self {
         Self {
             code: incident.code.clone(),
             subject: incident.subject.clone(),

@@ -291,7 +291,7 @@ impl NetworkData {
     }
 
     /// 0.1.0 stored no incidents for an import or a long sweep, but its evidence has the times of the errors.
-    pub fn inferred_incidents_of(run: &Run) -> Vec<Incident> {
+    pub(crate) fn inferred_incidents_of(run: &Run) -> Vec<Incident> {
         const MARGIN: SignedDuration = SignedDuration::from_mins(2);
         let is_long = run.finished.duration_since(run.started) > MARGIN * 2;
         let is_untimed = is_long && !run.findings.is_empty() && list(&run.data, "incidents").is_empty();
