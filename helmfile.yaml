@@ -1,4 +1,4 @@
-# Fill in manifests/environments/default.yaml, then run `helmfile -e ENVIRONMENT sync`. docs/gitops.md has the rest.
+# Fill in manifests/environments/default.yaml, then run `helmfile -e ENVIRONMENT sync`. docs/fork.md has the rest.
 environments:
   self-managed: &self-managed
     values: [manifests/helmfile/defaults.yaml, manifests/environments/default.yaml]

@@ -1,4 +1,4 @@
-# For a push to the main branch. Its service account may deploy. docs/gitops.md sets it up.
+# For a push to the main branch. Its service account may deploy. docs/fork.md sets it up.
 # A step skips itself when one that it needs has failed, so the report is still published. The last gives the verdict.
 steps:
   - {id: connect, name: $_BUILDER, script: ci/pipeline/merge connect, allowFailure: true, timeout: 300s}

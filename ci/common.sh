@@ -14,6 +14,20 @@ HARD_LAB="systemd dual-stack vxlan old-ca"
 
 build_release() { cargo build --locked --release -p keelwatch; }
 
+# pack_program DIR VERSION: writes an archive of the release build and the manual, and prints its name without the ending.
+pack_program() (
+  name=keelwatch-$2-$(uname -s | tr '[:upper:]' '[:lower:]')-$(uname -m)
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  set -e
+  mkdir -p "$work/$name/completions"
+  cp -r "$RELEASE" LICENSE README.md docs "$work/$name/"
+  ln -s keelwatch "$work/$name/kubectl-keelwatch"
+  for shell in bash fish zsh; do "$RELEASE" completions "$shell" >"$work/$name/completions/keelwatch.$shell"; done
+  tar --sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner -C "$work" -cf - "$name" | gzip -n >"$1/$name.tar.gz"
+  echo "$name"
+)
+
 # Builds 0.1.0 as $RELEASED_KEELWATCH, which is kept for the next run.
 build_released() {
   export RELEASED_KEELWATCH=$TARGET/released/bin/keelwatch

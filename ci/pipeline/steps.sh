@@ -4,19 +4,16 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit 2
 
 ENVIRONMENT=${ENVIRONMENT:-self-managed}
 WORK=$PWD/target/pipeline
-# shellcheck disable=SC2034
-AUDITS=$PWD/manifests/keelwatch/audits.json
 export PATH=$WORK/bin:$PATH NO_COLOR=1
 [[ -z ${GKE_CLUSTER:-}${KUBECONFIG_SECRET:-} ]] || export KUBECONFIG=$WORK/kubeconfig
 
 finished() { [[ -e $WORK/$1.ok ]]; }
-failed() { ! finished "$1" && [[ ! -e $WORK/$1.skipped ]]; }
 
 # Ends a step whose input is missing. That is another step's fault.
 needs() {
   local other
   for other; do
-    finished "$other" || { touch "$WORK/$STEP.skipped" && echo "Skipped: the step $other did not finish." && exit 1; }
+    finished "$other" || { echo "Skipped: the step $other did not finish." && exit 1; }
   done
 }
 
@@ -30,10 +27,11 @@ pipeline() {
     done
     return "$status"
   fi
-  [[ " ${STEPS[*]} " == *" $1 "* ]] || { echo "The steps are: ${STEPS[*]}" >&2 && return 2; }
+  [[ " ${IDLE_STEPS:-} " != *" $1 "* ]] || { echo "The step ${STEPS[-1]} does this." && return; }
+  [[ " ${STEPS[*]} " == *" $1 "* ]] || { echo "The steps are: ${STEPS[*]} ${IDLE_STEPS:-}" >&2 && return 2; }
   STEP=$1
   [[ $STEP != "${STEPS[0]}" ]] || rm -rf "$WORK"
-  mkdir -p "$WORK" && rm -f "$WORK/$STEP".{ok,skipped}
+  mkdir -p "$WORK" && rm -f "$WORK/$STEP.ok"
   "step_$STEP" 2>&1 | tee "$WORK/$STEP.log"
   touch "$WORK/$STEP.ok"
 }
@@ -47,23 +45,4 @@ connect() {
   fi
   # With no context, kubectl would try localhost.
   kubectl config current-context
-}
-
-ask() { kubectl --request-timeout=60s "$@"; }
-
-# render NAME FLAG...: the releases of the current folder, as $WORK/NAME/NAMESPACE/RELEASE/ and as $WORK/NAME.yaml.
-render() {
-  local folder
-  helmfile -e "$ENVIRONMENT" --quiet --state-values-set forPipeline=true "${@:2}" template --output-dir "$WORK/$1" \
-    --output-dir-template '{{ .OutputDir }}/{{ or .Release.Namespace "default" }}/{{ .Release.Name }}' >/dev/null
-  for folder in "$WORK/$1"/*; do
-    printf -- '---\n# Namespace: %s\n' "${folder##*/}"
-    find "$folder" -type f -print0 | sort -z | xargs -0 awk 1
-  done >"$WORK/$1.yaml"
-}
-
-# The config that the CronJobs get, which is JSON.
-rendered_config() {
-  kubectl patch --local --type merge --patch '{}' -o 'jsonpath={.data.config\.yaml}' \
-    -f "$WORK/$1/keelwatch/keelwatch/keelwatch/templates/config.yaml"
 }

@@ -2,6 +2,6 @@ apiVersion: v2
 name: keelwatch
 description: Scheduled audits of a cluster's foundations, with the results in Git
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.27.0-0"

@@ -1,8 +1,11 @@
 # The cluster's folder in the results repo. Required.
 cluster: ""
 
+# A rotation needs a release of its own. For two releases to share one values file, give one `audits` and the other `rotation`.
+part: ""
+
 image:
-  repository: "" # Required. ci/image builds the image.
+  repository: "" # Required. `keelwatch image push` puts the image there.
   tag: "" # The chart's appVersion by default.
   pullPolicy: IfNotPresent
 imagePullSecrets: [] # Each must be in the namespaces of the per-node Jobs too.
@@ -12,6 +15,7 @@ results:
   branch: "" # The repo's default branch by default. In a large fleet, give each cluster its own.
   # An existing Secret. For HTTPS it has the key `token`; for SSH, `ssh-privatekey` and `known_hosts`.
   secret: ""
+  githubAppId: "" # To sign in as a GitHub App over HTTPS. The Secret then has the key `private-key`.
   user: "" # Only for a server that checks the user name that comes with a token.
   caConfigMap: "" # An existing ConfigMap with the key `ca.crt`, for a server with a private CA.
 
@@ -102,7 +106,7 @@ prune:
   config: {} # The `prune:` section, such as {keepAll: 14d}.
   resources: {requests: {cpu: 20m, memory: 128Mi}, limits: {memory: 1Gi}}
 
-# The root CA rotation. helmfile.yaml makes it a release of its own, in which the jobs above are off.
+# A rotation. It runs in a release of its own, in which the jobs above are off.
 rotation:
   id: "" # Its name. With none, there is no rotation.
   kind: root-ca # Or leaves, etcd-ca, front-proxy-ca, service-account-key or mesh-anchor.

@@ -2,5 +2,5 @@ apiVersion: v2
 name: keelwatch-mesh
 description: The steps between the upstream charts of a Linkerd install. helmfile.yaml makes a release of each
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0

@@ -116,6 +116,11 @@ impl State {
             (Dialect::GitLab, "/api/v4/user", _) => {
                 Reply::new(200, json!({"id": 9, "username": dialect.own_user()}))
             }
+            (Dialect::GitLab, path, None)
+                if path.starts_with("/api/v4/projects/fork%2Fresults/statuses/") =>
+            {
+                self.answer_in_repo(dialect, asked, &["statuses", ""])
+            }
             (_, _, Some("")) => Reply::new(
                 200,
                 json!({dialect.pick("html_url", "web_url"): "https://forge.example/ops/results"}),

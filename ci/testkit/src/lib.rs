@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 pub mod alertmanager;
+pub mod argo;
 pub mod browser;
 pub mod effort;
 pub mod fake;
@@ -15,6 +16,8 @@ pub mod memory;
 pub mod openssl;
 pub mod process;
 pub mod proxy;
+pub mod registry;
+pub mod samples;
 pub mod secrets;
 pub mod tls;
 pub mod web;

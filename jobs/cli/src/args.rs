@@ -2,21 +2,23 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand, ValueEnum, builder::NonEmptyStringValueParser};
 use keelwatch_input::{Parsed, Span};
 use keelwatch_network::NetworkSettings;
+use keelwatch_results::Name;
 
 use crate::{
     audits::{self, AuditFlags},
     commands::{
-        agent::AgentArgs, comment::CommentArgs, diff::DiffArgs, mesh::MeshCommand, on_node, query::QueryArgs,
+        agent::AgentArgs, check::CheckArgs, comment::CommentArgs, deploy::DeployArgs, diff::DiffArgs,
+        image::ImageCommand, init::InitArgs, mesh::MeshCommand, on_node, query::QueryArgs,
         report::ReportArgs, rescue::RescueArgs, review::ReviewArgs, rotate::RotateCommand,
         stages::StagesCommand,
     },
     settings::{
-        self, AgentSettings, AlertSettings, ForgeSettings, PruneSettings, ReportSettings, ReviewSettings,
-        Settings, WatchSettings,
+        self, AgentSettings, AlertSettings, CheckSettings, ForgeSettings, PruneSettings, ReportSettings,
+        ReviewSettings, Settings, WatchSettings,
     },
 };
 
@@ -52,6 +54,10 @@ pub enum Command {
         #[arg(short, long = "file", value_name = "PATH")]
         files: Vec<PathBuf>,
 
+        /// Audit the cluster of every context in the kubeconfig, side by side
+        #[arg(long, conflicts_with = "files")]
+        all_contexts: bool,
+
         /// Exit 0 whatever is found, and store this reason
         #[arg(long = "override", value_name = "REASON", value_parser = NonEmptyStringValueParser::new(), conflicts_with = "files")]
         override_reason: Option<String>,
@@ -79,6 +85,34 @@ pub enum Command {
 
         #[command(flatten, next_help_heading = "Alerts")]
         alerts: AlertSettings,
+    },
+    /// Add keelwatch to an existing repo, or upgrade its files there
+    Init(InitArgs),
+    /// Push keelwatch's image to a registry
+    #[command(subcommand)]
+    Image(ImageCommand),
+    /// Audit a repo's manifests, and fail on what a change makes new or worse
+    #[command(
+        after_help = "Exit codes: 0 nothing is new or worse; 1 something is, or cannot be rendered; 2 could not run."
+    )]
+    Check {
+        #[command(flatten)]
+        args: CheckArgs,
+
+        #[command(flatten, next_help_heading = "Rendering")]
+        check: CheckSettings,
+
+        #[command(flatten, next_help_heading = "Forge")]
+        forge: ForgeSettings,
+    },
+    /// Run a deploy command between two audits of the cluster
+    #[command(after_help = EXIT_CODES)]
+    Deploy {
+        #[command(flatten)]
+        args: DeployArgs,
+
+        #[command(flatten, next_help_heading = "Rendering")]
+        check: CheckSettings,
     },
     /// Render the results repo as a static site, and print each cluster's status
     Report {
@@ -149,6 +183,18 @@ pub enum Command {
 
 #[derive(Subcommand)]
 pub enum ResultsCommand {
+    /// Store the findings of your own check: keelwatch's JSON, SARIF, JUnit or `linkerd check -o json`
+    Add {
+        /// - is stdin
+        file: PathBuf,
+
+        /// The check's name, which is the first part of its findings' codes
+        #[arg(long, value_name = "NAME")]
+        job: Name,
+
+        #[command(flatten, next_help_heading = "Alerts")]
+        alerts: Box<AlertSettings>,
+    },
     /// Turn the output of `nwpdcli collect` into results, one for each hour
     ImportNwpd { dir: PathBuf },
     /// Thin out old runs, keeping every change in the findings
@@ -192,6 +238,9 @@ pub enum ConfigCommand {
     /// Print the list of audits that the chart reads
     #[command(hide = true)]
     Audits,
+    /// Print the manual's page of flags
+    #[command(hide = true)]
+    Flags,
 }
 
 impl Cli {
@@ -212,6 +261,12 @@ impl Cli {
                 given.agents = *agents.clone();
                 given.alerts = alerts.clone();
             }
+            Command::Check { check, forge, .. } => {
+                given.check = check.clone();
+                given.forge = forge.clone();
+            }
+            Command::Deploy { check, .. } => given.check = check.clone(),
+            Command::Results(ResultsCommand::Add { alerts, .. }) => given.alerts = *alerts.clone(),
             Command::Rotate(command) => given.agents = command.agents().cloned().unwrap_or_default(),
             Command::Report { report, .. } => given.report = report.clone(),
             Command::Comment { report, forge, .. } => {
@@ -235,6 +290,14 @@ impl Cli {
         if is_of_files && settings.results.is_none() {
             settings.no_store = Some(true);
         }
+        let takes_several = matches!(&self.command, Command::Audit { .. } | Command::Config(_));
+        let is_given_here = self.flags.context.is_some();
+        let uses_cluster =
+            !matches!(&self.command, Command::Report { .. } | Command::Diff(_) | Command::Query(_));
+        ensure!(
+            settings.contexts().len() <= 1 || takes_several || !is_given_here && !uses_cluster,
+            "only `keelwatch audit` takes several contexts: choose one with --context"
+        );
         Ok(settings)
     }
 }
@@ -244,11 +307,6 @@ mod tests {
     use clap::CommandFactory;
 
     use super::*;
-
-    fn long_flags(command: &clap::Command) -> Vec<String> {
-        let own = command.get_arguments().filter_map(|argument| Some(format!("--{}", argument.get_long()?)));
-        own.chain(command.get_subcommands().flat_map(long_flags)).collect()
-    }
 
     /// clap would give the value of either flag to both.
     #[test]
@@ -266,12 +324,8 @@ mod tests {
     }
 
     #[test]
-    fn every_flag_is_in_the_manual() {
+    fn the_manuals_page_of_flags_is_current() {
         Cli::command().debug_assert();
-        let manual = include_str!("../../../docs/cli.md");
-        let words: Vec<_> = manual.split(|c: char| !c.is_alphanumeric() && c != '-').collect();
-        let missing: Vec<_> =
-            long_flags(&Cli::command()).into_iter().filter(|flag| !words.contains(&flag.as_str())).collect();
-        assert_eq!(missing, [""; 0]);
+        assert!(crate::reference::page() == include_str!("../../../docs/flags.md"), "run ci/schemas");
     }
 }

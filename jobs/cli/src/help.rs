@@ -19,10 +19,22 @@ const CLUSTER_NAME: Group = (&["cluster"], &[]);
 const IMAGE: Group = (&["image"], &[]);
 const NO_STORE: Group = (&["no_store"], &[]);
 const MORE_REPOS: Group = (&[], &["also_results"]);
+const GITHUB_APP: Group = (&[], &["github-app-id", "github-app-key-file"]);
+const RESULTS_URL: Group = (&["results"], &[]);
 const AUDIT_ONLY: Group = (&["node_selector"], &["park_in"]);
 const REPO: Group = (
     &["results"],
-    &["branch", "git-token-file", "git-user", "git-ssh-key", "git-known-hosts", "git-ca-file", "git-timeout"],
+    &[
+        "branch",
+        "git-token-file",
+        "git-user",
+        "git-ssh-key",
+        "git-known-hosts",
+        "git-ca-file",
+        "git-timeout",
+        "github-app-id",
+        "github-app-key-file",
+    ],
 );
 
 const READS_FLEET: &[Group] = &[CONFIG, OUTPUT, FAIL_ON, BASELINE, CLUSTER_NAME, REPO, MORE_REPOS];
@@ -73,7 +85,21 @@ const PAGES: &[(&str, &[Group], &str)] = &[
             NO_STORE,
             AUDIT_ONLY,
         ],
-        "watch --duration 15m --image registry.example.com/keelwatch:0.1.0",
+        "watch --duration 15m --image registry.example.com/keelwatch:0.2.0",
+    ),
+    (
+        "init",
+        &[CLUSTER_NAME, IMAGE, RESULTS_URL, NAMESPACE],
+        "init --cluster prod --image registry.example.com/keelwatch --results https://git.example.com/ops/results.git",
+    ),
+    ("image", &[], "image push registry.example.com/keelwatch"),
+    ("image push", &[(&[], &LOG_FLAGS)], "image push registry.example.com/keelwatch --ci"),
+    ("image join", &[(&[], &LOG_FLAGS)], "image join registry.example.com/keelwatch:1 1-amd64 1-arm64"),
+    ("check", &[CONFIG, OUTPUT, FAIL_ON, KUBECONFIG, CLUSTER_NAME, GITHUB_APP], "check --base main"),
+    (
+        "deploy",
+        &[CONFIG, OUTPUT, FAIL_ON, KUBECONFIG, CLUSTER_NAME, REPO],
+        "deploy -e prod -- helmfile -e prod sync",
     ),
     ("report", READS_FLEET, "report --out public --since 7d"),
     (
@@ -94,7 +120,8 @@ const PAGES: &[(&str, &[Group], &str)] = &[
     ("stages", &[], "stages run plan.yaml"),
     ("stages run", RUNS_JOBS, "stages run plan.yaml --approve go-ahead"),
     ("stages graph", &[], "stages graph plan.yaml"),
-    ("stages argo", &[CONFIG, IMAGE], "stages argo plan.yaml"),
+    ("stages argo", &[CONFIG, IMAGE, NAMESPACE], "stages argo plan.yaml"),
+    ("stages dismiss", &[CONFIG, CLUSTER_NAME, REPO], "stages dismiss bring-up-3 --reason abandoned"),
     ("stages schema", &[], "stages schema"),
     ("rotate", &[], "rotate plan"),
     (
@@ -105,13 +132,13 @@ const PAGES: &[(&str, &[Group], &str)] = &[
     (
         "rotate run",
         RUNS_JOBS,
-        "rotate run --id 2027 --image registry.example.com/keelwatch:0.1.0 --kubeconfig-out ~/.kube/config",
+        "rotate run --id 2027 --image registry.example.com/keelwatch:0.2.0 --kubeconfig-out ~/.kube/config",
     ),
     ("rotate status", READS_ROTATION, "rotate status -o json"),
     (
         "rotate rollback",
         RUNS_JOBS,
-        "rotate rollback --image registry.example.com/keelwatch:0.1.0 --kubeconfig-out ~/.kube/config",
+        "rotate rollback --image registry.example.com/keelwatch:0.2.0 --kubeconfig-out ~/.kube/config",
     ),
     (
         "rotate abort",
@@ -127,6 +154,11 @@ const PAGES: &[(&str, &[Group], &str)] = &[
     ("agent", &[(&[], &LOG_FLAGS)], "agent --token-file /etc/keelwatch/agent-token --lifetime 8h"),
     ("explain", &[], "explain clock.node-skew"),
     ("results", &[], "results prune --dry-run"),
+    (
+        "results add",
+        &[CONFIG, OUTPUT, FAIL_ON, BASELINE, KUBECONFIG, CLUSTER_NAME, REPO, NO_STORE],
+        "results add trivy.sarif --job trivy --cluster prod",
+    ),
     (
         "results import-nwpd",
         &[CONFIG, OUTPUT, FAIL_ON, BASELINE, CLUSTER_NAME, REPO, NO_STORE],

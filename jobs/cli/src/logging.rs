@@ -10,7 +10,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
-use crate::settings::{LogFormat, LogLevel, Settings};
+use crate::{
+    log_queue,
+    settings::{LogFormat, LogLevel, Settings},
+};
 
 /// Set only when stderr is a terminal.
 static SPINNER: OnceLock<ProgressBar> = OnceLock::new();
@@ -52,18 +55,23 @@ pub fn progress(step: &str) {
 /// Progress that changes too often for a log, so only a terminal gets it.
 pub fn live(progress: &dyn Fn() -> String) {
     if let Some(spinner) = SPINNER.get() {
-        if spinner.is_finished() {
-            spinner.reset();
-        }
-        spinner.set_message(progress());
-        spinner.tick();
+        let message = progress();
+        log_queue::submit(message.len(), move || {
+            if spinner.is_finished() {
+                spinner.reset();
+            }
+            spinner.set_message(message);
+            spinner.tick();
+        });
     }
 }
 
 pub fn end_progress() {
     if let Some(spinner) = SPINNER.get() {
-        spinner.disable_steady_tick();
-        spinner.finish_and_clear();
+        log_queue::submit(0, || {
+            spinner.disable_steady_tick();
+            spinner.finish_and_clear();
+        });
     }
 }
 
@@ -79,8 +87,11 @@ struct AboveSpinner;
 impl Write for AboveSpinner {
     /// A closed stderr loses the log line, and must not stop the job.
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let write = || io::stderr().write_all(line);
-        let _ = SPINNER.get().map_or_else(write, |spinner| spinner.suspend(write));
+        let owned = line.to_vec();
+        log_queue::submit(line.len(), move || {
+            let write = || io::stderr().write_all(&owned);
+            let _ = SPINNER.get().map_or_else(write, |spinner| spinner.suspend(write));
+        });
         Ok(line.len())
     }
 

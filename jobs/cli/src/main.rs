@@ -4,20 +4,25 @@ mod alerts;
 mod args;
 mod audits;
 mod changes;
+mod cluster_name;
 mod commands;
 mod confirm;
 mod files;
 mod forge;
 mod gate;
+mod github_app;
 mod help;
+mod log_queue;
 mod logging;
 mod output;
+mod pull_request;
 mod reading;
+mod reference;
 mod settings;
 mod shutdown;
 mod storage;
 
-use std::{env, ffi::OsString, path::Path, process::ExitCode};
+use std::{env, ffi::OsString, path::Path, process::ExitCode, time::Duration};
 
 use clap::FromArgMatches;
 use keelwatch_results::text;
@@ -26,6 +31,7 @@ use crate::{args::Cli, gate::Gate};
 
 const FINDINGS: u8 = 1;
 const TROUBLE: u8 = 2;
+const LAST_LOG_TIME: Duration = Duration::from_secs(10);
 const MAX_WORD_CHARS: usize = 500;
 
 /// As kubectl's plugin the program is `kubectl-keelwatch`, and its usage must show what the user types.
@@ -52,7 +58,7 @@ fn main() -> ExitCode {
     let settings = cli.settings();
     // A config file that cannot be read is still reported in the log format that the flags ask for.
     logging::start(settings.as_ref().unwrap_or(&cli.flags));
-    match settings.and_then(|settings| commands::run(&cli, &settings)) {
+    let code = match settings.and_then(|settings| commands::run(&cli, &settings)) {
         Ok(Gate::Open) => ExitCode::SUCCESS,
         Ok(Gate::Closed) => ExitCode::from(FINDINGS),
         Err(error) => {
@@ -60,5 +66,7 @@ fn main() -> ExitCode {
             tracing::error!("{}", without_long_words(&format!("{error:#}")));
             ExitCode::from(TROUBLE)
         }
-    }
+    };
+    log_queue::flush(LAST_LOG_TIME);
+    code
 }

@@ -1,4 +1,4 @@
-//! SIGTERM and SIGINT: measuring stops at once, and work that would lose something gets time to finish.
+//! SIGTERM, SIGINT and SIGHUP: measuring stops at once, and work that would lose something gets time to finish.
 
 use std::time::Duration;
 
@@ -8,6 +8,8 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 pub struct Shutdown {
     terminate: Signal,
     interrupt: Signal,
+    /// It is `None` under `nohup`.
+    hangup: Option<Signal>,
     asked_by: Option<&'static str>,
 }
 
@@ -17,6 +19,7 @@ impl Shutdown {
         Ok(Self {
             terminate: listen(SignalKind::terminate())?,
             interrupt: listen(SignalKind::interrupt())?,
+            hangup: (!is_hangup_ignored()).then(|| listen(SignalKind::hangup())).transpose()?,
             asked_by: None,
         })
     }
@@ -56,8 +59,20 @@ impl Shutdown {
         let name = tokio::select! {
             _ = self.terminate.recv() => "SIGTERM",
             _ = self.interrupt.recv() => "SIGINT",
+            Some(()) = async { self.hangup.as_mut()?.recv().await } => "SIGHUP",
         };
         self.asked_by = Some(name);
         name
+    }
+}
+
+/// Listening would replace the disposition that `nohup` set.
+#[allow(unsafe_code)]
+fn is_hangup_ignored() -> bool {
+    // SAFETY: a zeroed sigaction is valid, and with no new action the call only writes to it.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
     }
 }

@@ -28,6 +28,7 @@ pub fn blank<A>(plan: &Plan<A>, executor: &str) -> StagesData {
         depends: needs.iter().map(|need| plan.stages[*need].name.clone()).collect(),
         approval: stage.approval,
         always: stage.always,
+        lacks_undo: false,
         fingerprint: stage.fingerprint.clone(),
         problem: None,
     };
@@ -38,6 +39,7 @@ pub fn blank<A>(plan: &Plan<A>, executor: &str) -> StagesData {
         parallelism: plan.parallelism.get(),
         runner: format!("{:08x}", fastrand::u32(..)),
         due: None,
+        dismissed: None,
         stages: plan.stages.iter().zip(&plan.needs).map(record).collect(),
         steps: Vec::new(),
     }
@@ -79,7 +81,23 @@ pub fn continued(mut blank: StagesData, earlier: StagesData) -> StagesData {
     for stage in &mut blank.stages {
         stage.state = was.get(&(&stage.name, &stage.fingerprint)).copied().unwrap_or(StageState::Pending);
     }
+    for (stage, was) in blank.stages.iter_mut().zip(&earlier.stages) {
+        stage.lacks_undo = was.lacks_undo && was.name == stage.name;
+    }
     StagesData { steps: earlier.steps, ..blank }
+}
+
+/// A runner that is still at work stops at its next commit, because the journal is no longer its own.
+pub fn dismissed(journal: StagesData, reason: &str) -> StagesData {
+    let state = if journal.due.is_some() { RunState::Stopped } else { journal.state };
+    StagesData { state, due: None, runner: String::new(), dismissed: Some(reason.to_owned()), ..journal }
+}
+
+/// The stages of a run whose runner was killed, in which steps may have finished without being recorded.
+pub fn uncertain_stages(journal: &StagesData) -> Vec<&str> {
+    let is_open = |stage: &&StageRecord| [StageState::Pending, StageState::Running].contains(&stage.state);
+    let open = journal.stages.iter().filter(is_open).filter(|stage| stage.kind == StageKind::Run);
+    open.filter(|_| journal.state == RunState::Running).map(|stage| stage.name.as_str()).collect()
 }
 
 pub(crate) fn past(journal: &StagesData) -> Vec<Past> {
@@ -96,6 +114,7 @@ pub(crate) fn write_into(journal: &mut StagesData, progress: &[Progress]) {
     for (record, progress) in journal.stages.iter_mut().zip(progress) {
         record.state = progress.state;
         record.problem = progress.problem.clone();
+        record.lacks_undo = false;
     }
     journal.steps = progress.iter().flat_map(|stage| stage.steps.clone()).collect();
 }
@@ -123,6 +142,11 @@ pub fn outcome(journal: &StagesData, run: &Name, [started, finished]: [Timestamp
                 format!("{}{held_back}", problem.message),
                 remedy,
             ))
+        }
+        None if stage.lacks_undo => {
+            let message = format!("{} has no `undo`, so what it did was not undone", stage.name);
+            let remedy = "Undo it by hand, if it changed anything.";
+            Some(Finding::new("stages.no-undo", Severity::Warn, subject(stage), message, remedy))
         }
         None => (stage.state == StageState::Waiting).then(|| {
             let remedy = format!("To continue, {again} and `--approve {}`.", stage.name);
@@ -153,14 +177,18 @@ pub fn outcome(journal: &StagesData, run: &Name, [started, finished]: [Timestamp
             )
         }),
     );
+    if let Some(reason) = &journal.dismissed {
+        let message = format!("The run {run} was dismissed: {reason}");
+        findings = vec![Finding::new("stages.dismissed", Severity::Info, &whole, message, "")];
+    }
 
     let ended = journal
         .stages
         .iter()
         .filter(|stage| [StageState::Succeeded, StageState::Undone].contains(&stage.state));
-    let measured = match journal.state {
-        RunState::Succeeded | RunState::Undone => vec![format!("stage/{}/*", journal.plan)],
-        _ => ended.map(subject).collect(),
+    let measured = match journal.is_over() {
+        true => vec![format!("stage/{}/*", journal.plan)],
+        false => ended.map(subject).collect(),
     };
     Outcome {
         job: JOB,

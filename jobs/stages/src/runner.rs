@@ -284,7 +284,10 @@ impl<'a, A, E: Executor<A>, H: RunContext> PlanRunner<'a, A, E, H> {
             if std::mem::replace(&mut self.logged_states[at], state) != state
                 && self.context.wants_stages_logged()
             {
-                tracing::info!("{doing} {}: {}", self.plan.stages[at].name, state.as_str());
+                let stage = &self.plan.stages[at];
+                let has_no_undo = self.is_undo && matches!(stage.action, Action::Barrier);
+                let word = if has_no_undo { "there is nothing to undo it with" } else { state.as_str() };
+                tracing::info!("{doing} {}: {word}", stage.name);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::HashMap, num::NonZeroUsize};
 
-use keelwatch_results::stages::{StageState, StagesData, StepRecord, StepState};
+use keelwatch_results::stages::{StageKind, StageState, StagesData, StepRecord, StepState};
 
 use crate::{
     Action, Items, Plan, Stage,
@@ -87,6 +87,9 @@ impl<A: Clone> Undo<A> {
                 }
             }
             let record = &mut journal.stages[positions[&stage.name]];
+            record.lacks_undo = record.kind == StageKind::Run
+                && matches!(stage.action, Action::Barrier)
+                && progress.state == StageState::Succeeded;
             if progress.state != StageState::Succeeded && record.problem.is_none() {
                 record.state =
                     if progress.problem.is_some() { StageState::Failed } else { StageState::Pending };

@@ -16,6 +16,7 @@ metadata:
   name: {{ $parked }}
   namespace: {{ .root.Release.Namespace }}
   labels: {{- include "keelwatch.labels" .root | nindent 4 }}
+  {{- include "keelwatch.filledByJobs" . | nindent 2 }}
 {{- $rules := list (dict "apiGroups" (list "") "resources" (list "configmaps") "resourceNames" (list $parked) "verbs" (list "get" "update")) }}
 {{- $changes := printf "%s-changes" (include "keelwatch.name" .root) }}
 {{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "configmaps") "resourceNames" (list $changes) "verbs" (list "get")) }}

@@ -54,3 +54,19 @@ review prune
 {{- define "keelwatch.clusterRules" -}}
 {{- range (.root.Files.Get "audits.json" | fromJson).audits }}{{ if eq .name $.job }}{{ join "\n" .clusterRules }}{{ end }}{{ end -}}
 {{- end -}}
+
+{{/* Lets two releases share one values file, by turning off what the other one has. Every template begins with it. */}}
+{{- define "keelwatch.selectPart" -}}
+{{- if eq .Values.part "audits" }}
+{{- $_ := set .Values.rotation "id" "" }}
+{{- $_ := set .Values.renewal "enabled" false }}
+{{- else if eq .Values.part "rotation" }}
+{{- $_ := set .Values "readers" list }}
+{{- range $job := include "keelwatch.jobs" . | splitList " " }}{{ $_ := set (get $.Values $job) "enabled" false }}{{ end }}
+{{- end }}
+{{- end -}}
+
+{{/* Jobs fill the object, so Flux must not put it back as the chart has it. Argo CD leaves alone what a chart does not set. */}}
+{{- define "keelwatch.filledByJobs" -}}
+annotations: {helm.toolkit.fluxcd.io/driftDetection: disabled}
+{{- end -}}

@@ -32,6 +32,8 @@ metadata:
     linkerd.io/inject: disabled
     {{- if .keep }}
     helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
     {{- end }}
 {{- end -}}
 

@@ -105,7 +105,11 @@ spec:
 {{- $results := .Values.results -}}
 - {name: KEELWATCH_OUTPUT, value: json}
 - {name: KEELWATCH_LOG_FORMAT, value: {{ .Values.logFormat }}}
-{{- if and $results.secret (regexMatch "^https?://" $results.url) }}
+{{- if $results.githubAppId }}
+{{- $_ := required "results.githubAppId needs results.secret, with the key `private-key`" $results.secret }}
+- {name: KEELWATCH_GITHUB_APP_ID, value: {{ $results.githubAppId | toJson | trimAll "\"" | quote }}}
+- {name: KEELWATCH_GITHUB_APP_KEY_FILE, value: /etc/keelwatch/git/private-key}
+{{- else if and $results.secret (regexMatch "^https?://" $results.url) }}
 - {name: KEELWATCH_GIT_TOKEN_FILE, value: /etc/keelwatch/git/token}
 {{- else if $results.secret }}
 - {name: KEELWATCH_GIT_SSH_KEY, value: /etc/keelwatch/git/ssh-privatekey}

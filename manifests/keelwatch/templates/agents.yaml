@@ -1,3 +1,4 @@
+{{- include "keelwatch.selectPart" . }}
 {{- $sweepsHosts := and .Values.network.enabled (dig "hostNetwork" true .Values.network.config) }}
 {{- $readsHosts := and .Values.certs.enabled .Values.certs.config.hosts }}
 {{- $runsAgents := or .Values.network.enabled (and .Values.clock.enabled .Values.clock.config.agents) }}

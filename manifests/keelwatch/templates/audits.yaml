@@ -1,3 +1,4 @@
+{{- include "keelwatch.selectPart" . }}
 {{- /* The cluster rules that an audit's settings add. Takes root and job. */}}
 {{- define "keelwatch.optionalRules" -}}
 {{- if has .job (list "clock" "network" "certs") }}{{ include (printf "keelwatch.%s.optionalRules" .job) .root }}{{ end }}

@@ -1,3 +1,4 @@
+{{- include "keelwatch.selectPart" . }}
 {{- /* What the certs audit needs beyond the ClusterRole that audits.yaml gives it. */}}
 {{- define "keelwatch.certs.optionalRules" -}}
 {{- if .Values.certs.config.secrets }}

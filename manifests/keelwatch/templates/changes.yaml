@@ -1,4 +1,5 @@
-{{- if not (include "keelwatch.rotates" .) }}
+{{- include "keelwatch.selectPart" . }}
+{{- if not (or (eq .Values.part "rotation") (include "keelwatch.rotates" .)) }}
 # `keelwatch results record-change` fills it, and the audits read it.
 apiVersion: v1
 kind: ConfigMap
@@ -6,4 +7,5 @@ metadata:
   name: {{ include "keelwatch.name" . }}-changes
   namespace: {{ .Release.Namespace }}
   labels: {{- include "keelwatch.labels" . | nindent 4 }}
+  {{- include "keelwatch.filledByJobs" . | nindent 2 }}
 {{- end }}

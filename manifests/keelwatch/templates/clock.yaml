@@ -1,3 +1,4 @@
+{{- include "keelwatch.selectPart" . }}
 {{- /* What the clock audit needs beyond the ClusterRole that audits.yaml gives it. */}}
 {{- define "keelwatch.clock.optionalRules" -}}
 {{- if .Values.clock.config.agents }}

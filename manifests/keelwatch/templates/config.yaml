@@ -1,3 +1,4 @@
+{{- include "keelwatch.selectPart" . }}
 {{- $results := .Values.results }}
 {{- $url := required "set results.url to the Git repo that will hold the results" $results.url }}
 {{- if regexMatch "^https?://[^/]*@" $url }}
@@ -27,6 +28,7 @@
 {{- with $alerts }}{{ $_ := set $config "alerts" . }}{{ end }}
 {{- $changes := printf "%s-changes" (include "keelwatch.name" .) }}
 {{- if and (ne $changes "keelwatch-changes") (not (include "keelwatch.rotates" .)) }}{{ $_ := set $config "changesIn" $changes }}{{ end }}
+{{- if or (ne .Values.part "rotation") (include "keelwatch.rotates" .) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -40,3 +42,4 @@ data:
   {{- with .Values.network.nwpdConfig }}
   nwpd.yaml: | {{- toYaml . | nindent 4 }}
   {{- end }}
+{{- end }}

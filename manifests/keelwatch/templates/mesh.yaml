@@ -1,3 +1,4 @@
+{{- include "keelwatch.selectPart" . }}
 {{- /* What the mesh audit needs beyond the ClusterRole that audits.yaml gives it. */}}
 {{- define "keelwatch.mesh.issuerRules" -}}
 - {apiGroups: [""], resources: [secrets], resourceNames: [linkerd-identity-issuer], verbs: [get]}

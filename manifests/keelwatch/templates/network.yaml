@@ -1,3 +1,4 @@
+{{- include "keelwatch.selectPart" . }}
 {{- /* What the network audit needs beyond the ClusterRole that audits.yaml gives it. */}}
 {{- define "keelwatch.network.optionalRules" -}}
 {{- if .Values.network.config.nodeConditions }}

@@ -1,3 +1,4 @@
+{{- include "keelwatch.selectPart" . }}
 {{- define "keelwatch.readers.rules" -}}
 {{- range (.Files.Get "audits.json" | fromJson).audits }}
 {{- if .readOnly }}

@@ -1,3 +1,4 @@
+{{- include "keelwatch.selectPart" . }}
 {{- define "keelwatch.rotation.clusterRules" -}}
 {{ include "keelwatch.clusterRules" (dict "root" . "job" "certs") }}
 - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get, list]}

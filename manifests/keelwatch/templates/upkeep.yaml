@@ -1,3 +1,4 @@
+{{- include "keelwatch.selectPart" . }}
 {{- /* These two talk only to Git and the forge, so they have no role and no API token. */}}
 {{- if .Values.review.enabled }}
 {{- if not (or .Values.review.secret (hasPrefix "http" .Values.results.url) (empty .Values.results.url)) }}

@@ -1,3 +1,4 @@
+{{- include "keelwatch.selectPart" . }}
 {{- $watch := .Values.network.watch }}
 {{- if and .Values.network.enabled $watch.enabled }}
 {{- $name := include "keelwatch.name" . }}

@@ -1,5 +1,4 @@
-//! The API calls that keelwatch makes to each forge. Gitea uses the same calls as GitHub, except where the
-//! code says otherwise.
+//! The API calls that keelwatch makes. What differs between the forges is in `dialects`.
 
 use keelwatch_http::{Answer, Error, Http, Repeat};
 use keelwatch_results::text::clipped;
@@ -9,7 +8,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::{ForgeType, Repo, repo::encoded};
+use crate::{Repo, dialects::Dialect, repo::encoded};
 
 const MAX_PAGES: usize = 500;
 const MAX_STATUS_CHARS: usize = 140;
@@ -51,6 +50,14 @@ pub struct CommitStatus<'a> {
     pub passes: bool,
     pub description: &'a str,
     pub url: Option<&'a str>,
+    pub pipeline: Option<&'a Pipeline>,
+}
+
+/// The GitLab pipeline that a status belongs to. For a fork's merge request, it runs in the fork.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Pipeline {
+    pub id: u64,
+    pub project: String,
 }
 
 impl User {
@@ -64,11 +71,7 @@ impl User {
 
 impl Forge {
     pub fn new(http: Http, repo: Repo, token: &SecretString) -> Result<Self, Error> {
-        let (header, scheme) = match repo.kind {
-            ForgeType::GitHub => ("authorization", "Bearer "),
-            ForgeType::GitLab => ("private-token", ""),
-            ForgeType::Gitea => ("authorization", "token "),
-        };
+        let (header, scheme) = repo.kind.dialect().authorization();
         let mut value = HeaderValue::from_str(&format!("{scheme}{}", token.expose_secret()))
             .map_err(|_| Error::Setting("the forge token contains an invalid character".to_owned()))?;
         value.set_sensitive(true);
@@ -84,8 +87,10 @@ impl Forge {
         let name = match self.call::<User>(Method::GET, &format!("{}/user", self.repo.api), None).await {
             // The token of an app, such as GitHub Actions, does not belong to a user. Only GraphQL returns
             // its name.
-            Err(error) if error.is_status(403) && self.repo.kind == ForgeType::GitHub => {
-                let url = format!("{}/graphql", self.repo.api.strip_suffix("/v3").unwrap_or(&self.repo.api));
+            Err(error)
+                if error.is_status(403)
+                    && let Some(url) = self.dialect().graphql_url(&self.repo.api) =>
+            {
                 let answer = self
                     .send(Method::POST, &url, Some(json!({"query": "{viewer{login}}"})), Repeat::Safe)
                     .await?;
@@ -99,9 +104,7 @@ impl Forge {
     }
 
     pub(crate) async fn comments(&self, pull: u64) -> Result<Vec<Comment>, Error> {
-        // Comments are listed oldest first, so that a new comment does not shift the pages.
-        let order = if self.is_gitlab() { "&sort=asc" } else { "" };
-        self.list(&format!("{}?per_page=100{order}", self.comments_url(pull))).await
+        self.list(&format!("{}?{}", self.comments_url(pull), self.dialect().comments_query())).await
     }
 
     pub(crate) async fn create_comment(&self, pull: u64, body: &str) -> Result<(), Error> {
@@ -111,9 +114,14 @@ impl Forge {
     }
 
     pub(crate) async fn edit_comment(&self, pull: u64, id: u64, body: &str) -> Result<(), Error> {
-        self.send(self.edit(), &self.comment_url(pull, id), Some(json!({"body": body})), Repeat::Safe)
-            .await
-            .map(drop)
+        self.send(
+            self.dialect().edit_method(),
+            &self.comment_url(pull, id),
+            Some(json!({"body": body})),
+            Repeat::Safe,
+        )
+        .await
+        .map(drop)
     }
 
     pub(crate) async fn delete_comment(&self, pull: u64, id: u64) -> Result<(), Error> {
@@ -125,20 +133,17 @@ impl Forge {
 
     pub async fn head_of(&self, pull: u64) -> Result<String, Error> {
         let pull: Value = self.call(Method::GET, &format!("{}/{pull}", self.pulls_url()), None).await?;
-        text(
-            if self.is_gitlab() { &pull["sha"] } else { &pull["head"]["sha"] },
-            "the head of the pull request",
-        )
+        text(self.dialect().head_of(&pull), "the head of the pull request")
     }
 
     pub async fn set_status(&self, commit: &str, status: &CommitStatus<'_>) -> Result<(), Error> {
-        let (name_key, failure) = if self.is_gitlab() { ("name", "failed") } else { ("context", "failure") };
-        let state = if status.passes { "success" } else { failure };
-        let mut body = json!({"state": state, name_key: status.name, "description": clipped(status.description, MAX_STATUS_CHARS)});
+        let mut body = self.dialect().status(status);
+        body["description"] = clipped(status.description, MAX_STATUS_CHARS).into();
         if let Some(url) = status.url {
             body["target_url"] = url.into();
         }
-        let url = self.repo.url(&format!("/statuses/{}", encoded(commit)));
+        let name = status.pipeline.map_or(&self.repo.name, |pipeline| &pipeline.project).clone();
+        let url = Repo { name, ..self.repo.clone() }.url(&format!("/statuses/{}", encoded(commit)));
         // GitLab returns 409 when two statuses are set at once.
         self.retry_on_status(409, || self.send(Method::POST, &url, Some(body.clone()), Repeat::Safe))
             .await
@@ -147,24 +152,13 @@ impl Forge {
 
     pub async fn project(&self) -> Result<Project, Error> {
         let project: Value = self.call(Method::GET, &self.repo.url(""), None).await?;
-        Ok(Project { web_url: text(&project[self.page_key()], "the repo's page")? })
+        Ok(Project { web_url: text(self.dialect().page_of(&project), "the repo's page")? })
     }
 
-    /// Finds the open pull request from this branch of the repo itself. Forks are ignored, because anyone can
-    /// use that branch name in one.
+    /// Finds the open pull request from this branch of the repo itself.
     pub async fn find_pull(&self, branch: &str) -> Result<Option<Pull>, Error> {
-        let owner = self.repo.name.split('/').next().unwrap_or_default();
-        let query = match self.repo.kind {
-            ForgeType::GitHub => format!("state=open&head={}", encoded(&format!("{owner}:{branch}"))),
-            ForgeType::GitLab => format!("state=opened&source_branch={}", encoded(branch)),
-            ForgeType::Gitea => "state=open&limit=50".to_owned(),
-        };
-        let is_ours = |pull: &&Value| match self.is_gitlab() {
-            true => pull["source_branch"] == branch && pull["source_project_id"] == pull["target_project_id"],
-            false => {
-                pull["head"]["ref"] == branch && pull["head"]["repo"]["id"] == pull["base"]["repo"]["id"]
-            }
-        };
+        let query = self.dialect().open_pulls_query(&self.repo.name, branch);
+        let is_ours = |pull: &&Value| self.dialect().is_from_own_branch(pull, branch);
         // For a moment after the first push, Gitea treats the repo as empty and returns 404 for its pull
         // requests.
         let url = format!("{}?{query}", self.pulls_url());
@@ -174,12 +168,7 @@ impl Forge {
 
     /// If an earlier try or another run has already opened the pull request, its title and body are updated.
     pub async fn open_pull(&self, branch: &str, base: &str, title: &str, body: &str) -> Result<Pull, Error> {
-        let request = match self.is_gitlab() {
-            true => {
-                json!({"source_branch": branch, "target_branch": base, "title": title, "description": body, "remove_source_branch": true})
-            }
-            false => json!({"head": branch, "base": base, "title": title, "body": body}),
-        };
+        let request = self.dialect().new_pull(branch, base, title, body);
         let mut failures = 0;
         loop {
             let error = match self.call(Method::POST, &self.pulls_url(), Some(request.clone())).await {
@@ -199,18 +188,22 @@ impl Forge {
     }
 
     pub async fn edit_pull(&self, pull: &Pull, title: &str, body: &str) -> Result<(), Error> {
-        self.change_pull(pull, json!({"title": title, self.body_key(): body})).await
+        self.change_pull(pull, self.dialect().edited_pull(title, body)).await
     }
 
     pub async fn close_pull(&self, pull: &Pull, body: &str) -> Result<(), Error> {
-        let (key, closed) = if self.is_gitlab() { ("state_event", "close") } else { ("state", "closed") };
-        self.change_pull(pull, json!({key: closed, self.body_key(): body})).await
+        self.change_pull(pull, self.dialect().closed_pull(body)).await
     }
 
     async fn change_pull(&self, pull: &Pull, change: Value) -> Result<(), Error> {
-        self.send(self.edit(), &format!("{}/{}", self.pulls_url(), pull.number), Some(change), Repeat::Safe)
-            .await
-            .map(drop)
+        self.send(
+            self.dialect().edit_method(),
+            &format!("{}/{}", self.pulls_url(), pull.number),
+            Some(change),
+            Repeat::Safe,
+        )
+        .await
+        .map(drop)
     }
 
     async fn retry_on_status<T, F: Future<Output = Result<T, Error>>>(
@@ -229,48 +222,23 @@ impl Forge {
     }
 
     fn pull_in(&self, pull: &Value) -> Result<Pull, Error> {
-        let number = pull[if self.is_gitlab() { "iid" } else { "number" }].as_u64();
-        Ok(Pull {
-            number: number.ok_or_else(|| missing("the pull request's number"))?,
-            body: pull[self.body_key()].as_str().unwrap_or_default().to_owned(),
-            url: pull[self.page_key()].as_str().unwrap_or_default().to_owned(),
-        })
+        self.dialect().read_pull(pull).ok_or_else(|| missing("the pull request's number"))
     }
 
-    fn is_gitlab(&self) -> bool {
-        self.repo.kind == ForgeType::GitLab
-    }
-
-    fn edit(&self) -> Method {
-        if self.is_gitlab() { Method::PUT } else { Method::PATCH }
-    }
-
-    fn body_key(&self) -> &'static str {
-        if self.is_gitlab() { "description" } else { "body" }
-    }
-
-    fn page_key(&self) -> &'static str {
-        if self.is_gitlab() { "web_url" } else { "html_url" }
+    fn dialect(&self) -> &'static dyn Dialect {
+        self.repo.kind.dialect()
     }
 
     fn pulls_url(&self) -> String {
-        self.repo.url(if self.is_gitlab() { "/merge_requests" } else { "/pulls" })
+        self.repo.url(self.dialect().pulls_path())
     }
 
     fn comments_url(&self, pull: u64) -> String {
-        self.repo.url(&if self.is_gitlab() {
-            format!("/merge_requests/{pull}/notes")
-        } else {
-            format!("/issues/{pull}/comments")
-        })
+        self.repo.url(&self.dialect().comments_path(pull))
     }
 
     fn comment_url(&self, pull: u64, id: u64) -> String {
-        if self.is_gitlab() {
-            format!("{}/{id}", self.comments_url(pull))
-        } else {
-            self.repo.url(&format!("/issues/comments/{id}"))
-        }
+        self.repo.url(&self.dialect().comment_path(pull, id))
     }
 
     /// Continues only while the server names a next page, because Gitea returns the same comments for every
@@ -287,7 +255,7 @@ impl Forge {
         Err(Error::Unexpected(format!("the forge's list has more than {MAX_PAGES} pages")))
     }
 
-    async fn call<T: DeserializeOwned>(
+    pub(crate) async fn call<T: DeserializeOwned>(
         &self,
         method: Method,
         url: &str,
@@ -297,7 +265,7 @@ impl Forge {
         parse(&self.send(method, url, body, repeat).await?)
     }
 
-    async fn send(
+    pub(crate) async fn send(
         &self,
         method: Method,
         url: &str,
@@ -327,7 +295,7 @@ fn next_page(first: &str, answer: &Answer) -> Option<String> {
     }
 }
 
-fn parse<T: DeserializeOwned>(answer: &Answer) -> Result<T, Error> {
+pub(crate) fn parse<T: DeserializeOwned>(answer: &Answer) -> Result<T, Error> {
     serde_json::from_slice(&answer.body).map_err(|error| {
         Error::Unexpected(format!(
             "the response is not from this forge's API ({error}): check --forge and --api-url"
@@ -335,8 +303,8 @@ fn parse<T: DeserializeOwned>(answer: &Answer) -> Result<T, Error> {
     })
 }
 
-fn text(value: &Value, what: &str) -> Result<String, Error> {
-    value.as_str().map(str::to_owned).ok_or_else(|| missing(what))
+fn text(value: Option<&str>, what: &str) -> Result<String, Error> {
+    value.map(str::to_owned).ok_or_else(|| missing(what))
 }
 
 fn missing(what: &str) -> Error {

@@ -34,36 +34,20 @@ impl ForgeType {
 
     /// The API of the server whose web pages are at this origin.
     pub fn api_of(self, origin: &str) -> String {
-        match (self, origin) {
-            (Self::GitHub, "https://github.com") => "https://api.github.com".to_owned(),
-            (Self::GitHub, _) => format!("{origin}/api/v3"),
-            _ => origin.to_owned(),
-        }
+        self.dialect().api_of(origin)
     }
 
     pub fn public_api(self) -> Option<&'static str> {
-        match self {
-            Self::GitHub => Some("https://api.github.com"),
-            Self::GitLab => Some("https://gitlab.com"),
-            Self::Gitea => None,
-        }
+        self.dialect().public_api()
     }
 
     /// A file at a commit, as an image that works in a private repo too.
     pub fn image_url(self, web_url: &str, commit: &str, path: &str) -> String {
-        match self {
-            Self::GitHub => format!("{web_url}/blob/{commit}/{path}?raw=true"),
-            Self::GitLab => format!("{web_url}/-/raw/{commit}/{path}"),
-            Self::Gitea => format!("{web_url}/raw/commit/{commit}/{path}"),
-        }
+        self.dialect().image_url(web_url, commit, path)
     }
 
     pub fn page_url(self, web_url: &str, commit: &str, path: &str) -> String {
-        match self {
-            Self::GitHub => format!("{web_url}/blob/{commit}/{path}"),
-            Self::GitLab => format!("{web_url}/-/blob/{commit}/{path}"),
-            Self::Gitea => format!("{web_url}/src/commit/{commit}/{path}"),
-        }
+        self.dialect().page_url(web_url, commit, path)
     }
 }
 
@@ -78,16 +62,11 @@ impl Repo {
         let url = Url::parse(api.trim()).ok().filter(is_plain).ok_or_else(|| {
             Error::Setting("--api-url must be an https:// URL, with no login or query in it".to_owned())
         })?;
-        let parts: Vec<_> = name.split('/').collect();
-        let is_a_project = kind == ForgeType::GitLab && (parts.len() > 2 || name.parse::<u64>().is_ok());
-        if !(parts.len() == 2 || is_a_project) || parts.iter().any(|part| part.trim_matches('.').is_empty()) {
+        if !kind.dialect().is_repo_name(name) || name.split('/').any(|part| part.trim_matches('.').is_empty())
+        {
             return Err(Error::Setting(format!("--repo must be OWNER/NAME, and is {name:?}")));
         }
-        let suffix = match kind {
-            ForgeType::GitHub => "",
-            ForgeType::GitLab => "/api/v4",
-            ForgeType::Gitea => "/api/v1",
-        };
+        let suffix = kind.dialect().api_suffix();
         let given = url.as_str().trim_end_matches('/');
         Ok(Self {
             kind,
@@ -109,14 +88,7 @@ impl Repo {
 
     /// `rest` is empty, or starts with a slash.
     pub(crate) fn url(&self, rest: &str) -> String {
-        match self.kind {
-            ForgeType::GitLab => format!("{}/projects/{}{rest}", self.api, encoded(&self.name)),
-            _ => format!(
-                "{}/repos/{}{rest}",
-                self.api,
-                Vec::from_iter(self.name.split('/').map(encoded)).join("/")
-            ),
-        }
+        format!("{}{}{rest}", self.api, self.kind.dialect().repo_path(&self.name))
     }
 }
 

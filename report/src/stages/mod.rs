@@ -89,7 +89,8 @@ pub fn stage_table(data: &StagesData) -> Table {
         } else {
             Cell::measure(done as i64, format!("{done}/{}", steps.len()))
         };
-        [Cell::text(stage.name.as_str()), Cell::text(stage.state.as_str()), share, took(steps)]
+        let state = if stage.lacks_undo { "has no undo" } else { stage.state.as_str() };
+        [Cell::text(stage.name.as_str()), Cell::text(state), share, took(steps)]
     };
     Table::new("Stages", ["Stage", "State", "Done", "Took"], data.stages.iter().map(row))
 }

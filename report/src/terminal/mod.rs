@@ -10,7 +10,7 @@ use keelwatch_results::{
 
 pub use self::{
     network::edges,
-    table::{changes, cluster_status, dated_verdict, of_section},
+    table::{changes, cluster_status, dated_verdict, of_section, verdict},
 };
 
 /// The run's measurements, then its findings and its verdict.

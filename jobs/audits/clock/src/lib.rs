@@ -4,6 +4,7 @@
 
 mod audit;
 mod bounds;
+mod demo;
 mod estimate;
 pub mod fuzzing;
 mod observation;
@@ -15,6 +16,7 @@ mod verdict;
 
 use std::time::Duration;
 
+pub use demo::audit_simulated;
 use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
 use keelwatch_results::Outcome;

@@ -93,7 +93,7 @@ pub struct NetworkSettings {
     /// The time between rounds, or in a watch between probes of an endpoint [default: 5s]
     #[arg(long, env = "KEELWATCH_PERIOD", value_name = "DURATION")]
     #[arg(hide_short_help = true)]
-    period: Option<Parsed<Span>>,
+    pub period: Option<Parsed<Span>>,
 
     /// Multiply the period of endpoint checks by the number of nodes to the power 0.6
     #[arg(long, env = "KEELWATCH_SCALE_PERIOD", value_name = "BOOL")]

@@ -7,12 +7,13 @@ use keelwatch_audit::{Audit, Input, NodeJobs, Standalone};
 use keelwatch_input::files::read_source;
 use keelwatch_kube::Cluster;
 use keelwatch_node_jobs::Fleet;
-use keelwatch_results::{Name, Outcome, lockout};
+use keelwatch_results::{ClusterStatus, Name, Outcome, lockout};
 use tokio::task::spawn_blocking;
 
 use super::batch::Batch;
 use crate::{
     alerts::Alerts,
+    cluster_name,
     gate::Gate,
     output,
     settings::{FailOn, NEEDS_IMAGE, Settings},
@@ -31,9 +32,7 @@ pub async fn run(
     storage: &Storage,
 ) -> Result<Gate> {
     let mut shutdown = Shutdown::listen()?;
-    let mut batch = Batch::new(settings, storage);
-    batch.override_reason = override_reason;
-    batch.alerts = Some(Alerts::new(settings)?);
+    let mut batch = new_batch(override_reason, settings, storage)?;
     let name_or = |default| settings.cluster.as_deref().cloned().unwrap_or(Name::resembling(default));
     if !files.is_empty() {
         for outcome in shutdown.interrupt(audit_files(named, files, settings)).await? {
@@ -43,13 +42,28 @@ pub async fn run(
         let outcome = shutdown.interrupt(audit.audit_standalone(&settings.audit_context())).await?;
         batch.add(name_or(default_name), None, outcome);
     } else {
-        batch.cluster = Some(audit_cluster(named, settings, &mut batch, &mut shutdown).await?);
+        batch.cluster = Some(audit_cluster(named, settings, storage, &mut batch, &mut shutdown).await?);
     }
     let statuses = batch.print_and_store(output::print_runs, &mut shutdown).await?;
-    Ok(match override_reason {
+    Ok(gate(&statuses, override_reason, settings))
+}
+
+pub fn new_batch<'a>(
+    override_reason: Option<&'a str>,
+    settings: &'a Settings,
+    storage: &'a Storage,
+) -> Result<Batch<'a>> {
+    let mut batch = Batch::new(settings, storage);
+    batch.override_reason = override_reason;
+    batch.alerts = Some(Alerts::new(settings)?);
+    Ok(batch)
+}
+
+pub fn gate(statuses: &[ClusterStatus], override_reason: Option<&str>, settings: &Settings) -> Gate {
+    match override_reason {
         Some(_) => Gate::Open,
-        None => Gate::after(&statuses, settings.fail_on.unwrap_or(FailOn::Fail)),
-    })
+        None => Gate::after(statuses, settings.fail_on.unwrap_or(FailOn::Fail)),
+    }
 }
 
 fn asked_for<'a>(named: &[String], settings: &'a Settings) -> Vec<&'a dyn Audit> {
@@ -60,10 +74,7 @@ fn asked_for<'a>(named: &[String], settings: &'a Settings) -> Vec<&'a dyn Audit>
 
 async fn audit_files(named: &[String], files: &[PathBuf], settings: &Settings) -> Result<Vec<Outcome>> {
     let reads_files = |audit: &&dyn Audit| audit.about().reads_files;
-    let mut audits = asked_for(named, settings);
-    // Scripts rely on this order of the results.
-    audits.sort_by_key(|audit| audit.about().name());
-    if !named.is_empty() && !audits.iter().all(reads_files) {
+    if !named.is_empty() && !asked_for(named, settings).iter().all(reads_files) {
         let readers: Vec<_> =
             settings.audits().into_iter().filter(reads_files).map(|audit| audit.about().name()).collect();
         bail!("-f is for the {} audits", readers.join(", "));
@@ -73,13 +84,20 @@ async fn audit_files(named: &[String], files: &[PathBuf], settings: &Settings) -
     let sources =
         spawn_blocking(move || paths.iter().map(|path| read_source(path)).collect::<Result<Vec<_>>>())
             .await??;
-    let input = Input::load(sources).await;
+    let outcomes = audit_input(named, &Input::load(sources).await, settings).await?;
+    ensure!(!outcomes.is_empty(), "-f has no certificate and no Kubernetes object that could be read");
+    Ok(outcomes)
+}
+
+pub async fn audit_input(named: &[String], input: &Input, settings: &Settings) -> Result<Vec<Outcome>> {
+    let mut audits = asked_for(named, settings);
+    // Scripts rely on this order of the results.
+    audits.sort_by_key(|audit| audit.about().name());
     let context = settings.audit_context();
     let mut outcomes = Vec::new();
-    for audit in audits.into_iter().filter(reads_files) {
-        outcomes.extend(audit.audit_files(&input, !named.is_empty(), &context).await?);
+    for audit in audits.into_iter().filter(|audit| audit.about().reads_files) {
+        outcomes.extend(audit.audit_files(input, !named.is_empty(), &context).await?);
     }
-    ensure!(!outcomes.is_empty(), "-f has no certificate and no Kubernetes object that could be read");
     Ok(outcomes)
 }
 
@@ -96,14 +114,15 @@ fn standalone<'a>(named: &[String], settings: &'a Settings) -> Result<Option<(&'
     Ok(None)
 }
 
-async fn audit_cluster(
+pub async fn audit_cluster(
     named: &[String],
     settings: &Settings,
+    storage: &Storage,
     batch: &mut Batch<'_>,
     shutdown: &mut Shutdown,
 ) -> Result<Cluster> {
     let cluster = shutdown.interrupt(settings.connect()).await?;
-    let name = settings.cluster_name(&cluster)?;
+    let name = shutdown.interrupt(cluster_name::find(&cluster, settings, storage)).await?;
     let needs_image = asked_for(named, settings).iter().any(|audit| audit.node_jobs() != NodeJobs::None);
     let settings = &match needs_image && settings.image.is_none() {
         true => shutdown.interrupt(async { Ok(settings.with_installed_image(&cluster).await) }).await?,

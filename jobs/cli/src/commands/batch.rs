@@ -35,6 +35,8 @@ pub struct Batch<'a> {
     pub cluster: Option<Cluster>,
     /// With this, what the audits found or could not do is put on record, and fails nothing.
     pub override_reason: Option<&'a str>,
+    /// What Git says has been announced, for each run.
+    notified: Vec<Notified>,
 }
 
 impl<'a> Batch<'a> {
@@ -47,6 +49,7 @@ impl<'a> Batch<'a> {
             alerts: None,
             cluster: None,
             override_reason: None,
+            notified: Vec::new(),
         }
     }
 
@@ -61,13 +64,21 @@ impl<'a> Batch<'a> {
         print: Print,
         shutdown: &mut Shutdown,
     ) -> Result<Vec<ClusterStatus>> {
+        let statuses = self.judge(shutdown).await?;
+        if !self.runs.is_empty() {
+            self.record_error(print(&self.runs, &statuses, self.settings));
+        }
+        self.store(shutdown).await.map(|()| statuses)
+    }
+
+    /// Applies the history, the waivers, the baseline and an override.
+    pub async fn judge(&mut self, shutdown: &mut Shutdown) -> Result<Vec<ClusterStatus>> {
         logging::end_progress();
         let settings = self.settings;
         let mut statuses = Vec::new();
-        let mut notified = Vec::new();
         if let Some(first) = self.runs.first().map(|run| run.cluster.clone()) {
             let read = shutdown.interrupt(async { Ok(self.compare_with_earlier().await) }).await;
-            notified = self.record_error(read).unwrap_or_default();
+            self.notified = self.record_error(read).unwrap_or_default();
             let waivers = settings.waivers();
             self.runs.iter_mut().for_each(|run| waivers.apply(run, Timestamp::now()));
             let mut baselines = BTreeMap::new();
@@ -80,15 +91,20 @@ impl<'a> Batch<'a> {
         if let Some(reason) = self.override_reason.filter(|_| !shutdown.was_asked()) {
             self.record_override(reason, &statuses)?;
         }
+        Ok(statuses)
+    }
+
+    /// Call it after `judge`. It fails if anything has, from the audits on.
+    pub async fn store(mut self, shutdown: &mut Shutdown) -> Result<()> {
         if !self.runs.is_empty() {
-            self.record_error(print(&self.runs, &statuses, settings));
+            let notified = std::mem::take(&mut self.notified);
             self.announce_and_store(&notified, shutdown).await;
         }
         self.errors.dedup();
         if !self.errors.is_empty() {
             bail!(self.errors.join("; "));
         }
-        Ok(statuses)
+        Ok(())
     }
 
     fn record_override(&mut self, reason: &str, statuses: &[ClusterStatus]) -> Result<()> {

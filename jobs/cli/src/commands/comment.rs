@@ -5,16 +5,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use jiff::Timestamp;
-use keelwatch_forge::{CommitStatus, Forge, Marker, Posted, keep_current};
 use keelwatch_input::files::read_document;
-use keelwatch_report::{Filter, markdown::Summary};
+use keelwatch_report::Filter;
 use keelwatch_results::{ClusterStatus, Run, Severity, pipeline};
-use keelwatch_review::marked;
 
 use crate::{
-    forge::{self, Hints},
     gate::Gate,
     output,
+    pull_request::{Comment, PullRequest},
     reading::{self, Stored, read_runs_file},
     settings::{FailOn, Settings},
     shutdown::Shutdown,
@@ -56,33 +54,30 @@ pub struct CommentArgs {
     dry_run: bool,
 }
 
-struct Comment<'a> {
-    cluster_status: &'a ClusterStatus,
-    marker: Marker,
-    body: String,
-}
-
-/// Where the comments go.
-struct PullRequest {
-    forge: Forge,
-    pull: u64,
-    commit: Option<String>,
-}
-
 pub async fn run(args: &CommentArgs, settings: &Settings, storage: &Storage) -> Result<Gate> {
-    let pull_request = (!args.dry_run).then(|| PullRequest::find(args, settings)).transpose()?;
     let work = async {
+        let pull_request = match args.dry_run {
+            true => None,
+            false => Some(PullRequest::find(args.pr, args.commit.clone(), settings).await?),
+        };
         let statuses = read(args, settings, storage).await?;
         let advice = runs_from_files(&args.advice, &args.failed_advice, Severity::Unknown, settings)?;
         let advice = reading::statuses_of(&advice, Default::default(), settings);
         let comments = Vec::from_iter(
             statuses.iter().map(|cluster_status| Comment::on(cluster_status, &advice, settings)),
         );
+        let mut default_level = FailOn::Never;
         match &pull_request {
-            Some(pull_request) => pull_request.post_all(&comments, args.status, settings).await?,
+            Some(pull_request) => {
+                let is_posted = pull_request.publish(&comments, args.status, settings).await?;
+                // The exit code must then take the place of the status.
+                if args.status && !is_posted {
+                    default_level = FailOn::Fail;
+                }
+            }
             None => output::print(&Vec::from_iter(comments.into_iter().map(|one| one.body)).join("\n"))?,
         }
-        Ok(Gate::after(&statuses, settings.fail_on.unwrap_or(FailOn::Never)))
+        Ok(Gate::after(&statuses, settings.fail_on.unwrap_or(default_level)))
     };
     Shutdown::listen()?.interrupt(work).await
 }
@@ -120,74 +115,4 @@ fn runs_from_files(
         runs.push(Run::new(cluster.clone(), None, outcome, 0));
     }
     Ok(runs)
-}
-
-impl<'a> Comment<'a> {
-    fn on(cluster_status: &'a ClusterStatus, advice: &[ClusterStatus], settings: &Settings) -> Self {
-        let report_url = settings.report.url.as_ref().map(|url| url.as_str());
-        let mut summary = match settings.fail_on {
-            Some(FailOn::New) => Summary::of_what_is_new(cluster_status, report_url),
-            _ => Summary::of(cluster_status, report_url),
-        };
-        advice
-            .iter()
-            .filter(|advice| advice.cluster == cluster_status.cluster)
-            .for_each(|advice| summary.add_advice(advice));
-        let (marker, body) = marked(cluster_status, &summary);
-        Self { cluster_status, marker, body }
-    }
-}
-
-impl PullRequest {
-    fn find(args: &CommentArgs, settings: &Settings) -> Result<Self> {
-        let hints = Hints::from_ci();
-        let repo = hints.repo(settings)?;
-        let pull = args.pr.or(hints.pull).context("name the pull request with --pr")?;
-        // The CI's commit belongs to the CI's pull request.
-        let commit =
-            args.commit.clone().or(hints.commit.filter(|_| hints.pull.is_none_or(|own| own == pull)));
-        Ok(Self { forge: forge::connect(repo, settings, None)?, pull, commit })
-    }
-
-    async fn post_all(&self, comments: &[Comment<'_>], with_status: bool, settings: &Settings) -> Result<()> {
-        let author = match &settings.forge.user {
-            Some(name) => name.clone(),
-            None => self
-                .forge
-                .own_name()
-                .await
-                .context("cannot learn whose the forge token is (--forge-user would say)")?,
-        };
-        let place = format!("pull request {} of {}", self.pull, self.forge.repo().name);
-        for Comment { cluster_status, marker, body } in comments {
-            let posted = keep_current(&self.forge, self.pull, &author, marker, body).await;
-            let posted = posted.with_context(|| format!("cannot comment on {place}"))?;
-            let outcome = match posted {
-                Posted::Created => "is posted",
-                Posted::Updated => "is updated",
-                Posted::Unchanged => "is current already",
-                Posted::Superseded => "shows a newer run, and is left as it is",
-            };
-            tracing::info!("The comment for {} on {place} {outcome}", cluster_status.cluster);
-            // An older run still sets the status of its own commit, if we know which that is.
-            if with_status && (posted != Posted::Superseded || self.commit.is_some()) {
-                self.set_status(cluster_status, settings).await.context("cannot set the commit status")?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn set_status(&self, cluster_status: &ClusterStatus, settings: &Settings) -> Result<()> {
-        let commit = match &self.commit {
-            Some(commit) => commit.clone(),
-            None => self.forge.head_of(self.pull).await?,
-        };
-        let status = CommitStatus {
-            name: &format!("keelwatch/{}", cluster_status.cluster),
-            passes: !settings.fail_on.unwrap_or(FailOn::Fail).is_reached_in(cluster_status),
-            description: &cluster_status.tally(),
-            url: settings.report.url.as_ref().map(|url| url.as_str()),
-        };
-        Ok(self.forge.set_status(&commit, &status).await?)
-    }
 }

@@ -3,12 +3,18 @@
 pub mod agent;
 mod audit;
 mod batch;
+pub mod check;
 pub mod comment;
 mod demo;
+pub mod deploy;
 pub mod diff;
+mod fleet;
+pub mod image;
 mod import;
+pub mod init;
 pub mod mesh;
 pub mod on_node;
+mod own_check;
 mod prune;
 pub mod query;
 pub mod report;
@@ -38,11 +44,34 @@ pub fn run(cli: &Cli, settings: &Settings) -> Result<Gate> {
     let storage = || Storage::open(settings);
     let fleet = || Storage::open_fleet(settings);
     let text = match &cli.command {
-        Command::Audit { audits, files, override_reason, .. } => {
+        Command::Audit { audits, files, override_reason, all_contexts, .. } => {
             let storage = Storage::open_for_audit(settings)?;
+            let contexts = match all_contexts {
+                true => settings.connect_options().all_contexts()?,
+                false => settings.contexts(),
+            };
+            if files.is_empty() && (*all_contexts || contexts.len() > 1) {
+                return block_on(fleet::run(
+                    contexts,
+                    audits,
+                    override_reason.as_deref(),
+                    settings,
+                    &storage,
+                ));
+            }
             return block_on(audit::run(audits, files, override_reason.as_deref(), settings, &storage));
         }
         Command::Watch { .. } => return block_on(watch::run(settings, &Storage::open_for_audit(settings)?)),
+        Command::Init(args) => return block_on(init::run(args, settings)),
+        Command::Image(command) => return block_on(image::run(command)),
+        Command::Check { args, .. } => {
+            let settings = &Settings { no_store: Some(true), ..settings.clone() };
+            return block_on(check::run(args, settings, &Storage::open_for_audit(settings)?));
+        }
+        Command::Deploy { args, .. } => return block_on(deploy::run(args, settings, storage()?)),
+        Command::Results(ResultsCommand::Add { file, job, .. }) => {
+            return block_on(own_check::run(file, job, settings, &Storage::open_for_audit(settings)?));
+        }
         Command::Report { args, .. } => return block_on(report::run(args, settings, &fleet()?)),
         Command::Query(args) => return block_on(query::run(args, settings, &fleet()?)),
         Command::Diff(args) => return block_on(diff::run(args, settings, &fleet()?)),
@@ -70,7 +99,10 @@ pub fn run(cli: &Cli, settings: &Settings) -> Result<Gate> {
         Command::Rotate(RotateCommand::Restore) => rotate::restore()?,
         Command::Rotate(command) => return block_on(rotate::run(command, settings, &storage()?)),
         Command::Stages(StagesCommand::Graph { plan }) => stages::graph(plan)?,
-        Command::Stages(StagesCommand::Argo { plan }) => stages::to_argo(plan, settings)?,
+        Command::Stages(StagesCommand::Argo(args)) => stages::to_argo(args, settings)?,
+        Command::Stages(StagesCommand::Dismiss { run, reason }) => {
+            return block_on(stages::dismiss::run(run, reason, settings, &storage()?));
+        }
         Command::Stages(StagesCommand::Schema) => to_reviewable_json(&keelwatch_stages::json_schema()),
         Command::OnNode { task } => return on_node::run(*task),
         Command::Explain { code } => explain(code.as_deref())?,
@@ -78,6 +110,7 @@ pub fn run(cli: &Cli, settings: &Settings) -> Result<Gate> {
             to_reviewable_json(&keelwatch_results::json_schema(audits::all().iter().map(|about| about.data)))
         }
         Command::Config(ConfigCommand::Audits) => to_reviewable_json(&audits::for_the_chart()),
+        Command::Config(ConfigCommand::Flags) => crate::reference::page(),
         Command::Config(ConfigCommand::Schema) => to_reviewable_json(&schemars::schema_for!(Settings)),
         Command::Config(ConfigCommand::Default) => settings::default_file(),
         Command::Config(ConfigCommand::Check { file }) => {

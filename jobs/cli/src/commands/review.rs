@@ -28,8 +28,8 @@ pub async fn run(args: &ReviewArgs, settings: &Settings, storage: &Storage) -> R
         settings.baseline.is_none(),
         "a review is always against the accepted baseline: leave out --baseline"
     );
-    let forge = (!args.dry_run).then(|| connect(settings, storage)).transpose()?;
     let work = async {
+        let forge = if args.dry_run { None } else { Some(connect(settings, storage).await?) };
         let stored = Stored::read_even_if_empty(Filter::default(), settings, storage).await?;
         if stored.statuses.is_empty() {
             // After an install, this can come before the first audit.
@@ -66,10 +66,10 @@ pub async fn run(args: &ReviewArgs, settings: &Settings, storage: &Storage) -> R
     Shutdown::listen()?.interrupt(work).await
 }
 
-fn connect(settings: &Settings, storage: &Storage) -> Result<Forge> {
+async fn connect(settings: &Settings, storage: &Storage) -> Result<Forge> {
     let page =
         storage.location().web_url().context("a review needs --results to be the repo's URL on its forge")?;
     let repo = Hints::from_page(&page, settings).repo(settings)?;
     let git_token = storage.token().filter(|_| repo.is_served_with(&page));
-    forge::connect(repo, settings, git_token)
+    forge::connect(repo, settings, git_token).await
 }

@@ -12,7 +12,7 @@ logLevel: info                      # error, warn, info or debug
 # namespace: keelwatch              # where keelwatch keeps its own objects
 # nodeSelector: pool=workers        # audit only these nodes
 # cluster: prod                     # the folder in the results repo; by default, from the context
-# image: registry.example.com/platform/keelwatch:0.1.0
+# image: registry.example.com/platform/keelwatch:0.2.0
 
 results: keelwatch-results          # a path, or an HTTPS or SSH URL
 # branch: audits                    # by default, the repo's default branch
@@ -28,6 +28,16 @@ git:
   # sshKey: /etc/keelwatch/id_ed25519
   # knownHosts: /etc/keelwatch/known_hosts
   # caFile: /etc/keelwatch/ca.crt
+
+githubApp:                          # in place of tokens, for Git and the forge
+  # id: "123456"
+  # keyFile: /etc/keelwatch/app.pem # or set KEELWATCH_GITHUB_APP_KEY
+  # apiUrl: https://github.example.com/api/v3   # by default, from the results repo's URL
+
+check:
+  # environments: [staging, prod]   # by default, all
+  # render: ./render.sh {environment}           # by default, the manifests are found
+  # excludePaths: [examples]
 
 {{audits}}
 agents:

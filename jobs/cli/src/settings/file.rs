@@ -18,6 +18,11 @@ pub fn load(path: &Path) -> Result<Settings> {
     parse(&keelwatch_input::files::read_text(path)?).map_err(|problem| anyhow!("{}{problem}", path.display()))
 }
 
+/// `config` is what the chart gives to its CronJobs.
+pub fn from_chart(config: &serde_json::Value) -> Result<Settings> {
+    parse(&format!("{config:#}")).map_err(|problem| anyhow!("the chart's config.yaml{problem}"))
+}
+
 pub(super) fn parse(text: &str) -> Result<Settings, String> {
     yaml::parse(text, section_with_key).map(Option::unwrap_or_default)
 }

@@ -14,10 +14,14 @@ impl Settings {
     }
 
     /// Only one namespace is asked: whoever could plant a config in any would choose what runs on the nodes.
+    pub async fn installed(&self, cluster: &Cluster) -> Option<Self> {
+        read(cluster, &self.chart_namespace()).await
+    }
+
     pub async fn with_installed_image(&self, cluster: &Cluster) -> Self {
         let namespace = self.chart_namespace();
         let mut settings = self.clone();
-        if let Some(installed) = read(cluster, &namespace).await {
+        if let Some(installed) = self.installed(cluster).await {
             tracing::info!(
                 "Using the image and the agents' settings of the chart in the namespace {namespace}"
             );

@@ -4,24 +4,26 @@ mod agents;
 
 mod file;
 mod installed;
+mod pipelines;
 
 mod reports;
 mod watch;
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 pub use agents::{AgentSettings, NEEDS_IMAGE};
 use anyhow::{Context, Result};
 
 use clap::{Args, ValueEnum, builder::BoolishValueParser};
 
-pub use file::{default_file, load};
+pub use file::{default_file, from_chart, load};
 use keelwatch_audit::{Context as AuditContext, SharedSettings};
 use keelwatch_input::{ObjectName, Parsed, fall_back};
 pub use keelwatch_input::{Span, span_or};
 use keelwatch_kube::{Cluster, ConnectOptions};
 use keelwatch_results::Name;
 
+pub use pipelines::{CheckSettings, GitHubAppSettings};
 use reports::WaiverSetting;
 pub use reports::{AlertSettings, ForgeKind, ForgeSettings, PruneSettings, ReportSettings, ReviewSettings};
 use schemars::JsonSchema;
@@ -62,9 +64,11 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
         #[arg(long, global = true, env = "KEELWATCH_KUBECONFIG", value_name = "FILE", help_heading = "Cluster")]
         pub kubeconfig: Option<PathBuf>,
 
-        /// The kubeconfig context to use
+        /// The kubeconfig context to use; `audit` takes several
         #[arg(long, global = true, env = "KEELWATCH_CONTEXT", value_name = "NAME", help_heading = "Cluster")]
-        pub context: Option<String>,
+        #[serde(deserialize_with = "one_or_several")]
+        #[schemars(with = "Option<Contexts>")]
+        pub context: Option<Vec<String>>,
 
         /// The namespace for keelwatch's own objects
         #[arg(
@@ -142,6 +146,14 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
         #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
         pub git: GitSettings,
 
+        #[command(flatten, next_help_heading = "Results")]
+        #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
+        pub github_app: GitHubAppSettings,
+
+        #[arg(skip)]
+        #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
+        pub check: CheckSettings,
+
         $(
             #[arg(skip)]
             #[serde(deserialize_with = "keelwatch_input::empty_if_null")]
@@ -184,7 +196,7 @@ macro_rules! define_settings { ($($audit:ident: $settings:ty,)*) => {
     impl Settings {
         pub fn or(self, fallback: Self) -> Self {
             fall_back!(self, fallback: output, fail_on, log_format, log_level, kubeconfig, context, namespace,
-                node_selector, cluster, image, results, also_results, branch, no_store, park_in, changes_in, baseline, git, agents, watch, alerts,
+                node_selector, cluster, image, results, also_results, branch, no_store, park_in, changes_in, baseline, git, github_app, check, agents, watch, alerts,
                 report, review, forge, prune, waivers $(, $audit)*)
         }
     }
@@ -237,10 +249,20 @@ impl Settings {
         Ok(Cluster::connect(&self.connect_options()).await?)
     }
 
+    /// Each is listed once.
+    pub fn contexts(&self) -> Vec<String> {
+        let mut seen = BTreeSet::new();
+        self.context.iter().flatten().filter(|name| seen.insert(*name)).cloned().collect()
+    }
+
+    pub fn in_context(&self, name: String) -> Self {
+        Self { context: Some(vec![name]), ..self.clone() }
+    }
+
     pub fn connect_options(&self) -> ConnectOptions {
         ConnectOptions {
             kubeconfig: self.kubeconfig.clone(),
-            context: self.context.clone(),
+            context: self.contexts().into_iter().next(),
             namespace: self.namespace.as_ref().map(|name| name.to_string()),
         }
     }
@@ -265,6 +287,23 @@ impl Settings {
     pub fn audit_context(&self) -> AuditContext {
         AuditContext { shared: self.shared(), progress: logging::progress }
     }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "a context's name, or a list of them")]
+#[schemars(inline)]
+enum Contexts {
+    One(String),
+    Number(u64),
+    Several(Vec<String>),
+}
+
+fn one_or_several<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Vec<String>>, D::Error> {
+    Ok(Option::deserialize(input)?.map(|contexts| match contexts {
+        Contexts::One(name) => vec![name],
+        Contexts::Number(name) => vec![name.to_string()],
+        Contexts::Several(names) => names,
+    }))
 }
 
 impl GitSettings {

@@ -168,10 +168,21 @@ impl FromStr for CodePattern {
     fn from_str(text: &str) -> Result<Self, String> {
         match (manual::codes_matching(text).next(), closest(text, manual::codes_matching("*"))) {
             (Some(_), _) => Ok(Self(text.to_owned())),
+            _ if is_of_own_check(text) => Ok(Self(text.to_owned())),
             (None, Some(near)) => Err(format!("there is no finding code {text:?}; did you mean {near}?")),
             (None, None) => Err(format!("there is no finding code {text:?}; `keelwatch explain` lists them")),
         }
     }
+}
+
+/// The codes of `results add` cannot be listed. A typo in the name of one of keelwatch's jobs is not one of them.
+fn is_of_own_check(code: &str) -> bool {
+    let Some((job, rest)) = code.split_once('.').filter(|(job, rest)| !job.is_empty() && !rest.is_empty())
+    else {
+        return false;
+    };
+    let is_a_typo = |near: &str| near == job || manual::section(&format!("{near}.{rest}")).is_some();
+    !closest(job, manual::jobs()).is_some_and(is_a_typo)
 }
 
 impl FromStr for NotBlank {

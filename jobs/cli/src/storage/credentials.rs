@@ -4,18 +4,30 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use keelwatch_input::files::{read_secret, read_text, variable};
-use keelwatch_store::{Credentials, Trust};
+use keelwatch_store::{Credentials, Location, Trust};
 use secrecy::SecretString;
 
-use crate::settings::GitSettings;
+use crate::{
+    github_app::App,
+    settings::{GitSettings, Settings},
+};
 
 pub fn read(git: &GitSettings) -> Result<Credentials> {
     Ok(Credentials {
         user: git.user.clone(),
         token: read_secret(git.token_file.as_deref(), "KEELWATCH_GIT_TOKEN")?,
+        token_source: None,
         ssh_key: git.ssh_key.as_deref().map(read_ssh_key).transpose()?.map(SecretString::from),
         ssh_passphrase: variable("KEELWATCH_GIT_SSH_PASSPHRASE").map(SecretString::from),
     })
+}
+
+/// A token that was given comes before the GitHub App.
+pub fn with_app(credentials: Credentials, repo: &Location, settings: &Settings) -> Result<Credentials> {
+    let Some(app) = App::of(settings)?.filter(|_| credentials.token.is_none()) else {
+        return Ok(credentials);
+    };
+    Ok(Credentials { token_source: app.tokens_for(repo)?, ..credentials })
 }
 
 pub fn trust(git: &GitSettings) -> Result<Trust> {

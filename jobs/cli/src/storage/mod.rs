@@ -56,10 +56,15 @@ impl Storage {
         }
     }
 
+    /// For settings that were not known before there were threads.
+    pub fn reopened(self, settings: &Settings) -> Result<Self> {
+        Self::with(self.libgit2, settings)
+    }
+
     fn with(libgit2: Option<Libgit2>, settings: &Settings) -> Result<Self> {
         let location: Location = settings.results.as_deref().unwrap_or(DEFAULT_RESULTS).parse()?;
         let timeout = span_or(settings.git.timeout, DEFAULT_TIMEOUT);
-        let credentials = credentials::read(&settings.git)?;
+        let credentials = credentials::with_app(credentials::read(&settings.git)?, &location, settings)?;
         let token = credentials.token.clone();
         let store = Store::new(location, settings.branch.clone(), credentials, timeout)?;
         let park_in = settings.park_in.as_ref().map(|name| name.to_string());

@@ -31,6 +31,10 @@ impl Repo {
                 token: credentials.token.clone().filter(|_| is_its_server),
                 ..credentials.clone()
             };
+            let credentials = match is_its_server {
+                true => super::credentials::with_app(credentials, &location, settings)?,
+                false => credentials,
+            };
             let pattern = branch.filter(|name| name.contains(['*', '?'])).map(str::to_owned);
             let branch = branch.filter(|_| pattern.is_none()).map(str::to_owned);
             Ok(Self { store: AsyncStore::new(Store::new(location, branch, credentials, timeout)?), pattern })

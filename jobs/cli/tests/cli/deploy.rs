@@ -158,10 +158,7 @@ fn a_build_has_its_scripts_steps_and_waits_only_for_earlier_ones() {
 
 #[test]
 fn the_builds_and_the_helmfile_fit_their_published_schemas() {
-    let schemas = source_root().join("../shared/samples/schemas");
-    if !schemas.exists() {
-        return eprintln!("skipped: the schemas are in the shared samples, which are absent");
-    }
+    let Some(schemas) = keelwatch_testkit::samples::shared("samples/schemas") else { return };
     let schema =
         |name: &str| serde_json::from_slice::<Value>(&fs::read(schemas.join(name)).unwrap()).unwrap();
     for (file, _) in BUILDS {
@@ -229,7 +226,12 @@ fn a_pull_request_that_breaks_the_rendering_still_gets_its_comment() {
     user.git(FORK, "commit -m values");
     let mut pipeline = user.command("bash");
     pipeline.arg(user.path(FORK).join("ci/pipeline/pull-request")).env("PATH", path_with_keelwatch());
-    pipeline.envs([("CLUSTER", "prod"), ("REPO_FULL_NAME", "ops/results"), ("_PR_NUMBER", "7")]);
+    pipeline.envs([
+        ("CLUSTER", "prod"),
+        ("REPO_FULL_NAME", "ops/results"),
+        ("_PR_NUMBER", "7"),
+        ("BASE_BRANCH", "gone"),
+    ]);
     pipeline.env("KEELWATCH_API_URL", &forge.server.url).env("KEELWATCH_FORGE_TOKEN", forge::TOKEN);
     pipeline.ran().exits(1);
 

@@ -1,6 +1,6 @@
 //! `results import-nwpd`, on records from the generator in the shared samples. Skipped where that is absent.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use keelwatch_testkit::process::stdout_of;
 use serde_json::Value;
@@ -11,12 +11,7 @@ const IMPORT: &str = "results import-nwpd records -o json";
 
 /// The totals of observations and of failures that the generator reports.
 fn make_records(user: &User, arguments: &str) -> Option<[u64; 2]> {
-    let generator =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/samples/nwpd/make_records.py");
-    if !generator.exists() {
-        eprintln!("skipped: there is no {}", generator.display());
-        return None;
-    }
+    let generator = keelwatch_testkit::samples::shared("samples/nwpd/make_records.py")?;
     let said = stdout_of(
         std::process::Command::new("python3")
             .arg(generator)

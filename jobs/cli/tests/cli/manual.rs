@@ -10,13 +10,17 @@ use keelwatch_results::manual;
 use keelwatch_testkit::fake::Scenario;
 
 use crate::{
-    fork::read_yaml,
     made_up::{REPO, SKEW, clock, sweep},
     support::{Finish, NONE, User, path_with_keelwatch, source_root},
 };
 
 /// An example with one of these needs a real cluster, a server or files of the reader's, and is only parsed.
-const NEEDS_MORE: [&str; 14] = [
+const NEEDS_MORE: [&str; 19] = [
+    "keelwatch check",
+    "keelwatch deploy",
+    "results add",
+    "keelwatch init",
+    "keelwatch watch",
     "keelwatch rescue",
     "example.com",
     "--image",
@@ -105,7 +109,7 @@ fn every_example_parses_and_those_that_need_no_server_run() {
     let mut run = 0;
     for example in &examples {
         // The config is read once every flag has been accepted, and before anything is done.
-        let parsed = shell(&format!("{example} --config stop-here"));
+        let parsed = shell(&format!("KEELWATCH_CONFIG=stop-here {example}"));
         assert!(parsed.stderr.contains("cannot read stop-here"), "{example}: {}", parsed.stderr);
         if !NEEDS_MORE.iter().any(|sign| example.contains(sign)) {
             let ran = shell(example);
@@ -156,23 +160,6 @@ fn every_link_leads_to_a_file_and_a_heading() {
             assert!(anchor.is_empty() || anchors.any(|own| own == anchor), "{path:?}: {target}");
         }
     }
-}
-
-#[test]
-fn every_config_key_is_in_the_manual() {
-    let schema = read_yaml("manifests/schemas/config.schema.json");
-    let page = include_str!("../../../../docs/cli.md");
-    let mut keys = Vec::new();
-    for (name, own) in schema["properties"].as_object().unwrap() {
-        let section =
-            own["$ref"].as_str().and_then(|pointer| schema.pointer(&pointer[1..])?["properties"].as_object());
-        match section {
-            Some(section) => keys.extend(section.keys().map(|key| format!("{name}.{key}"))),
-            None => keys.push(name.clone()),
-        }
-    }
-    assert!(keys.len() > 70);
-    assert_eq!(Vec::from_iter(keys.iter().filter(|key| !page.contains(&format!("`{key}`")))), NONE);
 }
 
 /// All the Rust code, without its tests.

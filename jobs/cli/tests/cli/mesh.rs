@@ -11,7 +11,7 @@ use keelwatch_testkit::{
 };
 use serde_json::{Value, json};
 
-use crate::support::{Finish, NONE, Ran, User, source_root};
+use crate::support::{Finish, NONE, Ran, User};
 
 pub const INJECT: &str = "linkerd.io/inject";
 pub const OPAQUE: &str = "config.linkerd.io/opaque-ports";
@@ -375,10 +375,7 @@ fn lists_on_stdin_give_each_item_its_line_and_a_broken_document_hides_no_other()
 
 #[test]
 fn linkerds_samples_get_the_verdicts_of_its_webhook_and_of_linkerd_check() {
-    let samples = source_root().join("../shared/samples/linkerd");
-    if !samples.exists() {
-        return eprintln!("skipped: the shared samples are absent");
-    }
+    let Some(samples) = keelwatch_testkit::samples::shared("samples/linkerd") else { return };
     let user = User::new();
     user.write(
         "meshed.yaml",

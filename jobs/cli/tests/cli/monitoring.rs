@@ -40,9 +40,18 @@ fn sarif_fits_its_schema_and_has_the_file_and_line() {
     let place = json!({"artifactLocation": {"uri": "my%20charts/a.yaml"}, "region": {"startLine": 12}});
     assert_eq!(results[0]["locations"][0]["physicalLocation"], place);
 
-    let Ok(schema) = fs::read(source_root().join("../shared/samples/schemas/sarif-2.1.0.json")) else {
-        return eprintln!("skipped: SARIF's schema is in the shared samples, which are absent");
-    };
+    // GitHub refuses a whole upload that lacks one of these.
+    let rules = sarif["runs"][0]["tool"]["driver"]["rules"].as_array().unwrap();
+    assert!(
+        sarif["$schema"].is_string()
+            && results.iter().all(|it| it["locations"][0]["physicalLocation"].is_object())
+    );
+    assert!(rules.iter().all(|it| {
+        ["shortDescription", "fullDescription", "help"].iter().all(|key| it[key]["text"].is_string())
+    }));
+
+    let Some(schema) = keelwatch_testkit::samples::shared("samples/schemas/sarif-2.1.0.json") else { return };
+    let schema = fs::read(schema).unwrap();
     jsonschema::options()
         .should_validate_formats(true)
         .build(&serde_json::from_slice(&schema).unwrap())

@@ -430,7 +430,10 @@ fn the_demo_finds_what_it_planted_and_writes_only_under_its_folder() {
         .ran()
         .exits(0)
         .says("keelwatch-demo/report/index.html");
-    let [sweep, certs, mesh]: [serde_json::Value; 3] = serde_json::from_str(&ran.stdout).unwrap();
+    let [sweep, certs, mesh, clock]: [serde_json::Value; 4] = serde_json::from_str(&ran.stdout).unwrap();
+    assert_eq!(crate::support::findings(&clock), ["fail clock.node-skew node/node-6"]);
+    let page = user.read("keelwatch-demo/report/index.html").replace("&#x2f;", "/");
+    assert!(page.contains("node/node-4") && page.contains("node/node-8"), "the timeline lacks an incident");
     assert_eq!(
         crate::support::findings(&mesh),
         [

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{
     mesh::control,
-    support::{Finish, NONE, Ran, User, source_root},
+    support::{Finish, NONE, Ran, User},
 };
 
 const MESHED: &str =
@@ -238,10 +238,7 @@ fn a_plan_may_have_merge_keys_and_numbers_in_quotes() {
 #[test]
 #[ignore = "needs kubectl"]
 fn the_shared_cases_get_their_right_results() {
-    let cases = source_root().join("../shared/cases/files");
-    if !cases.exists() {
-        return eprintln!("skipped: the shared cases are absent");
-    }
+    let Some(cases) = keelwatch_testkit::samples::shared("cases/files") else { return };
     for (case, expected) in [
         ("two-envs", BROKEN_DB),
         ("kustomize-namespace", BROKEN_DB),

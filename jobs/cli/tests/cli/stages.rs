@@ -10,10 +10,10 @@ use crate::{
     support::{Finish, User, signal, source_root},
 };
 
-const RUN: &str = "stages run plan.yaml -o json";
+pub const RUN: &str = "stages run plan.yaml -o json";
 
 /// `./step WORDS` logs its words. It then fails if the file `fail-WORDS` exists, and waits while `hold-WORDS` does.
-fn with_plan(user: User, stages: &str) -> User {
+pub fn with_plan(user: User, stages: &str) -> User {
     let script = "echo \"$1\" >>log; echo \"working on $1\"; [ ! -e \"fail-$1\" ] || { echo 'disk on fire' >&2; exit 3; }
         for _ in $(seq 1200); do [ -e \"hold-$1\" ] || exit 0; sleep 0.1; done";
     user.write("step", script);
@@ -22,17 +22,17 @@ fn with_plan(user: User, stages: &str) -> User {
 }
 
 /// What has been logged since the last look.
-fn log(user: &User) -> String {
+pub fn log(user: &User) -> String {
     let text = fs::read_to_string(user.path("log")).unwrap_or_default();
     user.write("log", "");
     text.lines().collect::<Vec<_>>().join(", ")
 }
 
-fn start(user: &User, flags: &str) -> Child {
+pub fn start(user: &User, flags: &str) -> Child {
     user.keelwatch(&format!("{RUN} {flags}")).spawn().unwrap()
 }
 
-fn wait_for_journal(user: &User, is_ready: impl Fn(&Value) -> bool) {
+pub fn wait_for_journal(user: &User, is_ready: impl Fn(&Value) -> bool) {
     wait_for("the journal", 120, || {
         let json = fs::read(user.path(&format!("{REPO}/local/stages/latest.json"))).ok()?;
         is_ready(&serde_json::from_slice::<Value>(&json).ok()?["data"]).then_some(())
@@ -114,7 +114,7 @@ fn a_failure_holds_back_its_dependents_and_the_same_command_retries_only_what_fa
 
 #[test]
 fn a_runner_that_is_stopped_or_killed_is_taken_over_and_a_second_one_is_refused() {
-    for name in ["TERM", "KILL"] {
+    for name in ["TERM", "HUP", "KILL"] {
         let user = with_plan(
             User::new(),
             "- {name: s, withItems: [a, b, c], parallelism: 1, run: [sh, step, '{{item}}']}",
@@ -125,9 +125,9 @@ fn a_runner_that_is_stopped_or_killed_is_taken_over_and_a_second_one_is_refused(
         user.run(&format!("{RUN} --run-id r")).exits(2).says("another runner");
         signal(&runner, name);
         let stopped = runner.ran();
-        if name == "TERM" {
+        if name != "KILL" {
             assert_eq!(
-                stopped.exits(2).says("stopped by SIGTERM").findings(),
+                stopped.exits(2).says(&format!("stopped by SIG{name}")).findings(),
                 ["unknown stages.unfinished plan/demo"]
             );
         }

@@ -68,6 +68,13 @@ impl User {
         command
     }
 
+    /// The path of a copy without debug information, as a release is.
+    pub fn stripped_keelwatch(&self) -> String {
+        let copy = self.path("programs/keelwatch");
+        stdout_of(Command::new("install").args(["-D", "-s", env!("CARGO_BIN_EXE_keelwatch")]).arg(&copy));
+        copy.display().to_string()
+    }
+
     pub fn run(&self, arguments: &str) -> Ran {
         self.keelwatch(arguments).ran()
     }
@@ -131,6 +138,12 @@ impl Ran {
     #[track_caller]
     pub fn says(self, text: &str) -> Self {
         assert!(self.stderr.contains(text), "no {text:?} in:\n{}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn prints(self, text: &str) -> Self {
+        assert!(self.stdout.contains(text), "no {text:?} in:\n{}\n{}", self.stdout, self.stderr);
         self
     }
 

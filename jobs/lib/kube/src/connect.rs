@@ -31,6 +31,11 @@ impl ConnectOptions {
         !self.files().is_empty() || self.context.is_some() || env::var_os(IN_POD_VARIABLE).is_some()
     }
 
+    pub fn all_contexts(&self) -> Result<Vec<String>, Error> {
+        let names = kubeconfig::context_names(&self.files()).map_err(Error::Kubeconfig)?;
+        if names.is_empty() { Err(no_kubeconfig()) } else { Ok(names) }
+    }
+
     pub fn files(&self) -> Vec<PathBuf> {
         kubeconfig_files(self.kubeconfig.as_deref())
     }

@@ -23,11 +23,7 @@ struct Files<'a>(Vec<(&'a Path, Value)>);
 
 /// Also returns the name of the context.
 pub async fn load(paths: &[PathBuf], context: Option<&str>) -> Result<(Config, String), String> {
-    let mut files = Files(Vec::new());
-    for path in paths {
-        let documents = read(path).map_err(|problem| format!("{}: {problem}", path.display()))?;
-        files.0.extend(documents.into_iter().map(|document| (path.as_path(), document)));
-    }
+    let files = Files::read(paths)?;
     let source = Vec::from_iter(paths.iter().map(|path| path.display().to_string())).join(", ");
     let load = async {
         let name = files.context_name(context)?;
@@ -56,12 +52,29 @@ fn read(path: &Path) -> Result<Vec<Value>, String> {
     manifests::documents(&text::decode(&bytes)?).map(checked).collect()
 }
 
-impl Files<'_> {
+pub fn context_names(paths: &[PathBuf]) -> Result<Vec<String>, String> {
+    Ok(Files::read(paths)?.context_names())
+}
+
+impl<'a> Files<'a> {
+    fn read(paths: &'a [PathBuf]) -> Result<Self, String> {
+        let mut files = Vec::new();
+        for path in paths {
+            let documents = read(path).map_err(|problem| format!("{}: {problem}", path.display()))?;
+            files.extend(documents.into_iter().map(|document| (path.as_path(), document)));
+        }
+        Ok(Self(files))
+    }
+
+    fn context_names(&self) -> Vec<String> {
+        self.all("context").filter_map(|(_, item)| scalar(&item["name"])).collect()
+    }
+
     fn context_name(&self, given: Option<&str>) -> Result<String, String> {
         let current = || {
             self.0.iter().filter_map(|(_, it)| scalar(&it["current-context"])).find(|name| !name.is_empty())
         };
-        let known = Vec::from_iter(self.all("context").filter_map(|(_, item)| scalar(&item["name"])));
+        let known = self.context_names();
         match given.filter(|name| !name.is_empty()).map(str::to_owned).or_else(current) {
             Some(name) if known.contains(&name) => Ok(name),
             missing => {

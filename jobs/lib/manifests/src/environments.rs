@@ -57,11 +57,12 @@ pub fn findings_of_all(each: Vec<(Option<&str>, Vec<Finding>)>) -> Vec<Finding> 
     let mut distinct = BTreeMap::<_, (Finding, Vec<&str>)>::new();
     for (name, findings) in each {
         for finding in findings {
-            let identity = (finding.key(), finding.message.clone(), finding.remedy.clone());
+            let identity = (finding.key(), finding.severity, finding.message.clone(), finding.remedy.clone());
             distinct.entry(identity).or_insert((finding, Vec::new())).1.extend(name);
         }
     }
-    let with_names = |(finding, names): (Finding, Vec<&str>)| {
+    let with_names = |(mut finding, names): (Finding, Vec<&str>)| {
+        finding.environments.extend(names.iter().map(|name| ((*name).to_owned(), finding.severity)));
         let place = match names.len() {
             count if total == 1 || count == total => return finding,
             ..=MAX_NAMES => names.join(", "),

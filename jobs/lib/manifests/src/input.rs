@@ -24,10 +24,11 @@ use crate::{
 };
 
 const BUILDS_AT_ONCE: usize = 4;
+pub(crate) const NO_KUSTOMIZE: &str = "no kustomize or kubectl to render it";
 const INSTALL_KUSTOMIZE: &str = "To judge a kustomization, put `kustomize` or `kubectl` on the PATH.";
 
 /// What `-f` names, ready for every audit.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Input {
     pub sources: Vec<Source>,
     /// Charts, templates and kustomizations that were not rendered, and folders that were not entered.
@@ -39,6 +40,8 @@ pub struct Input {
     pub(crate) failed_builds: Vec<(String, String)>,
     /// The paths, as Flux and Argo CD objects write them, that lead to something in the input.
     pub(crate) followed: BTreeSet<String>,
+    /// The subject and unit of each HelmRelease or Application whose chart the caller has rendered.
+    pub(crate) rendered_deployers: BTreeSet<(String, usize)>,
     /// Each audit reads the files again, and a warning is logged only the first time.
     pub(crate) warnings: RefCell<BTreeSet<String>>,
     /// The canonical paths of the files that went into a successful build.
@@ -46,6 +49,7 @@ pub struct Input {
 }
 
 /// One stream of manifests: a file, or the output of a build.
+#[derive(Clone)]
 pub(crate) struct Unit {
     pub path: String,
     /// Its place in the tree, which decides its environment. For a target of Flux or Argo CD it is under the file
@@ -57,6 +61,7 @@ pub(crate) struct Unit {
     pub forced_namespace: Option<String>,
 }
 
+#[derive(Clone)]
 pub(crate) enum Content {
     /// The position of a named file in `Input::sources`.
     Named(usize),
@@ -78,8 +83,16 @@ type Files = BTreeMap<PathBuf, PathBuf>;
 
 impl Input {
     pub async fn load(sources: Vec<Source>) -> Self {
+        Self::load_except(sources, &|_| false).await
+    }
+
+    pub async fn load_except(sources: Vec<Source>, is_excluded: &dyn Fn(&Path) -> bool) -> Self {
         let mut input = Self::default();
-        let files = input.list(&sources);
+        let mut files = input.list(&sources);
+        files.retain(|_, path| !is_excluded(path));
+        input
+            .skipped
+            .retain(|it| !it.location.as_ref().is_some_and(|place| is_excluded(place.file.as_ref())));
         input.sources = sources;
         let (mut builds, deployed_files) = input.follow_deployers(&files);
         input.add_roots(&files, &mut builds);
@@ -115,7 +128,12 @@ impl Input {
 
     /// Says so if the object stands for manifests that were not read, as a HelmRelease does.
     pub fn unread_behind(&self, kind: &str, object: &Value, subject: &str) -> Option<Skipped> {
-        deployers::unread(kind, object, subject, &self.followed)
+        let name = format!("/{}", object["metadata"]["name"].as_str().unwrap_or_default());
+        let start = format!("{}/", kind.to_lowercase());
+        // This is asked of plain files too, whose unit and namespace are not known.
+        let is_rendered =
+            self.rendered_deployers.iter().any(|(own, _)| own.starts_with(&start) && own.ends_with(&name));
+        deployers::unread(kind, object, subject, &self.followed).filter(|_| !is_rendered)
     }
 
     /// Returns an absolute path as the user would write it.
@@ -266,9 +284,7 @@ impl Input {
                     self.failed_builds.push((build.file.display().to_string(), cause));
                     ("kustomize refuses it", PIPE_RENDERED)
                 }
-                Ok(Err(RenderError::NoProgram)) => {
-                    ("no kustomize or kubectl to render it", INSTALL_KUSTOMIZE)
-                }
+                Ok(Err(RenderError::NoProgram)) => (NO_KUSTOMIZE, INSTALL_KUSTOMIZE),
                 Err(why) => (why, PIPE_RENDERED),
             };
             self.skip("kustomization", &build.file, why, remedy);
@@ -277,7 +293,7 @@ impl Input {
 }
 
 impl Unit {
-    fn of(path: &Path, content: Content) -> Self {
+    pub fn of(path: &Path, content: Content) -> Self {
         let position = path.strip_prefix(".").unwrap_or(path).to_owned();
         Self {
             path: path.display().to_string(),

@@ -3,6 +3,7 @@
 //! `Input::load` decides what to read and runs kustomize, once for all audits. `read` then gives an audit the objects
 //! of each environment.
 
+mod added;
 mod definitions;
 mod deployers;
 mod environments;
@@ -13,9 +14,10 @@ mod reader;
 mod render;
 mod walk;
 
+pub use added::Rendered;
 pub use environments::{Environment, findings_of_all};
 pub use input::Input;
-pub use reader::{Collection, Object, Reading, each_rendered_object, read};
+pub use reader::{Collection, Object, Reading, each_object, each_rendered_object, read};
 
 pub const PIPE_HELM: &str = "To judge a chart, pipe `helm template` or `helmfile template` to `-f -`.";
 pub const PIPE_RENDERED: &str = "To judge what another tool renders or fills in, pipe its output to `-f -`.";

@@ -96,11 +96,23 @@ pub fn read<T: Collection>(input: &Input, default_namespace: &str, unreadable_co
 
 /// For an audit that reads plain files by itself. It returns nothing about what it could not read.
 pub fn each_rendered_object(input: &Input, default_namespace: &str, visit: &mut dyn FnMut(Object)) {
+    visit_units(input, default_namespace, |unit| matches!(unit.content, Content::Rendered(_)), visit)
+}
+
+/// It returns nothing about what it could not read.
+pub fn each_object(input: &Input, default_namespace: &str, visit: &mut dyn FnMut(Object)) {
+    visit_units(input, default_namespace, |_| true, visit)
+}
+
+fn visit_units(
+    input: &Input,
+    default_namespace: &str,
+    is_wanted: fn(&Unit) -> bool,
+    visit: &mut dyn FnMut(Object),
+) {
     let mut reader = Reader::new(input, default_namespace);
     reader.visits_everything = true;
-    for (index, _) in
-        input.units.iter().enumerate().filter(|(_, unit)| matches!(unit.content, Content::Rendered(_)))
-    {
+    for (index, _) in input.units.iter().enumerate().filter(|(_, unit)| is_wanted(unit)) {
         reader.read_unit(index, &mut |object| {
             visit(object);
             Ok(())
@@ -245,7 +257,10 @@ impl<'a> Reader<'a> {
             self.objects += 1;
             let own = content["metadata"]["namespace"].as_str().filter(|name| !name.is_empty());
             let location = match unit.content {
-                Content::Rendered(_) => self.origin_of(kind, content).unwrap_or(Location::of(&unit.path)),
+                Content::Rendered(_) => self.origin_of(kind, content).unwrap_or_else(|| Location {
+                    template: document.template.clone(),
+                    ..Location::of(&unit.path)
+                }),
                 _ => Location {
                     line: Some(line),
                     template: document.template.clone(),
@@ -271,8 +286,9 @@ impl<'a> Reader<'a> {
             kind if kinds::is_unknown(kind, object.content) => {
                 Some(object.skipped("no such kind", "Correct its `kind` or its `apiVersion`."))
             }
+            _ if self.input.rendered_deployers.contains(&(object.subject(), object.unit)) => None,
             kind => {
-                let unread = self.input.unread_behind(kind, object.content, "")?;
+                let unread = crate::deployers::unread(kind, object.content, "", &self.input.followed)?;
                 Some(Skipped { what: object.subject(), ..unread }.at(Some(object.location.clone())))
             }
         }

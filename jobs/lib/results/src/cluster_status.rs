@@ -15,6 +15,7 @@ use crate::{
     formats::Format,
     history::findings::{LAPSE, TrackedFinding, follow},
     network::NODE_DOWN,
+    stages::StagesData,
     text,
 };
 
@@ -34,7 +35,7 @@ pub struct ClusterStatus {
     pub runs: Vec<Run>,
     /// The newest run of each other stage plan, and of each node selector since the whole cluster was last audited.
     pub other_runs: Vec<Run>,
-    /// Plans that nobody has run for so long that they no longer count.
+    /// Plans that are over, and that nobody has run for a long time.
     pub old_plans: Vec<Run>,
     /// The worst findings come first, then waived findings, then resolved ones.
     pub items: Vec<Item>,
@@ -91,8 +92,9 @@ impl ClusterStatus {
             let own = series.latest;
             let is_superseded =
                 own.is_audit() && !job.latest.scope.is_partial() && own.order() < job.latest.order();
-            // What nobody runs again would otherwise count for ever.
-            let is_old = job.latest.started.duration_since(own.finished) >= LAPSE;
+            // What nobody runs again would otherwise count for ever. An unfinished plan does, until it is dismissed.
+            let is_old = job.latest.started.duration_since(own.finished) >= LAPSE
+                && own.data_of::<StagesData>().is_none_or(|journal| journal.is_over());
             if !is_superseded && !is_old {
                 let run = self.add_findings(series, false, accepted, policy);
                 self.other_runs.push(run);

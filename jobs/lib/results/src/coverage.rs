@@ -9,6 +9,7 @@ use crate::{
 };
 
 const ALL_NODES: &str = "node/*";
+const EVERYTHING: &str = "*";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Coverage {
@@ -91,7 +92,8 @@ impl Coverage {
         self.measured.contains(subject)
             || is_on_a_node && self.measured.contains("node/*/*")
             || !self.skipped.contains(subject)
-                && wildcards.any(|(at, _)| self.measured.contains(&format!("{}/*", &subject[..at])))
+                && (self.measured.contains(EVERYTHING)
+                    || wildcards.any(|(at, _)| self.measured.contains(&format!("{}/*", &subject[..at]))))
     }
 
     fn saw_deleted(&self, node: &str) -> bool {

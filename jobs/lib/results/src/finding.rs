@@ -1,6 +1,6 @@
 //! Findings and how they add up to a status.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -59,6 +59,9 @@ pub struct Finding {
     /// If this is set, the finding does not count towards a status or an exit code.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiver: Option<Waived>,
+    /// Its severity in each environment that has it, if the audited files hold several. It is not stored.
+    #[serde(skip)]
+    pub environments: BTreeMap<String, Severity>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -131,6 +134,7 @@ impl Finding {
             coincidence: None,
             location: None,
             waiver: None,
+            environments: BTreeMap::new(),
         }
     }
 
@@ -146,6 +150,10 @@ impl Finding {
                 if is_same && !kept.contains(more) {
                     *kept = crate::text::clipped(&format!("{kept}{joint}{more}"), MAX_CHARS);
                 }
+            }
+            // The worst comes first, so its severities stay.
+            for (name, severity) in next.environments.iter().filter(|_| is_same) {
+                first.environments.entry(name.clone()).or_insert(*severity);
             }
             is_same
         });

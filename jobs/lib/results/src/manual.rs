@@ -11,6 +11,11 @@ pub fn sections() -> impl Iterator<Item = (&'static str, &'static str)> {
     })
 }
 
+/// The first part of each code, with repeats.
+pub fn jobs() -> impl Iterator<Item = &'static str> {
+    sections().filter_map(|(code, _)| code.split('.').next())
+}
+
 pub fn section(code: &str) -> Option<&'static str> {
     sections().find(|(heading, _)| *heading == code).map(|(_, body)| body)
 }

@@ -37,7 +37,7 @@ pub struct Run {
     pub status: Status,
     #[serde(default)]
     pub scope: Scope,
-    /// The subjects that were covered. `KIND/*` stands for every one of that kind.
+    /// The subjects that were covered. `KIND/*` stands for every one of that kind, and `*` for all.
     #[serde(default)]
     pub measured: Vec<String>,
     /// How much an audit judged.

@@ -22,6 +22,9 @@ pub struct StagesData {
     /// While it runs, the latest deadline of its stages. A journal that is still running after that was abandoned.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub due: Option<Timestamp>,
+    /// The reason that was given to `stages dismiss`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dismissed: Option<String>,
     pub stages: Vec<StageRecord>,
     pub steps: Vec<StepRecord>,
 }
@@ -45,6 +48,9 @@ pub struct StageRecord {
     pub approval: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub always: bool,
+    /// An undo passed over its finished steps, because it has no `undo`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_undo: bool,
     /// Of what the stage does, to notice a changed plan.
     pub fingerprint: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -131,6 +137,13 @@ words!(StepState {
     Failed = "failed",
     Undone = "undone"
 });
+
+impl StagesData {
+    /// Whether nothing is left to resume.
+    pub fn is_over(&self) -> bool {
+        [RunState::Succeeded, RunState::Undone].contains(&self.state) || self.dismissed.is_some()
+    }
+}
 
 impl StageState {
     pub fn status(self) -> Status {

@@ -1,5 +1,7 @@
 //! Authenticates to a Git server.
 
+use std::sync::Arc;
+
 use git2::{Cred, CredentialType, ErrorClass, ErrorCode};
 use secrecy::{ExposeSecret, SecretString};
 
@@ -11,12 +13,19 @@ const TOKEN_ADVICE: &str = "set KEELWATCH_GIT_TOKEN or --git-token-file to a tok
 const DEFAULT_KEYS: [&str; 3] = ["id_ed25519", "id_ecdsa", "id_rsa"];
 
 /// With none set, the user's own Git credential helper, SSH agent and default keys are tried.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct Credentials {
     pub user: Option<String>,
     pub token: Option<SecretString>,
+    /// It is asked for each connection, if there is no `token`.
+    pub token_source: Option<Arc<dyn TokenSource>>,
     pub ssh_key: Option<SecretString>,
     pub ssh_passphrase: Option<SecretString>,
+}
+
+/// Gives tokens that expire. It may block.
+pub trait TokenSource: Send + Sync {
+    fn token(&self) -> Result<SecretString, String>;
 }
 
 type Offer = Result<Cred, git2::Error>;
@@ -51,6 +60,10 @@ impl Credentials {
     fn http_offers(&self, remote: &RemoteUrl) -> Vec<Offer> {
         let url_user = remote.login.as_ref().map(|(user, _)| user.expose_secret());
         match (&self.token, &remote.login) {
+            (None, _) if let Some(source) = &self.token_source => vec![match source.token() {
+                Ok(token) => Cred::userpass_plaintext(TOKEN_USER, token.expose_secret()),
+                Err(cause) => Err(git2::Error::from_str(&cause)),
+            }],
             (Some(token), _) => {
                 let user = self.user.as_deref().or(url_user).unwrap_or(TOKEN_USER);
                 vec![Cred::userpass_plaintext(user, token.expose_secret())]

@@ -38,6 +38,11 @@ pub enum Error {
     Access(String),
     #[error("the server refused the push: {0}")]
     Refused(String),
+    #[error(
+        "the branch {branch} is protected: allow keelwatch's account to push to it, or use another with --branch. \
+         The server said: {said}"
+    )]
+    Protected { branch: String, said: String },
     #[error("other writers kept the branch busy until --git-timeout passed")]
     Busy,
     #[error("--git-timeout passed")]

@@ -20,14 +20,14 @@ use std::{
 };
 
 pub use async_store::AsyncStore;
-pub use auth::Credentials;
+pub use auth::{Credentials, TokenSource};
 pub use error::Error;
 pub use fleet::{Fleet, Source};
 use keelwatch_results::Run;
 pub use libgit2::{Libgit2, Trust};
 pub use location::Location;
 pub use prune::Pruning;
-pub use snapshot::{JobFolder, RunFile, Skipped, Snapshot};
+pub use snapshot::{JobFolder, Owners, RunFile, Skipped, Snapshot};
 use tempfile::TempDir;
 pub use tree::Change;
 use wildmatch::WildMatch;
@@ -39,7 +39,6 @@ const FALLBACK_BRANCH: &str = "main";
 /// The start of the name of a review's branch. What is there has not been accepted, so no pattern matches it.
 pub const REVIEW_BRANCHES: &str = "keelwatch-review/";
 
-#[derive(Debug)]
 pub struct Store {
     location: Location,
     /// `None` is the repo's own default branch.

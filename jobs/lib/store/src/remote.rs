@@ -125,6 +125,10 @@ impl<'a> Mirror<'a> {
             let failure = match self.push(commit, &head.reference) {
                 Ok(()) => return Ok(()),
                 Err(denied @ Error::Access(_)) => return Err(denied),
+                Err(Error::Refused(said)) if is_about_protection(&said) => {
+                    let branch = head.reference.trim_start_matches("refs/heads/").to_owned();
+                    return Err(Error::Protected { branch, said });
+                }
                 Err(failure) => failure,
             };
             tracing::debug!("push failed: {failure}");
@@ -243,6 +247,11 @@ impl<'a> Mirror<'a> {
         }
         in_time
     }
+}
+
+/// GitHub, GitLab and Gitea all use the first phrase. The second is for GitHub's rulesets.
+fn is_about_protection(said: &str) -> bool {
+    ["protected branch", "rule violations"].iter().any(|phrase| said.to_lowercase().contains(phrase))
 }
 
 fn proxy() -> ProxyOptions<'static> {

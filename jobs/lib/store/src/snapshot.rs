@@ -3,10 +3,13 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use git2::{ObjectType, Oid, Repository, TreeWalkMode, TreeWalkResult};
-use keelwatch_results::{DecodeError, HistoryFile, MAX_RESULT_BYTES, Name, Run};
+use keelwatch_results::{DecodeError, HistoryFile, MAX_RESULT_BYTES, Name, Run, decode_document};
 use tempfile::TempDir;
 
-use crate::{Error, tree::Tip};
+use crate::{Error, layout::Owner, tree::Tip};
+
+/// The UID of the cluster that each folder belongs to.
+pub type Owners = BTreeMap<Name, String>;
 
 pub struct Snapshot {
     repo: Repository,
@@ -110,6 +113,14 @@ impl Snapshot {
             .filter_map(folder)
             .filter(|it| only.is_none_or(|only| *only == it.cluster))
             .collect())
+    }
+
+    /// A damaged file names no owner. It is reported when a run is saved there.
+    pub fn owners(&self) -> Result<Owners, Error> {
+        let names =
+            self.files()?.keys().filter_map(|path| path.strip_suffix("/cluster.json")?.parse::<Name>().ok());
+        let uid_of = |name: &Name| Some(self.read::<Owner>(&Owner::path(name), decode_document).ok()??.uid);
+        Ok(names.filter_map(|name| uid_of(&name).map(|uid| (name, uid))).collect())
     }
 
     /// The oldest day comes first. A run that is also `latest.json` has two files.

@@ -1,8 +1,6 @@
 //! Steps as processes on this machine.
 
 use std::{
-    cell::RefCell,
-    collections::VecDeque,
     os::unix::process::ExitStatusExt,
     pin::pin,
     process::{ExitStatus, Stdio},
@@ -10,44 +8,32 @@ use std::{
 };
 
 use futures::FutureExt;
-use keelwatch_results::{Name, text::printable};
+use keelwatch_results::Name;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
     process::{self, Child},
     time::timeout,
 };
 
-use super::{Cancel, Executor, MAX_OUTPUT_BYTES, OUT_OF_TIME, StepFailure, TAIL_LINES, Try};
+use super::{Cancel, Executor, MAX_OUTPUT_BYTES, OUT_OF_TIME, StepFailure, Try, transcript::Transcript};
 use crate::Command;
 
 const TIME_TO_END: Duration = Duration::from_secs(5);
 /// Something that the step left running may keep its pipes open for ever.
-const TIME_TO_DRAIN: Duration = Duration::from_millis(500);
-const MAX_LINE_BYTES: u64 = 16 << 10;
+const TIME_TO_DRAIN: Duration = Duration::from_secs(2);
+const LEFT_A_PROCESS: &str = "it left a process that holds its stdout or stderr, and that process was ended. \
+    To keep a daemon running, redirect both, as in `daemon >daemon.log 2>&1 &`";
 
 pub struct Local {
     pub run: Name,
-}
-
-/// What a try has printed.
-struct Transcript {
-    label: String,
-    is_quiet: bool,
-    tail: RefCell<VecDeque<String>>,
-    stdout: RefCell<Vec<u8>>,
 }
 
 impl Executor<Command> for Local {
     async fn run(&self, attempt: Try<'_, Command>, cancel: Cancel) -> Result<String, StepFailure> {
         let command = attempt.action.for_step(&self.run, attempt.item.as_ref()).map_err(StepFailure::new)?;
         let mut child = spawn(&command)?;
-        let transcript = Transcript {
-            label: attempt.label(),
-            is_quiet: attempt.is_check,
-            tail: RefCell::default(),
-            stdout: RefCell::default(),
-        };
+        let transcript = Transcript::new(&attempt.label(), attempt.is_check);
+        let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
         let stdout = child.stdout.take();
         let stderr = child.stderr.take();
         let mut reading = pin!(
@@ -57,15 +43,20 @@ impl Executor<Command> for Local {
             )
             .fuse()
         );
-        let mut ending = pin!(wait_or_end(child, cancel));
-        let status = tokio::select! {
-            _ = &mut reading => ending.await,
-            status = &mut ending => timeout(TIME_TO_DRAIN, reading).map(|_| status).await,
+        let mut ending = pin!(wait_or_end(child, group, cancel));
+        let (status, is_drained) = tokio::select! {
+            _ = &mut reading => (ending.await, true),
+            status = &mut ending => (status, timeout(TIME_TO_DRAIN, reading).await.is_ok()),
         };
-        let stdout = transcript.stdout.take();
+        let (stdout, tail) = transcript.finish();
         let problem = match status {
             Ok(_) if stdout.len() > MAX_OUTPUT_BYTES => {
                 format!("it printed more than {} MiB", MAX_OUTPUT_BYTES >> 20)
+            }
+            // It would die at its next write, long after the step had passed.
+            Ok(status) if status.success() && !is_drained => {
+                signal_group(group, Signal::TERM);
+                LEFT_A_PROCESS.to_owned()
             }
             Ok(status) if status.success() => return Ok(String::from_utf8_lossy(&stdout).into_owned()),
             Ok(status) => match status.code() {
@@ -74,7 +65,7 @@ impl Executor<Command> for Local {
             },
             Err(problem) => problem,
         };
-        Err(StepFailure::with_log(problem, &Vec::from(transcript.tail.take()).join("\n")))
+        Err(StepFailure::with_log(problem, &tail))
     }
 }
 
@@ -95,40 +86,20 @@ fn spawn(command: &Command) -> Result<Child, StepFailure> {
     })
 }
 
-async fn wait_or_end(mut child: Child, cancel: Cancel) -> Result<ExitStatus, String> {
-    let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+async fn wait_or_end(mut child: Child, group: Option<Pid>, cancel: Cancel) -> Result<ExitStatus, String> {
     tokio::select! {
         biased;
         status = child.wait() => return status.map_err(|error| error.to_string()),
         _ = cancel => {}
     }
     for signal in [Signal::TERM, Signal::KILL] {
-        // It fails only if the whole group has ended.
-        let _ = group.map(|group| kill_process_group(group, signal));
+        signal_group(group, signal);
         let _ = timeout(TIME_TO_END, child.wait()).await;
     }
     Err(OUT_OF_TIME.to_owned())
 }
 
-impl Transcript {
-    async fn read(&self, pipe: Option<impl AsyncRead + Unpin>, keep: bool) {
-        let Some(mut pipe) = pipe.map(BufReader::new) else { return };
-        let mut line = Vec::new();
-        while (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|read| read > 0) {
-            if keep && self.stdout.borrow().len() <= MAX_OUTPUT_BYTES {
-                self.stdout.borrow_mut().extend_from_slice(&line);
-            }
-            let text = printable(String::from_utf8_lossy(&std::mem::take(&mut line)).trim_end());
-            if self.is_quiet {
-                tracing::debug!("{} | {text}", printable(&self.label))
-            } else {
-                tracing::info!("{} | {text}", printable(&self.label))
-            }
-            let mut tail = self.tail.borrow_mut();
-            tail.push_back(text);
-            if tail.len() > TAIL_LINES {
-                tail.pop_front();
-            }
-        }
-    }
+fn signal_group(group: Option<Pid>, signal: Signal) {
+    // It fails only if the whole group has ended.
+    let _ = group.map(|group| kill_process_group(group, signal));
 }

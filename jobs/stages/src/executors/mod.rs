@@ -2,6 +2,7 @@
 
 mod kubernetes;
 mod local;
+mod transcript;
 
 use std::time::Duration;
 

@@ -4,6 +4,7 @@
 //! Only a running try holds a slot. Every step that is ready for a slot joins a single queue, so a step that
 //! keeps waiting goes behind the step that it waits for.
 
+mod journal_size;
 mod overdue;
 mod resume;
 #[cfg(test)]
@@ -250,6 +251,9 @@ impl<'p, A> Scheduler<'p, A> {
                 format!("{} has more than {MAX_STEPS} items", self.plan.stages[at].name),
                 false,
             );
+        }
+        if let Some(problem) = self.overflow(at, &items) {
+            return self.fail(at, problem, false);
         }
         resume::match_steps(&mut self.stages[at], &self.plan.stages[at].name, items);
         self.advance(at);

@@ -2,9 +2,9 @@
 
 mod args;
 
-use std::{path::Path, time::Duration};
+use std::{cell::RefCell, path::Path, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 pub use args::RotateCommand;
 use clap::ValueEnum;
 use jiff::Timestamp;
@@ -18,13 +18,14 @@ use keelwatch_kubeadm::{
 };
 use keelwatch_mesh_anchor::{MeshAnchor, MeshAnchorActions};
 use keelwatch_report::terminal;
-use keelwatch_results::{Name, Outcome, Run, rotation::ROTATION_RECORD};
+use keelwatch_results::{ClusterStatus, Name, Outcome, Run, rotation::ROTATION_RECORD};
 use keelwatch_rotation_driver::{
     Actions, Decision, Driver, Ending, History, Kind, Plans, Request, RotationStore, Stage,
 };
 
 use self::args::{KindName, stage_named};
 use crate::{
+    cluster_name,
     confirm::confirm,
     gate::Gate,
     logging, output, reading,
@@ -36,10 +37,14 @@ use crate::{
 /// After a signal, the last commit gets this long.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
 
+type Print<'a> = &'a dyn Fn(&[Run], &[ClusterStatus], &Settings) -> Result<()>;
+
 struct RotateContext<'a> {
     settings: &'a Settings,
     storage: &'a Storage,
     driver: Driver,
+    cluster_name: Name,
+    print: Print<'a>,
 }
 
 pub fn restore() -> Result<String> {
@@ -47,10 +52,34 @@ pub fn restore() -> Result<String> {
 }
 
 pub async fn run(command: &RotateCommand, settings: &Settings, storage: &Storage) -> Result<Gate> {
+    run_with(command, settings, storage, &output::print_runs).await
+}
+
+/// Returns what `rotate plan` or `rotate status` would print.
+pub async fn preview(command: &RotateCommand, settings: &Settings, storage: &Storage) -> Result<Vec<Run>> {
+    ensure!(
+        matches!(command, RotateCommand::Plan { hosts: false, .. } | RotateCommand::Status { .. }),
+        "a preview must change nothing"
+    );
+    let kept = RefCell::new(Vec::new());
+    let keep = |runs: &[Run], _: &[ClusterStatus], _: &Settings| {
+        kept.borrow_mut().extend_from_slice(runs);
+        Ok(())
+    };
+    run_with(command, settings, storage, &keep).await?;
+    Ok(kept.into_inner())
+}
+
+async fn run_with(
+    command: &RotateCommand,
+    settings: &Settings,
+    storage: &Storage,
+    print: Print<'_>,
+) -> Result<Gate> {
     command.validate()?;
     let mut shutdown = Shutdown::listen()?;
     let spare_kubeconfig = command.run_args().and_then(|args| args.kubeconfig_out.as_deref());
-    let context = shutdown.interrupt(RotateContext::open(settings, storage, spare_kubeconfig)).await?;
+    let context = shutdown.interrupt(RotateContext::open(settings, storage, spare_kubeconfig, print)).await?;
     let kind = shutdown.interrupt(context.kind_of(command)).await?;
     let cluster = context.cluster();
     let root_ca = |jobs, options| RootCaActions::new(cluster, jobs, options);
@@ -91,17 +120,19 @@ impl<'a> RotateContext<'a> {
         settings: &'a Settings,
         storage: &'a Storage,
         spare_kubeconfig: Option<&Path>,
+        print: Print<'a>,
     ) -> Result<Self> {
         let (cluster, cluster_uid) = connect(settings, spare_kubeconfig).await?;
         let pods_namespace = cluster.context().is_none().then(|| cluster.namespace().to_owned());
         let namespace = settings.namespace.as_ref().map(|name| name.to_string()).or(pods_namespace);
+        let cluster_name = cluster_name::find(&cluster, settings, storage).await?;
         let driver = Driver {
-            history: History::new(settings.cluster_name(&cluster)?, cluster_uid),
+            history: History::new(cluster_name.clone(), cluster_uid),
             store: RotationStore::open(&cluster, namespace.as_deref()).await?,
             runner: format!("{}-{:08x}", gethostname::gethostname().to_string_lossy(), fastrand::u32(..)),
             show_progress: logging::live,
         };
-        Ok(Self { settings, storage, driver })
+        Ok(Self { settings, storage, driver, cluster_name, print })
     }
 
     async fn kind_of(&self, command: &RotateCommand) -> Result<KindName> {
@@ -239,7 +270,7 @@ impl<'a> RotateContext<'a> {
                 ],
                 context: AuditContext { shared, progress: |_| {} },
                 waivers: settings.waivers(),
-                cluster_name: settings.cluster_name(self.cluster())?,
+                cluster_name: self.cluster_name.clone(),
             },
         })
     }
@@ -281,7 +312,7 @@ impl<'a> RotateContext<'a> {
     fn print(&self, outcome: Outcome, fail_on: FailOn) -> Result<Gate> {
         let runs = [self.driver.history.as_run(outcome)];
         let statuses = reading::statuses_of(&runs, Default::default(), self.settings);
-        output::print_runs(&runs, &statuses, self.settings)?;
+        (self.print)(&runs, &statuses, self.settings)?;
         Ok(Gate::after(&statuses, self.settings.fail_on.unwrap_or(fail_on)))
     }
 

@@ -1,5 +1,6 @@
 //! `keelwatch stages`: run, draw or export a plan.
 
+pub mod dismiss;
 mod lock;
 mod record;
 mod run;
@@ -9,9 +10,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, anyhow};
-use clap::{Args, Subcommand, ValueEnum};
-use keelwatch_input::files::read_text;
+use anyhow::{Context, Result, anyhow};
+use clap::{Args, Subcommand, ValueEnum, builder::NonEmptyStringValueParser};
+use keelwatch_input::{ObjectName, files::read_text};
 use keelwatch_results::{Name, to_reviewable_json};
 use keelwatch_stages::{Command, Plan, argo, journal, parse_plan};
 pub use run::run;
@@ -25,7 +26,15 @@ pub enum StagesCommand {
     /// Check a plan, and print its graph as Mermaid
     Graph { plan: PathBuf },
     /// Print a plan as an Argo Workflow
-    Argo { plan: PathBuf },
+    Argo(ArgoArgs),
+    /// Give up an unfinished run, so that it no longer counts against its cluster
+    Dismiss {
+        run: Name,
+
+        /// Why, for the record
+        #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+        reason: String,
+    },
     /// Print the JSON Schema of a plan
     Schema,
 }
@@ -57,6 +66,27 @@ pub struct RunArgs {
     /// Continue although the plan has changed since the run began; finished steps are still not repeated
     #[arg(long)]
     accept_changed_plan: bool,
+
+    /// Undo the recorded steps, although the runner was killed and may have finished others
+    #[arg(long, requires = "undo")]
+    accept_unknown_steps: bool,
+}
+
+#[derive(Args)]
+pub struct ArgoArgs {
+    plan: PathBuf,
+
+    /// Print the ServiceAccount and roles that the Workflow needs in the namespace of -n, and not the Workflow
+    #[arg(long)]
+    rbac: bool,
+
+    /// For the stages that name none
+    #[arg(long, value_name = "NAME", default_value = "keelwatch-stages")]
+    service_account: ObjectName,
+
+    /// An image with kubectl, which lists the nodes of withNodes
+    #[arg(long, value_name = "REF", default_value = "registry.k8s.io/kubectl:v1.34.0")]
+    kubectl_image: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -71,9 +101,20 @@ pub fn graph(file: &Path) -> Result<String> {
     Ok(keelwatch_report::stages::mermaid(&journal::blank(&load(file)?, "")))
 }
 
-pub fn to_argo(file: &Path, settings: &Settings) -> Result<String> {
-    let workflow = argo::workflow(&load(file)?, settings.image.as_deref());
-    Ok(to_reviewable_json(&workflow.map_err(|problem| anyhow!("{}: {problem}", file.display()))?))
+pub fn to_argo(args: &ArgoArgs, settings: &Settings) -> Result<String> {
+    let plan = load(&args.plan)?;
+    let service_account = &args.service_account.to_string();
+    if args.rbac {
+        let namespace = settings.namespace.as_ref().context("name the Workflow's namespace with -n")?;
+        return Ok(to_reviewable_json(&argo::rbac(&plan, service_account, &namespace.to_string())));
+    }
+    let options = argo::Options {
+        image: settings.image.as_deref(),
+        service_account,
+        kubectl_image: &args.kubectl_image,
+    };
+    let workflow = argo::workflow(&plan, &options);
+    Ok(to_reviewable_json(&workflow.map_err(|problem| anyhow!("{}: {problem}", args.plan.display()))?))
 }
 
 fn load(file: &Path) -> Result<Plan<Command>> {

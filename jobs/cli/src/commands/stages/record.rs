@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use keelwatch_kube::Cluster;
 use keelwatch_results::{
     Name, Run,
-    stages::{JOB, RunState, StagesData},
+    stages::{JOB, StagesData},
 };
 use keelwatch_stages::{RecordError, RunContext, journal};
 use keelwatch_store::{Error, JobFolder, RunFile};
@@ -23,6 +23,11 @@ pub struct Recorder<'a> {
     pub started: Timestamp,
     /// The journal as it was read. Any other that is not our own is another runner's.
     pub read: Option<Run>,
+}
+
+/// The folder of a plan that needs no cluster.
+pub fn no_cluster() -> Name {
+    Name::resembling("local")
 }
 
 /// The run of this name; or with no name, the plan's newest.
@@ -74,7 +79,7 @@ pub async fn find(
 /// Runs with no `--run-id` are numbered, so that two runners that start at once meet at the same lock.
 pub fn default_name(plan: &Name, newest: Option<&(Run, StagesData)>, is_undo: bool) -> Name {
     let number = match newest {
-        Some((run, data)) if is_undo || ![RunState::Succeeded, RunState::Undone].contains(&data.state) => {
+        Some((run, data)) if is_undo || !data.is_over() => {
             return run.run.clone();
         }
         Some((run, _)) => number_of(&run.run, plan).unwrap_or(0).saturating_add(1),

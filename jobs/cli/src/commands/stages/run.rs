@@ -23,7 +23,10 @@ use super::{
     lock::Lock,
     record::{self, Recorder},
 };
-use crate::{gate::Gate, logging, output, reading, settings::Settings, shutdown::Shutdown, storage::Storage};
+use crate::{
+    cluster_name, gate::Gate, log_queue, logging, output, reading, settings::Settings, shutdown::Shutdown,
+    storage::Storage,
+};
 
 /// After a signal, for the last commit.
 const DRAIN_TIME: Duration = Duration::from_secs(15);
@@ -40,6 +43,7 @@ struct Invocation<'a> {
 }
 
 pub async fn run(args: &RunArgs, settings: &Settings, storage: &Storage) -> Result<Gate> {
+    log_queue::start();
     let mut shutdown = Shutdown::listen()?;
     let invocation = shutdown.interrupt(Invocation::prepare(args, settings, storage)).await?;
     let name = shutdown.interrupt(invocation.run_name()).await?;
@@ -65,8 +69,8 @@ impl<'a> Invocation<'a> {
         let wants_cluster = args.executor == ExecutorKind::Kubernetes || lists_nodes;
         let cluster = if wants_cluster { Some(settings.connect().await?) } else { None };
         let cluster_name = match &cluster {
-            Some(cluster) => settings.cluster_name(cluster)?,
-            None => settings.cluster.as_deref().cloned().unwrap_or(Name::resembling("local")),
+            Some(cluster) => cluster_name::for_journal(cluster, settings, storage).await?,
+            None => settings.cluster.as_deref().cloned().unwrap_or(record::no_cluster()),
         };
         let storage = Some(storage).filter(|_| settings.no_store != Some(true));
         Ok(Self { args, settings, storage, plan, cluster, cluster_name })
@@ -196,9 +200,16 @@ impl<'a> Invocation<'a> {
                 self.kubernetes().is_none(),
                 "the run {name} may still have running Jobs: run it until it stops, and then undo it"
             );
+            let uncertain = journal::uncertain_stages(&earlier);
+            ensure!(
+                uncertain.is_empty() || self.args.accept_unknown_steps,
+                "the runner of {name} was killed, so it is not known which steps of {} had finished. Run the plan \
+                 until it stops and then undo it, or add --accept-unknown-steps to undo only the recorded steps",
+                some_of(&uncertain)
+            );
             tracing::warn!(
                 "The run was cut off, and steps that the journal does not have as finished are not undone: {}",
-                printable(&some_of(&cut_off))
+                printable(&some_of(&[cut_off, uncertain.into_iter().map(str::to_owned).collect()].concat()))
             );
         }
         Ok(journal::continued(blank, earlier))
@@ -216,6 +227,7 @@ impl<'a> Invocation<'a> {
             tracing::error!("{} failed, and its output ended with:{lines}", printable(label));
         }
         let runs = [recorder.as_run(&journal)];
+        log_queue::flush(Duration::from_secs(1));
         let printed = output::print_runs(
             &runs,
             &reading::statuses_of(&runs, Default::default(), self.settings),

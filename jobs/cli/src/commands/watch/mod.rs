@@ -99,7 +99,7 @@ async fn prepare<'a>(
                 settings.clone()
             };
             ensure!(settings.image.is_some(), "cannot watch the cluster: {NEEDS_IMAGE}");
-            let name = settings.cluster_name(&cluster)?;
+            let name = crate::cluster_name::find(&cluster, &settings, storage).await?;
             let fleet = Fleet::for_a_watch(&cluster, settings.agent_options(&cluster)?).await;
             (Target::Cluster(Box::new(cluster), Box::new(fleet)), settings.network, name)
         }

@@ -9,7 +9,7 @@ use keelwatch_testkit::{
 use serde_json::{Value, json};
 
 use super::assert_no_key_leaked;
-use crate::support::{Finish, NONE, Ran, User, source_root};
+use crate::support::{Finish, NONE, Ran, User};
 
 pub fn audit(ssl: &OpenSsl, arguments: &str) -> Ran {
     User::new().keelwatch(&format!("audit certs -o json {arguments}")).current_dir(ssl.path("")).ran()
@@ -226,10 +226,7 @@ fn a_copy_of_a_kubeadm_host_is_quiet_and_each_fault_in_it_is_one_finding() {
 
 #[test]
 fn every_public_sample_reads_as_openssl_reads_it() {
-    let samples = source_root().join("../shared/samples");
-    if !samples.exists() {
-        return eprintln!("skipped: the shared samples are absent");
-    }
+    let Some(samples) = keelwatch_testkit::samples::shared("samples") else { return };
     let ssl = OpenSsl::new();
     let mut compared = 0;
     let folders = ["certs/enix", "certs/starlingx", "linkerd/identity"]

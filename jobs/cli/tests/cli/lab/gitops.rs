@@ -1,11 +1,6 @@
-//! From a fork to a review, as docs/gitops.md has it. ci/loop shows what this prints.
+//! From a fork to a review, as docs/fork.md has it. ci/loop shows what this prints.
 
-use std::{fs::File, net::TcpStream, process::Command};
-
-use keelwatch_testkit::{
-    gitea::Gitea,
-    process::{Background, wait_for},
-};
+use keelwatch_testkit::{gitea::Gitea, process::wait_for, registry::Registry};
 use serde_json::{Value, json};
 
 use super::{
@@ -15,7 +10,7 @@ use super::{
     kubeconfig_as, kubectl,
     network::Rule,
 };
-use crate::{fork::FORK, review::charts_drawn, support::User};
+use crate::{fork::FORK, review::charts_drawn, user_repo::cron_job};
 
 const TEMPLATE: &str = "shop/templates/cronjob.yaml";
 const MESHED: &str = "linkerd.io/inject: enabled";
@@ -24,7 +19,7 @@ struct Team {
     install: Install,
     project: Project,
     repo: String,
-    _registry: Background,
+    _registry: Registry,
 }
 
 #[test]
@@ -170,20 +165,14 @@ impl Team {
             ("KEELWATCH_FORGE", "gitea".to_owned()),
             ("KEELWATCH_API_URL", gitea.url.clone()),
         ];
-        let team = Self { _registry: start_registry(user), install, project, repo };
+        let team =
+            Self { _registry: Registry::start(&format!("{GATEWAY}:5000"), None), install, project, repo };
         team.push();
         team
     }
 
     fn push_cronjob(&self, annotations: &str) {
-        let pod = format!(
-            "{{metadata: {{annotations: {{{annotations}}}}}, spec: {{restartPolicy: Never, containers: [{{name: c, image: shop.invalid/c}}]}}}}"
-        );
-        let cronjob = format!(
-            "apiVersion: batch/v1\nkind: CronJob\nmetadata:\n  name: nightly\nspec:\n  schedule: 0 3 * * *\n  suspend: true\n  \
-             jobTemplate:\n    spec:\n      template: {pod}\n"
-        );
-        self.install.user.write(&format!("{FORK}/{TEMPLATE}"), cronjob);
+        self.install.user.write(&format!("{FORK}/{TEMPLATE}"), cron_job("nightly", annotations));
         self.push();
     }
 
@@ -194,7 +183,12 @@ impl Team {
     }
 
     fn pull_request(&self) -> Build {
-        let trigger = [("REPO_FULL_NAME", "ops/config"), ("_PR_NUMBER", "1"), ("_BASE_BRANCH", "main")];
+        let trigger = [
+            ("REPO_FULL_NAME", "ops/config"),
+            ("_PR_NUMBER", "1"),
+            ("_BASE_BRANCH", "main"),
+            ("_HEAD_REPO_URL", ""),
+        ];
         let own = [("_CLUSTER", "lab"), ("_KUBECONFIG_SECRET", "reader")];
         self.project.build("ci/cloudbuild-pr.yaml", &self.repo, "shop", &[&trigger[..], &own].concat())
     }
@@ -228,7 +222,7 @@ impl Drop for Team {
 
 /// Returns its id.
 #[track_caller]
-fn only_comment(gitea: &Gitea, commit_status: &str, texts: &[&str]) -> Value {
+pub fn only_comment(gitea: &Gitea, commit_status: &str, texts: &[&str]) -> Value {
     let [comment]: [Value; 1] =
         serde_json::from_value(gitea.api("GET", "repos/ops/config/issues/1/comments", None)).unwrap();
     let body = comment["body"].as_str().unwrap();
@@ -236,17 +230,4 @@ fn only_comment(gitea: &Gitea, commit_status: &str, texts: &[&str]) -> Value {
     assert!(texts.iter().all(|text| body.contains(text)) && !body.contains("step-failed"), "{texts:?}");
     assert_eq!(gitea.api("GET", "repos/ops/config/commits/shop/status", None)["state"], commit_status);
     comment["id"].clone()
-}
-
-fn start_registry(user: &User) -> Background {
-    let storage = json!({"filesystem": {"rootdirectory": user.path("registry")}});
-    let config = json!({"version": "0.1", "storage": storage, "http": {"addr": format!("{GATEWAY}:5000")}});
-    user.write("registry.yaml", config.to_string());
-    let log = File::create(user.path("registry.log")).unwrap();
-    let mut serve = Command::new("docker-registry");
-    let registry = Background::start(
-        serve.arg("serve").arg(user.path("registry.yaml")).stdout(log.try_clone().unwrap()).stderr(log),
-    );
-    wait_for("the registry to listen", 30, || TcpStream::connect((GATEWAY, 5000)).ok());
-    registry
 }

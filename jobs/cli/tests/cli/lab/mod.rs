@@ -1,5 +1,6 @@
 //! On the lab's real cluster. ci/test runs these one at a time, under `ci/lab run`, with the image loaded.
 
+mod adopt;
 mod certs;
 mod chart;
 mod clock;

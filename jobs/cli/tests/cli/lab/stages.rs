@@ -130,10 +130,9 @@ fn a_job_that_fails_or_cannot_start_says_why_and_a_lost_lease_stops_the_runner()
 #[ignore = "needs the lab"]
 fn exported_workflows_pass_strict_validation_against_argos_crd() {
     let user = admin();
-    let crd = source_root().join("../shared/samples/schemas/argo-workflow-crd.yaml.gz");
-    if !crd.exists() {
-        return eprintln!("skipped: Argo's CRD is in the shared samples, which are absent");
-    }
+    let Some(crd) = keelwatch_testkit::samples::shared("samples/schemas/argo-workflow-crd.yaml.gz") else {
+        return;
+    };
     user.write("crd.yaml", stdout_of(Command::new("gzip").arg("-dc").arg(crd)));
     kubectl(&format!("apply --server-side -f {}", user.path("crd.yaml").display()));
     // `kubectl wait` fails outright on a CRD that has no conditions yet.
@@ -153,8 +152,9 @@ fn exported_workflows_pass_strict_validation_against_argos_crd() {
     let examples =
         fs::read_dir(source_root().join("manifests/plans")).unwrap().map(|file| file.unwrap().path());
     for plan in examples.chain([user.path("rest.yaml")]) {
-        let workflow = user.keelwatch("stages argo --image i").arg(plan).ran().exits(0).stdout;
+        let workflow = user.keelwatch("stages argo --image i").arg(&plan).ran().exits(0).stdout;
         create(&workflow).exits(0);
+        create(&user.keelwatch("stages argo --rbac -n default").arg(&plan).ran().exits(0).stdout).exits(0);
         create(&workflow.replace("retryPolicy", "retryPolcy")).exits(1).says("unknown field");
     }
     kubectl("delete crd workflows.argoproj.io");

@@ -1,14 +1,34 @@
 //! A plan as an Argo Workflow. Each stage is a task of one DAG, and a template of steps around its container.
 
+mod rbac;
+
 use std::{collections::BTreeMap, num::NonZeroUsize, time::Duration};
 
+pub use rbac::rbac;
 use serde_json::{Map, Value, json};
 
-use crate::{Action, Command, Items, Plan, Stage, command::Placeholder};
+use crate::{
+    Action, Command, Items, Plan, Stage,
+    command::{Placeholder, Pod},
+};
 
 const ANY_END: [&str; 5] = ["Succeeded", "Failed", "Errored", "Skipped", "Omitted"];
+/// This is longer than the name of any stage's task.
+const VERDICT: &str = "every-stage-succeeded-or-the-workflow-fails-at-this-task";
+/// Keeps the last line if it begins a list, and otherwise all of the output. Argo saves a step's output only if
+/// a template names it in exactly this form.
+const LIST_IN_OUTPUT: &str =
+    r#"sprig.regexReplaceAll("(?s)^.*\\n(\\[[^\\n]*)\\s*$", steps['step'].outputs.result, "$1")"#;
 
-pub fn workflow(plan: &Plan<Command>, default_image: Option<&str>) -> Result<Value, String> {
+pub struct Options<'a> {
+    /// For stages that name none.
+    pub image: Option<&'a str>,
+    pub service_account: &'a str,
+    /// It lists the nodes of `withNodes`.
+    pub kubectl_image: &'a str,
+}
+
+pub fn workflow(plan: &Plan<Command>, options: &Options) -> Result<Value, String> {
     let names = task_names(plan);
     let mut templates =
         vec![json!({"name": "plan", "dag": {"failFast": false, "tasks": tasks(plan, &names)}})];
@@ -19,14 +39,14 @@ pub fn workflow(plan: &Plan<Command>, default_image: Option<&str>) -> Result<Val
             stage,
             &format!("stage-{}", names[at]),
             plan.gives_output(at),
-            default_image,
+            options,
         )?);
     }
     Ok(without_empty_values(json!({
         "apiVersion": "argoproj.io/v1alpha1",
         "kind": "Workflow",
         "metadata": {"generateName": format!("{}-", label(plan.name.as_str()))},
-        "spec": {"entrypoint": "plan", "parallelism": plan.parallelism, "templates": templates},
+        "spec": {"entrypoint": "plan", "serviceAccountName": options.service_account, "parallelism": plan.parallelism, "templates": templates},
     })))
 }
 
@@ -86,14 +106,18 @@ fn tasks(plan: &Plan<Command>, names: &[String]) -> Vec<Value> {
             "arguments": items.map(|value| json!({"parameters": [{"name": "items", "value": value}]})),
         })
     };
-    plan.stages.iter().enumerate().map(task).collect()
+    // Argo judges a DAG by its last tasks alone, so an `always` stage that succeeds would hide a failure before it.
+    let all_succeeded = Vec::from_iter(names.iter().map(|name| format!("{name}.Succeeded"))).join(" && ");
+    let verdict = json!({"name": VERDICT, "template": "barrier", "depends": all_succeeded});
+    let has_always = plan.stages.iter().any(|stage| stage.always);
+    plan.stages.iter().enumerate().map(task).chain(has_always.then_some(verdict)).collect()
 }
 
 fn templates_of(
     stage: &Stage<Command>,
     name: &str,
     gives_output: bool,
-    default_image: Option<&str>,
+    options: &Options,
 ) -> Result<Vec<Value>, String> {
     let mut groups =
         Vec::from_iter(stage.approval.then(|| json!([{"name": "approval", "template": "approval"}])));
@@ -101,21 +125,25 @@ fn templates_of(
         groups.extend((!stage.approval).then(|| json!([{"name": "barrier", "template": "barrier"}])));
         return Ok(vec![json!({"name": name, "steps": groups})]);
     };
-    if !command.has_image() && default_image.is_none() {
+    if !command.has_image() && options.image.is_none() {
         return Err(format!(
             "the stage `{}` has no image: give it or the plan an `image`, or use --image",
             stage.name
         ));
     }
-    let inner = name.replacen("stage", "step", 1);
-    let lister = name.replacen("stage", "nodes", 1);
-    let (container, arguments) = container_template(stage, command, &inner, default_image)?;
+    let pod = name.replacen("stage", "step", 1);
+    let (container, arguments) = container_template(stage, command, &pod, options.image)?;
+    // `failFast` counts every failed pod directly under its template, even one that is about to be retried.
+    let has_items = stage.items != Items::None;
+    let wrapper = (has_items && !container["retryStrategy"].is_null())
+        .then(|| wrapper_of(&container, &name.replacen("stage", "item", 1)));
+    let inner = wrapper.as_ref().unwrap_or(&container)["name"].clone();
     let step = |name: &str, key: &str, items: Value| {
         let mut step = json!({"name": name, "template": inner, "arguments": {"parameters": arguments}});
         step[key] = items;
         json!([step])
     };
-    let mut templates = vec![container];
+    let mut templates = Vec::from_iter([container].into_iter().chain(wrapper));
     match &stage.items {
         Items::None => groups.push(step("step", "withItems", Value::Null)),
         Items::List(items) if items.is_empty() => {
@@ -133,21 +161,54 @@ fn templates_of(
         Items::List(items) => groups.push(step("step", "withItems", json!(items))),
         Items::OutputOf(_) => groups.push(step("step", "withParam", "{{inputs.parameters.items}}".into())),
         Items::Nodes(selector) => {
-            groups.push(json!([{"name": "nodes", "template": lister}]));
-            groups.push(step("step", "withParam", "{{steps.nodes.outputs.parameters.names}}".into()));
-            templates.push(json!({
-                "name": lister,
-                "serviceAccountName": command.pod.service_account,
-                "resource": {"action": "get", "flags": ["nodes", format!("--selector={selector}")]},
-                "outputs": {"parameters": [{"name": "names", "valueFrom": {"jqFilter": "[.items[].metadata.name]"}}]},
-            }));
+            // The first fails if no node matches. Argo would skip an empty list, and call the stage a success.
+            let queries = [
+                ("any-node", "jsonpath={.items[0].metadata.name}"),
+                ("nodes", "jsonpath-as-json={.items[*].metadata.name}"),
+            ];
+            for (step, format) in queries {
+                let template = name.replacen("stage", step, 1);
+                groups.push(json!([{"name": step, "template": template}]));
+                templates.push(node_query(&template, selector, format, command, options));
+            }
+            groups.push(step("step", "withParam", "{{steps.nodes.outputs.result}}".into()));
         }
     }
-    let output = json!({"parameters": [{"name": "items", "valueFrom": {"parameter": "{{steps.step.outputs.result}}"}}]});
+    let output = json!({"parameters": [{"name": "items", "valueFrom": {"expression": LIST_IN_OUTPUT}}]});
     let input = matches!(stage.items, Items::OutputOf(_)).then(|| json!({"parameters": [{"name": "items"}]}));
-    let outer = json!({"name": name, "inputs": input, "parallelism": stage.parallelism, "failFast": true, "steps": groups,
+    let outer = json!({"name": name, "inputs": input, "parallelism": stage.parallelism, "failFast": has_items, "steps": groups,
         "outputs": gives_output.then_some(output)});
     Ok([vec![outer], templates].concat())
+}
+
+/// A template that runs `container` as its only step, and so fails only after the last try.
+fn wrapper_of(container: &Value, name: &str) -> Value {
+    let pass_on = |input: &Value| {
+        let name = input["name"].as_str().unwrap_or_default();
+        json!({"name": name, "value": format!("{{{{inputs.parameters.{name}}}}}")})
+    };
+    let arguments =
+        Vec::from_iter(container["inputs"]["parameters"].as_array().into_iter().flatten().map(pass_on));
+    let step =
+        json!({"name": "tries", "template": container["name"], "arguments": {"parameters": arguments}});
+    json!({"name": name, "inputs": container["inputs"], "steps": [[step]]})
+}
+
+fn node_query(name: &str, selector: &str, format: &str, command: &Command, options: &Options) -> Value {
+    let arguments = ["kubectl", "get", "nodes", &format!("--selector={selector}"), "--output", format];
+    let pod = Pod { run_as_user: Some(65_532), ..Pod::default() };
+    let kubectl = Command { arguments: arguments.map(str::to_owned).into(), pod, ..Command::default() };
+    json!({
+        "name": name,
+        "serviceAccountName": command.pod.service_account,
+        "metadata": without_a_proxy(),
+        "timeout": "300s",
+        "container": kubectl.container(Some(options.kubectl_image)),
+    })
+}
+
+fn without_a_proxy() -> Value {
+    json!({"annotations": {"linkerd.io/inject": "disabled"}, "labels": {"sidecar.istio.io/inject": "false"}})
 }
 
 /// Also returns the arguments that pass the item to the template.
@@ -178,7 +239,7 @@ fn container_template(
     let mut template = json!({
         "name": name,
         "inputs": {"parameters": Vec::from_iter(parameters.values().map(|name| json!({"name": name})))},
-        "metadata": {"annotations": {"linkerd.io/inject": "disabled"}, "labels": {"sidecar.istio.io/inject": "false"}},
+        "metadata": without_a_proxy(),
         "timeout": in_seconds(stage.timeout),
         "activeDeadlineSeconds": stage.try_timeout.map(|timeout| seconds(timeout).to_string()),
         "retryStrategy": (limit > 0).then(|| json!({"limit": limit.to_string(), "retryPolicy": "Always", "backoff": backoff})),
@@ -228,7 +289,8 @@ mod tests {
             {name: 1st_Step, run: [x, '{{item}}'], withItems: [a, b], parallelism: 1, retries: 2, timeout: 5m},
             {name: up, depends: [1st_Step], until: [y], interval: 10s, timeout: 1m, approval: true},
             {name: report, always: true, run: [z]}, {name: last, depends: [report]}]}";
-        let workflow = workflow(&parse_plan(plan).unwrap(), None).unwrap();
+        let options = Options { image: None, service_account: "a", kubectl_image: "k" };
+        let workflow = workflow(&parse_plan(plan).unwrap(), &options).unwrap();
         let template = |name: &str| {
             workflow["spec"]["templates"].as_array().unwrap().iter().find(|t| t["name"] == name).unwrap()
         };
@@ -245,7 +307,8 @@ mod tests {
                 None,
                 Some("n1st-step.Succeeded"),
                 Some(after_any_end),
-                Some("up.Succeeded && report.Succeeded")
+                Some("up.Succeeded && report.Succeeded"),
+                Some("n1st-step.Succeeded && up.Succeeded && report.Succeeded && last.Succeeded")
             ]
         );
 
