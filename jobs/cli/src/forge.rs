@@ -65,8 +65,10 @@ impl Hints {
                     .or(get("CI_PROJECT_PATH"))
                     .or(get("CI_PROJECT_ID")),
                 pull: number("CI_MERGE_REQUEST_IID"),
-                // In a merged-results pipeline this is the merge commit, which is the one that the pipeline is for.
-                commit: get("CI_COMMIT_SHA"),
+                // In a merged-results pipeline, a status on the source branch's commit would start another pipeline.
+                commit: get("CI_MERGE_REQUEST_SOURCE_BRANCH_SHA")
+                    .filter(|_| get("CI_PIPELINE_ID").is_none())
+                    .or(get("CI_COMMIT_SHA")),
                 pipeline: number("CI_PIPELINE_ID")
                     .zip(get("CI_PROJECT_PATH").or(get("CI_PROJECT_ID")))
                     .map(|(id, project)| Pipeline { id, project }),

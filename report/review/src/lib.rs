@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use keelwatch_forge::{Forge, MAX_BODY_BYTES, Marker, Pull};
 use keelwatch_report::{Archive, Figure, Section, markdown::Summary};
-use keelwatch_results::{Baseline, ClusterStatus, Name, text::count};
+use keelwatch_results::{Baseline, ClusterStatus, Name, UNREADABLE, text::count};
 use keelwatch_store::{AsyncStore, Change, REVIEW_BRANCHES, Skipped};
 
 /// Forges stop rendering a file at around half a megabyte.
@@ -98,6 +98,9 @@ impl Reviewer<'_> {
         match (decide(differs(cluster_status), &wanted, shown.as_ref().map(Option::as_ref)), &open) {
             (Action::Keep, Some(pull)) => Ok(format!("{} is current", pull.url)),
             (Action::KeepNewer, Some(pull)) => Ok(format!("{} shows a newer run", pull.url)),
+            (Action::Close, Some(pull)) if cluster_status.open().any(|it| it.finding.code == UNREADABLE) => {
+                bail!("{} stays open, because a recent result cannot be read", pull.url)
+            }
             (Action::Close, Some(pull)) => self.close(pull, branch).await,
             (Action::Open | Action::Update, _) => self.propose(cluster_status, branch, open).await,
             _ => Ok(why_nothing_is_open(cluster_status)),

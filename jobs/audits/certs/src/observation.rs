@@ -199,10 +199,10 @@ impl CertLocation {
     }
 
     pub fn finding(&self, code: &str, severity: Severity, message: String, remedy: &str) -> Finding {
-        Finding {
-            location: self.location.clone(),
-            ..Finding::new(code, severity, &self.subject, message, remedy)
-        }
+        // Two environments' files may each define the subject.
+        let item = self.location.as_ref().map(|it| format!("{} {}", self.subject, it.to_edit().0));
+        let finding = Finding::new(code, severity, &self.subject, message, remedy).standing_for(item);
+        Finding { location: self.location.clone(), ..finding }
     }
 }
 

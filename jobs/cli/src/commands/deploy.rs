@@ -300,11 +300,14 @@ async fn releases(args: &DeployArgs, tree: &WorkTree, settings: &Settings) -> Re
         return Ok(releases_in(&Input::load(vec![read_source(file)?]).await));
     }
     let options = sides::options(&args.paths, tree, settings)?;
-    let copy = sides::Entered::new()?;
+    let copy = sides::RepoCopy::new()?;
     tree.copy_to(copy.path()).await?;
-    let side = render::render(&options).await?;
-    if let Some(failure) = side.failures.iter().find(|failure| !failure.is_a_guess) {
-        bail!("cannot render {}: {}", failure.name(), failure.cause);
-    }
-    Ok(side.environments.iter().flat_map(|environment| releases_in(&environment.input)).collect())
+    let find = async {
+        let side = render::render(&options, &BTreeSet::new()).await?;
+        if let Some(failure) = side.failures.iter().find(|failure| !failure.is_a_guess) {
+            bail!("cannot render {}: {}", failure.name(), failure.cause);
+        }
+        Ok(side.environments.iter().flat_map(|environment| releases_in(&environment.input)).collect())
+    };
+    copy.within(find).await?
 }

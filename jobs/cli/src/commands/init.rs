@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use keelwatch_image::ImageName;
 use keelwatch_pipelines::{
     git::{self, WorkTree},
     init::{self, Action, Choices, Ci, Deployer, Record},
 };
-use keelwatch_results::text::{count, printable};
+use keelwatch_results::text::{count, printable, some_of};
 use keelwatch_store::Location;
 
 use crate::{gate::Gate, output, settings::Settings};
@@ -70,9 +70,23 @@ pub async fn run(args: &InitArgs, settings: &Settings) -> Result<Gate> {
     let earlier = Record::read(&tree.root, folder)?;
     let earlier_choices = earlier.as_ref().map(|record| &record.choices);
     let choices = choose(args, settings, earlier_choices, &tree).await?;
+    if let Some(other) = earlier_choices.map(|it| &it.cluster).filter(|name| **name != choices.cluster) {
+        bail!("{folder}/ is for the cluster {other}: give {} a --folder of its own", choices.cluster);
+    }
     let actions = init::write(&tree.root, folder, &choices, earlier.as_ref(), args.dry_run)?;
 
     let mut text = describe(folder, &actions, args.dry_run);
+    let seen_by_git = tree.files().await?;
+    let written =
+        actions.iter().filter(|(_, action)| *action != Action::Remove && !args.dry_run).map(|(path, _)| path);
+    let ignored =
+        Vec::from_iter(written.filter(|path| seen_by_git.binary_search(&PathBuf::from(path)).is_err()));
+    if !ignored.is_empty() {
+        text += &format!(
+            "\nGit ignores {}. Change .gitignore, or add them with `git add --force`.\n",
+            some_of(&ignored)
+        );
+    }
     let in_values = |it: &Choices| {
         (
             it.cluster.clone(),

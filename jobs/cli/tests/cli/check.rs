@@ -38,7 +38,7 @@ fn a_fault_that_staging_has_is_still_new_when_it_reaches_prod() {
         user.check("").exits(0).prints("Not shown: 1 finding");
         user.git(REPO, "switch -c change");
         plant("prod");
-        user.check("--base main").exits(1).prints("prod");
+        user.check("--base main").exits(1).prints(FINDING);
         user.check("--base main --fail-on never").exits(0);
         user.check("--base main --dry-run").exits(1).prints("**1 new**");
         assert!(user.git(REPO, "status --porcelain --ignored").lines().all(|line| line.contains("prod")));

@@ -52,7 +52,7 @@ fn an_unreachable_cluster_stops_no_other_and_one_with_two_contexts_is_audited_on
     assert_eq!(Vec::from_iter(reached), [r#""eu" "pass""#, r#""us" "fail""#]);
     assert!(user.path(&format!("{REPO}/us/clock/latest.json")).exists());
 
-    user.run("audit clock --quick --context eu --context us").exits(1).prints("eu clock: pass");
+    user.run("audit clock --quick --context eu --context us").exits(1).prints("eu clock: PASS");
     user.run("audit clock --context eu --context us --cluster one").exits(2).says("names one cluster");
     user.run("rotate status --context eu --context us").exits(2).says("only `keelwatch audit`");
 }

@@ -130,3 +130,11 @@ fn each_command_fetches_once_and_a_token_stays_with_its_server() {
         .exits(0)
         .never_shows(&elsewhere.token);
 }
+
+#[test]
+fn a_cluster_whose_folder_was_renamed_badly_does_not_vanish_from_a_passing_report() {
+    let user = User::new();
+    user.store(&[crate::made_up::clock(1, &[])]);
+    user.commit("prod eu/clock/latest.json", &crate::made_up::clock(1, &[crate::made_up::SKEW]).encode());
+    user.run("report --fail-on unknown").exits(1).says("\"prod eu\" cannot name a folder");
+}

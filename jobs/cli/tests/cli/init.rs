@@ -177,6 +177,10 @@ fn a_newer_keelwatch_upgrades_its_own_files_and_overwrites_nothing_of_the_users(
     );
     assert!(!user.path("repo/keelwatch/chart/templates/gone.yaml").exists());
 
+    user.in_repo("init --cluster staging").ran().exits(2).says("a --folder of its own");
+    user.edit(".gitignore", "*.tpl");
+    user.in_repo("init").ran().exits(0).prints("Git ignores keelwatch/chart/templates/_");
+
     record["version"] = "99.0.0".into();
     user.edit("keelwatch/init.json", &record.to_string());
     user.in_repo("init").ran().exits(2).says("upgrade keelwatch");

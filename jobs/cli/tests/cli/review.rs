@@ -151,6 +151,11 @@ fn github_and_gitlab_get_one_pull_request_with_pinned_charts_and_never_the_git_t
             forge.state().pulls[0][dialect.pick("body", "description")].as_str().unwrap().contains(&chart)
         );
         team.audit(&[]);
+        team.user.commit("prod/mesh/latest.json", "{");
+        team.git("push", "main");
+        team.keelwatch(&flags, TOKEN).exits(2).says("stays open");
+        team.user.git(REPO, "revert --no-edit HEAD");
+        team.git("push", "main");
         assert_eq!((review(), review()), (1, 0));
         assert_eq!(forge.state().pulls[0]["state"], "closed");
     }

@@ -130,7 +130,7 @@ impl Cluster {
         self.expected_outage.get_or_init(|| length);
     }
 
-    pub(crate) fn expected_outage(&self) -> Duration {
+    pub fn expected_outage(&self) -> Duration {
         self.expected_outage.get().copied().unwrap_or_default()
     }
 

@@ -117,7 +117,7 @@ fn first_end(container: &ContainerStatus) -> Option<&ContainerStateTerminated> {
         .find_map(|state| state.as_ref()?.terminated.as_ref())
 }
 
-pub(crate) fn state_of(SlimPod { metadata, status, .. }: SlimPod) -> PodState {
+pub(crate) fn state_of(SlimPod { metadata, spec, status }: SlimPod) -> PodState {
     let explained = |reason: Option<String>, message: Option<String>| {
         one_line(&Vec::from_iter(reason.into_iter().chain(message)).join(": "))
     };
@@ -151,6 +151,8 @@ pub(crate) fn state_of(SlimPod { metadata, status, .. }: SlimPod) -> PodState {
             "its pod stayed Pending: {}",
             explained(unscheduled.reason, unscheduled.message)
         ))
+    } else if spec.node_name.is_none() {
+        PodState::Waiting("the scheduler did not place its pod".to_owned())
     } else {
         PodState::Waiting("its kubelet did not start the pod".to_owned())
     }

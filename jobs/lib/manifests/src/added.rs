@@ -1,9 +1,14 @@
 //! Manifests that the caller has rendered, with Helm or helmfile, added to an input.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+};
 
 use crate::{
     Input,
+    definitions::Definitions,
+    each_object, environments,
     input::{Content, NO_KUSTOMIZE, Unit},
 };
 
@@ -30,6 +35,35 @@ impl Input {
         let parent = beside.map_or(PathBuf::from(&path), |unit| self.units[unit].position.clone());
         let unit = Unit::of(Path::new(&path), Content::Rendered(text));
         self.units.push(Unit { position: parent.join(name), default_namespace, ..unit });
+    }
+
+    /// The folders that hold different environments, going by the kinds of object that audits judge.
+    pub fn alternatives(&self) -> HashSet<PathBuf> {
+        const KINDS: [&str; 9] = [
+            "CronJob",
+            "DaemonSet",
+            "Deployment",
+            "Job",
+            "Namespace",
+            "NetworkPolicy",
+            "Service",
+            "StatefulSet",
+            "ValidatingWebhookConfiguration",
+        ];
+        let mut definitions = Definitions::default();
+        each_object(self, "default", &mut |object| {
+            if KINDS.contains(&object.kind) {
+                definitions.add(&object, matches!(self.units[object.unit].content, Content::Named(_)));
+            }
+        });
+        let positions = Vec::from_iter(self.units.iter().map(|unit| unit.position.as_path()));
+        environments::alternatives(&positions, definitions.conflicts())
+    }
+
+    /// Both sides of a change must have the same environments. Otherwise, deleting prod's copy of an object would
+    /// make staging's look shared.
+    pub fn add_alternatives(&mut self, folders: &HashSet<PathBuf>) {
+        self.known_alternatives.extend(folders.iter().cloned());
     }
 
     /// The caller has dealt with every chart and helmfile.

@@ -8,6 +8,7 @@ use std::{
 
 use keelwatch_results::Skipped;
 use serde_json::{Map, Value, json};
+use wildmatch::WildMatch;
 
 use crate::{NOT_RENDERED, PIPE_HELM, PIPE_RENDERED};
 
@@ -28,7 +29,12 @@ pub struct Target {
     pub overlay: Map<String, Value>,
     /// For objects that name none.
     pub default_namespace: Option<String>,
-    pub is_recursive: bool,
+    /// The cluster that Argo CD deploys it to, unless that is its own.
+    pub cluster: String,
+    is_recursive: bool,
+    /// Argo CD's patterns of files.
+    include: Option<String>,
+    exclude: Option<String>,
     pub is_flux: bool,
     /// A field that keelwatch does not apply, although it says something that an audit reads.
     pub unapplied_field: Option<&'static str>,
@@ -59,7 +65,10 @@ pub fn targets(kind: &str, object: &Value) -> Vec<Option<Target>> {
             })
             .map(|(name, _)| name),
             default_namespace: None,
+            cluster: String::new(),
             is_recursive: true,
+            include: None,
+            exclude: None,
         }
     };
     let names_a_folder = |target: &Target| !["", "."].contains(&target.path.as_str());
@@ -78,6 +87,9 @@ pub fn targets(kind: &str, object: &Value) -> Vec<Option<Target>> {
                 let target = Target {
                     default_namespace: spec["destination"]["namespace"].as_str().map(str::to_owned),
                     is_recursive: source["directory"]["recurse"] == true,
+                    include: source["directory"]["include"].as_str().map(str::to_owned),
+                    exclude: source["directory"]["exclude"].as_str().map(str::to_owned),
+                    cluster: cluster_of(&spec["destination"]),
                     ..target(&source["path"], &source["kustomize"])
                 };
                 Some(target).filter(|target| is_plain && names_a_folder(target))
@@ -98,7 +110,24 @@ fn images_in(overlay: &Value) -> Option<(String, Value)> {
     (!images.is_empty()).then(|| ("images".to_owned(), images.into()))
 }
 
+fn cluster_of(destination: &Value) -> String {
+    let named = destination["name"].as_str().or(destination["server"].as_str()).unwrap_or_default();
+    let is_its_own = named == "in-cluster" || named.contains("kubernetes.default.svc");
+    if is_its_own { String::new() } else { named.trim_start_matches("https://").replace('/', "-") }
+}
+
 impl Target {
+    /// `file` is relative to the target's folder.
+    pub fn takes(&self, file: &Path) -> bool {
+        let matches = |patterns: &String| {
+            let mut each = patterns.trim_matches(['{', '}']).split(',');
+            each.any(|pattern| WildMatch::new(pattern.trim()).matches(&file.to_string_lossy()))
+        };
+        (self.is_recursive || file.iter().count() == 1)
+            && self.include.as_ref().filter(|it| !it.is_empty()).is_none_or(matches)
+            && !self.exclude.as_ref().is_some_and(matches)
+    }
+
     /// Looks for the folder from each parent of the file that names it, up to the root of its repo.
     pub fn find_from(&self, file: &Path) -> Option<PathBuf> {
         let file = fs::canonicalize(file).ok()?;

@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use keelwatch_results::Finding;
+use keelwatch_results::{Finding, Part, Severity};
 
 const MAX_NAMES: usize = 5;
 
@@ -19,11 +19,11 @@ pub struct Environment<T> {
 }
 
 /// `positions` has the path of each unit. Each of `conflicts` lists units that define the same object.
-/// Returns the name of each environment, and its units in their order.
-pub(crate) fn partition<'a>(
+/// Returns the folders that are never applied together.
+pub(crate) fn alternatives<'a>(
     positions: &[&Path],
     conflicts: impl Iterator<Item = &'a [usize]>,
-) -> Vec<(Option<String>, Vec<usize>)> {
+) -> HashSet<PathBuf> {
     let mut alternatives = HashSet::new();
     for conflict in BTreeSet::from_iter(conflicts) {
         let sorted = Vec::from_iter(BTreeSet::from_iter(conflict.iter().map(|unit| positions[*unit])));
@@ -32,6 +32,14 @@ pub(crate) fn partition<'a>(
             alternatives.extend(pair.iter().map(|path| PathBuf::from_iter(path.iter().take(shared + 1))));
         }
     }
+    alternatives
+}
+
+/// Returns the name of each environment, and its units in their order.
+pub(crate) fn partition(
+    positions: &[&Path],
+    alternatives: &HashSet<PathBuf>,
+) -> Vec<(Option<String>, Vec<usize>)> {
     // Only the names count, so `apps/prod` and `infrastructure/prod` are one environment.
     let mut by_name = BTreeMap::<Vec<_>, Vec<usize>>::new();
     for (unit, position) in positions.iter().enumerate() {
@@ -57,12 +65,18 @@ pub fn findings_of_all(each: Vec<(Option<&str>, Vec<Finding>)>) -> Vec<Finding> 
     let mut distinct = BTreeMap::<_, (Finding, Vec<&str>)>::new();
     for (name, findings) in each {
         for finding in findings {
-            let identity = (finding.key(), finding.severity, finding.message.clone(), finding.remedy.clone());
+            let identity =
+                (finding.key(), finding.all_parts(), finding.message.clone(), finding.remedy.clone());
             distinct.entry(identity).or_insert((finding, Vec::new())).1.extend(name);
         }
     }
     let with_names = |(mut finding, names): (Finding, Vec<&str>)| {
-        finding.environments.extend(names.iter().map(|name| ((*name).to_owned(), finding.severity)));
+        let in_each = |(part, severity): (Part, Severity)| {
+            names.iter().map(move |name| (Part { environment: (*name).to_owned(), ..part.clone() }, severity))
+        };
+        if !names.is_empty() {
+            finding.parts = finding.all_parts().into_iter().flat_map(in_each).collect();
+        }
         let place = match names.len() {
             count if total == 1 || count == total => return finding,
             ..=MAX_NAMES => names.join(", "),
@@ -81,7 +95,10 @@ mod tests {
         let positions = Vec::from_iter(paths.iter().map(Path::new));
         let describe =
             |(name, units): (Option<String>, Vec<usize>)| format!("{}{units:?}", name.unwrap_or_default());
-        partition(&positions, conflicts.iter().copied()).into_iter().map(describe).collect()
+        partition(&positions, &alternatives(&positions, conflicts.iter().copied()))
+            .into_iter()
+            .map(describe)
+            .collect()
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     env, fs,
     path::{Path, PathBuf},
 };
@@ -24,6 +24,8 @@ use crate::{
 };
 
 const BUILDS_AT_ONCE: usize = 4;
+pub const NOT_DEPLOYED: &str = "nothing deploys it";
+pub const DELETE_IT: &str = "If it is meant to be deployed, include it somewhere. Otherwise delete it.";
 pub(crate) const NO_KUSTOMIZE: &str = "no kustomize or kubectl to render it";
 const INSTALL_KUSTOMIZE: &str = "To judge a kustomization, put `kustomize` or `kubectl` on the PATH.";
 
@@ -33,6 +35,9 @@ pub struct Input {
     pub sources: Vec<Source>,
     /// Charts, templates and kustomizations that were not rendered, and folders that were not entered.
     pub skipped: Vec<Skipped>,
+    /// The files that a kustomization includes, or that Flux or Argo CD deploys.
+    pub claimed: BTreeSet<PathBuf>,
+    pub(crate) known_alternatives: HashSet<PathBuf>,
     pub(crate) units: Vec<Unit>,
     /// What could not be listed, and why.
     pub(crate) errors: Vec<(String, String)>,
@@ -83,10 +88,16 @@ type Files = BTreeMap<PathBuf, PathBuf>;
 
 impl Input {
     pub async fn load(sources: Vec<Source>) -> Self {
-        Self::load_except(sources, &|_| false).await
+        Self::load_except(sources, &|_| false, &BTreeSet::new()).await
     }
 
-    pub async fn load_except(sources: Vec<Source>, is_excluded: &dyn Fn(&Path) -> bool) -> Self {
+    /// `claimed_elsewhere` is what the other side of a change claims. Whatever of that is unclaimed here is not
+    /// deployed here, so it must not excuse what is.
+    pub async fn load_except(
+        sources: Vec<Source>,
+        is_excluded: &dyn Fn(&Path) -> bool,
+        claimed_elsewhere: &BTreeSet<PathBuf>,
+    ) -> Self {
         let mut input = Self::default();
         let mut files = input.list(&sources);
         files.retain(|_, path| !is_excluded(path));
@@ -94,17 +105,28 @@ impl Input {
             .skipped
             .retain(|it| !it.location.as_ref().is_some_and(|place| is_excluded(place.file.as_ref())));
         input.sources = sources;
-        let (mut builds, deployed_files) = input.follow_deployers(&files);
+        let (mut builds, deployed_files, passed_over) = input.follow_deployers(&files);
+        let deployed_builds = builds.len();
         input.add_roots(&files, &mut builds);
         let mut covered = deployed_files;
         covered.extend(builds.iter().flat_map(|build| build.references.files.iter().cloned()));
+        let as_listed = |path: &Path| path.strip_prefix(".").unwrap_or(path).to_owned();
+        let roots = BTreeSet::from_iter(builds[deployed_builds..].iter().map(|build| as_listed(&build.file)));
+        input.claimed =
+            covered.iter().filter_map(|real| files.get(real)).map(|path| as_listed(path)).collect();
+        input.claimed.retain(|path| !roots.contains(path));
+        let is_dormant = |path: &Path| claimed_elsewhere.contains(&as_listed(path));
         let plain = files.iter().filter(|(real, path)| !covered.contains(*real) && !is_kustomization(path));
         let built_folders: BTreeSet<_> =
             builds.iter().flat_map(|it| &it.references.files).filter_map(|it| it.parent()).collect();
         for (real, path) in plain {
             // It would otherwise count as applied, and could excuse what the build lacks.
             if !real.parent().is_some_and(|folder| built_folders.contains(folder)) {
-                input.units.push(Unit::of(path, Content::InFolder));
+                match is_dormant(path) || passed_over.contains(real) {
+                    true if has_objects(path) => input.skip("file", path, NOT_DEPLOYED, DELETE_IT),
+                    true => {}
+                    false => input.units.push(Unit::of(path, Content::InFolder)),
+                }
             } else if has_objects(path) {
                 input.skip(
                     "file",
@@ -114,6 +136,10 @@ impl Input {
                 );
             }
         }
+        for build in builds.extract_if(deployed_builds.., |build| is_dormant(&build.file)) {
+            input.skip("kustomization", build.file.parent().unwrap_or(&build.file), NOT_DEPLOYED, DELETE_IT);
+        }
+        builds.sort_by(|a, b| a.position.cmp(&b.position));
         input.render(builds).await;
         // A named file may override a Namespace of a folder.
         input.units.sort_by_key(|unit| matches!(unit.content, Content::Named(_)));
@@ -171,8 +197,10 @@ impl Input {
         listing.files.into_iter().map(|path| (real(&path).unwrap_or(path.clone()), path)).collect()
     }
 
-    /// Returns a build for each target that is a kustomization, and the plain files that became units.
-    fn follow_deployers(&mut self, files: &Files) -> (Vec<Build>, BTreeSet<PathBuf>) {
+    /// Returns a build for each target that is a kustomization, the plain files that became units, and those in a
+    /// target's folder that it leaves out.
+    fn follow_deployers(&mut self, files: &Files) -> (Vec<Build>, BTreeSet<PathBuf>, BTreeSet<PathBuf>) {
+        let mut passed_over = BTreeSet::new();
         let mut builds = Vec::new();
         let mut deployed_files = BTreeSet::new();
         for (file, target) in
@@ -181,16 +209,17 @@ impl Input {
             let Some(folder) = target.find_from(file).filter(|it| !it.join("Chart.yaml").exists()) else {
                 continue;
             };
-            let position = file.strip_prefix(".").unwrap_or(file).join(&target.name);
+            let position = file.strip_prefix(".").unwrap_or(file).join(&target.cluster).join(&target.name);
             let inside = files.range(folder.clone()..).take_while(|(real, _)| real.starts_with(&folder));
             if let Some(file) = kustomization::file_in(&folder) {
                 let build = Build::of(self.as_given(&file), &folder, &target.overlay);
                 builds.push(Build { position, default_namespace: target.default_namespace, ..build });
             } else if inside.clone().next().is_some() {
                 let mut plain = Vec::new();
-                for (real, path) in
-                    inside.filter(|(real, _)| target.is_recursive || real.parent() == Some(&folder))
-                {
+                let (taken, others): (Vec<_>, Vec<_>) = inside
+                    .partition(|(real, _)| real.strip_prefix(&folder).is_ok_and(|path| target.takes(path)));
+                passed_over.extend(others.into_iter().map(|(real, _)| real.clone()));
+                for (real, path) in taken {
                     let parents = real.ancestors().skip(1).take_while(|parent| *parent != folder);
                     match parents.filter_map(kustomization::file_in).last() {
                         None => plain.push((real, path)),
@@ -222,7 +251,9 @@ impl Input {
             }
             self.followed.insert(target.path);
         }
-        (builds, deployed_files)
+        // A file that names a target is itself applied, by hand or by another target.
+        passed_over.retain(|real| targets_in(real).is_empty());
+        (builds, deployed_files, passed_over)
     }
 
     fn skip(&mut self, kind: &str, file: &Path, why: &str, remedy: &str) {
@@ -256,7 +287,6 @@ impl Input {
                 unused
             },
         ));
-        builds.sort_by(|a, b| a.position.cmp(&b.position));
     }
 
     async fn render(&mut self, builds: Vec<Build>) {

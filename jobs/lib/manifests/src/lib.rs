@@ -16,7 +16,7 @@ mod walk;
 
 pub use added::Rendered;
 pub use environments::{Environment, findings_of_all};
-pub use input::Input;
+pub use input::{DELETE_IT, Input, NOT_DEPLOYED};
 pub use reader::{Collection, Object, Reading, each_object, each_rendered_object, read};
 
 pub const PIPE_HELM: &str = "To judge a chart, pipe `helm template` or `helmfile template` to `-f -`.";

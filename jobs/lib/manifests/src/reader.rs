@@ -72,7 +72,9 @@ pub fn read<T: Collection>(input: &Input, default_namespace: &str, unreadable_co
         collections.push(collection);
     }
     let positions = Vec::from_iter(input.units.iter().map(|unit| unit.position.as_path()));
-    let partition = environments::partition(&positions, definitions.conflicts());
+    let mut alternatives = environments::alternatives(&positions, definitions.conflicts());
+    alternatives.extend(input.known_alternatives.iter().cloned());
+    let partition = environments::partition(&positions, &alternatives);
     let finding = |(location, problem): (Location, String), remedy| {
         let message = format!("{}: {problem}", location.file);
         let finding =

@@ -109,8 +109,11 @@ impl Fleet {
         [&self.jobs, &self.host_jobs].into_iter().filter(|jobs| jobs.may_have_any())
     }
 
+    /// The scheduler and the controllers exit each time that their only API server restarts, and the kubelet then
+    /// waits longer each time before it starts them again.
     fn start_time(&self, pods: usize) -> Duration {
-        self.options.start_timeout.unwrap_or(BASE_START_TIME + START_TIME_PER_POD * pods as u32)
+        let usual = BASE_START_TIME + START_TIME_PER_POD * pods as u32;
+        self.options.start_timeout.unwrap_or(usual + self.cluster.expected_outage())
     }
 
     fn object_name(&self, suffix: impl std::fmt::Display) -> String {

@@ -20,7 +20,9 @@ pub fn read(text: &str) -> Result<Checked> {
         let name = Vec::from_iter(parts).join("/");
         let child = |tag| case.children().find(|node| node.has_tag_name(tag));
         let status = case.attribute("status").unwrap_or_default();
-        if let Some(problem) = child("failure").or(child("error")) {
+        if let Some(problem) =
+            child("failure").or(child("error")).or(["failed", "error"].contains(&status).then_some(case))
+        {
             let subject = checked.ran("test", &name);
             checked.add("failed", Severity::Fail, &subject, explanation(problem));
         } else if child("skipped").is_some() || ["notrun", "disabled", "skipped"].contains(&status) {

@@ -55,7 +55,7 @@ pub fn read(text: &str, job: &Name, cluster: Name, now: Timestamp, random: u16) 
         finished: now,
         scope: Scope::default(),
         measured: checked.measured,
-        judged: Vec::from_iter(checked.checks.map(|count| Judged::new("check", count))),
+        judged: vec![Judged::new("check", checked.checks.unwrap_or(1))],
         skipped: checked.skipped,
         findings: Finding::one_for_each_key(checked.findings.into_iter().map(with_job).collect()),
         data: serde_json::json!({"format": format}),

@@ -29,10 +29,12 @@ struct Entry {
 
 pub fn read(text: &str) -> Result<Checked> {
     let File { findings, measured, skipped } = serde_json::from_str(text)?;
+    let has_measured_nothing =
+        findings.is_empty() && measured.as_ref().map_or(!skipped.is_empty(), Vec::is_empty);
     let mut checked =
         Checked { skipped, measured: measured.unwrap_or(vec!["*".to_owned()]), ..Checked::default() };
-    if checked.measured.is_empty() && findings.is_empty() {
-        checked.incomplete("It measured nothing");
+    if has_measured_nothing {
+        checked.incomplete("It lists nothing that it measured");
     }
     for (index, Entry { code, severity, subject, message, remedy }) in findings.into_iter().enumerate() {
         ensure!(

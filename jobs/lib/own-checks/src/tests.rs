@@ -26,7 +26,12 @@ fn each_format_gives_its_findings_and_a_check_that_did_not_finish_never_passes()
             r#"{"findings": [{"code": "own.old", "severity": "warn", "subject": "db/a"}]}"#,
             "warn own.old db/a",
         ),
+        (r#"{"findings": [], "skipped": [{"what": "a", "why": "b"}]}"#, INCOMPLETE),
         (r#"<testsuite name="s"><testcase name="a"/></testsuite>"#, ""),
+        (
+            r#"<testsuite name="s"><testcase name="a" status="failed"/></testsuite>"#,
+            "fail own.failed test/s/a",
+        ),
         (
             r#"<testsuite name="s"><testcase name="a"><error/></testcase></testsuite>"#,
             "fail own.failed test/s/a",

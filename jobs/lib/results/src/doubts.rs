@@ -11,6 +11,7 @@ use crate::{
 };
 
 pub const SILENT: &str = "report.silent";
+pub const UNREADABLE: &str = "report.unreadable";
 pub const FUTURE: &str = "report.future";
 
 /// The maximum age for a job that has too few runs to show a schedule.
@@ -62,7 +63,7 @@ pub fn from_the_future(series: Series, policy: &Policy) -> Option<Finding> {
 pub fn unreadable(job: &Name, path: &str, reason: &str) -> Finding {
     let message = format!("{path} cannot be read, and may hold a failure: {reason}");
     let remedy = "Upgrade keelwatch if the file is from a newer one. Otherwise restore it from Git's history, or delete it.";
-    Finding::new("report.unreadable", Severity::Unknown, format!("job/{job}"), message, remedy)
+    Finding::new(UNREADABLE, Severity::Unknown, format!("job/{job}"), message, remedy)
 }
 
 /// A runner that is killed cannot report that, but its journal has the time by which it should have been

@@ -59,9 +59,18 @@ pub struct Finding {
     /// If this is set, the finding does not count towards a status or an exit code.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiver: Option<Waived>,
-    /// Its severity in each environment that has it, if the audited files hold several. It is not stored.
+    /// For a finding about files that stands for several things, the severity of each. It is not stored.
     #[serde(skip)]
-    pub environments: BTreeMap<String, Severity>,
+    pub parts: BTreeMap<Part, Severity>,
+}
+
+/// One of the things that a finding stands for, so that a change which adds one can be told from one that does not.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Part {
+    /// Such as one of the workloads that a policy cuts off.
+    pub item: String,
+    /// It is empty if the files hold one environment.
+    pub environment: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -134,7 +143,7 @@ impl Finding {
             coincidence: None,
             location: None,
             waiver: None,
-            environments: BTreeMap::new(),
+            parts: BTreeMap::new(),
         }
     }
 
@@ -151,13 +160,26 @@ impl Finding {
                     *kept = crate::text::clipped(&format!("{kept}{joint}{more}"), MAX_CHARS);
                 }
             }
-            // The worst comes first, so its severities stay.
-            for (name, severity) in next.environments.iter().filter(|_| is_same) {
-                first.environments.entry(name.clone()).or_insert(*severity);
+            if is_same && !(first.parts.is_empty() && next.parts.is_empty()) {
+                // The worst comes first, so its severities stay.
+                first.parts = next.all_parts().into_iter().chain(first.all_parts()).collect();
             }
             is_same
         });
         findings
+    }
+
+    pub fn standing_for(self, items: impl IntoIterator<Item = String>) -> Self {
+        let part = |item| (Part { item, environment: String::new() }, self.severity);
+        Self { parts: items.into_iter().map(part).collect(), ..self }
+    }
+
+    /// With none given, it stands for its subject.
+    pub fn all_parts(&self) -> BTreeMap<Part, Severity> {
+        match self.parts.is_empty() {
+            true => [(Part { item: self.subject.clone(), environment: String::new() }, self.severity)].into(),
+            false => self.parts.clone(),
+        }
     }
 
     pub fn key(&self) -> Key {

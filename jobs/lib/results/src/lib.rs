@@ -33,8 +33,8 @@ pub use baseline::Baseline;
 pub use cluster_status::{ClusterStatus, Item, Policy};
 pub use codec::{DecodeError, MAX_RESULT_BYTES, decode_document, to_reviewable_json};
 pub use data::{Data, RunData};
-pub use doubts::{DEFAULT_MAX_AGE, SILENT};
-pub use finding::{Finding, Key, Location, Severity, Status};
+pub use doubts::{DEFAULT_MAX_AGE, SILENT, UNREADABLE};
+pub use finding::{Finding, Key, Location, Part, Severity, Status};
 pub use history::{
     Day, History, HistoryFile, JobHistory, Past, Retention, Series, Sighting, Spell, State, Thinning,
 };

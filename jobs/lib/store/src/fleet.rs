@@ -60,6 +60,8 @@ impl Fleet {
     ) -> Result<(BTreeMap<JobFolder, HistoryFile>, Vec<Skipped>), Error> {
         let (mut histories, mut skipped) = (BTreeMap::<_, HistoryFile>::new(), Vec::new());
         for source in &self.0 {
+            let misnamed = source.snapshot.misnamed_folders()?.into_iter().filter(|_| only.is_none());
+            skipped.extend(misnamed.map(|file| self.placed(file, source)));
             for folder in source.snapshot.job_folders(only)? {
                 match source.snapshot.history(&folder) {
                     Ok(history) => histories.entry(folder).or_default().merge(history),

@@ -115,6 +115,18 @@ impl Snapshot {
             .collect())
     }
 
+    /// A cluster whose folder was renamed badly must not vanish from a report that then passes.
+    pub fn misnamed_folders(&self) -> Result<Vec<Skipped>, Error> {
+        let latest =
+            self.files()?.keys().filter(|path| path.ends_with("/latest.json") && !path.starts_with('.'));
+        let skipped = |path: &String| {
+            let reason =
+                folder_of_run(path)?.into_iter().find_map(|name| name.parse::<Name>().err())?.to_string();
+            Some(Skipped { path: path.clone(), reason, folder: None })
+        };
+        Ok(latest.filter_map(skipped).collect())
+    }
+
     /// A damaged file names no owner. It is reported when a run is saved there.
     pub fn owners(&self) -> Result<Owners, Error> {
         let names =

@@ -8,7 +8,8 @@ use std::{
 
 use anyhow::Result;
 use keelwatch_input::{files::read_text, manifests::only_document};
-use keelwatch_manifests::{Input, Object, Rendered, each_object};
+use keelwatch_manifests::{DELETE_IT, Input, NOT_DEPLOYED, Object, Rendered, each_object};
+use keelwatch_results::{Location, Skipped};
 use serde_json::Value;
 
 use super::{Options, Rendering, normalised};
@@ -96,7 +97,13 @@ impl Charts {
         self.unclaimed.retain(|folder| !paths.contains(folder) && !is_rendered(folder));
     }
 
-    pub(super) async fn render(mut self, shared: &mut Input, rendering: &mut Rendering, options: &Options) {
+    pub(super) async fn render(
+        mut self,
+        shared: &mut Input,
+        rendering: &mut Rendering,
+        options: &Options,
+        claimed_elsewhere: &BTreeSet<PathBuf>,
+    ) {
         let mut deployers = Vec::new();
         each_object(shared, "default", &mut |object| deployers.extend(self.deployer(&object)));
         for Deployer { subject, file, unit, installs } in deployers {
@@ -110,8 +117,15 @@ impl Charts {
             }
             shared.mark_deployer_rendered(subject, unit);
         }
+        shared.claimed.extend(self.names.keys().filter(|chart| !self.unclaimed.contains(*chart)).cloned());
+        shared.mark_helm_rendered();
         for chart in self.unclaimed.iter().filter(|chart| self.names.contains_key(*chart)) {
             let path = Path::new(".").join(chart).display().to_string();
+            if claimed_elsewhere.contains(chart) {
+                let skipped = Skipped::one("Helm chart", format!("file/{}", chart.display()), NOT_DEPLOYED);
+                shared.skipped.push(skipped.with_remedy(DELETE_IT).at(Some(Location::of(&path))));
+                continue;
+            }
             for (environment, value_files) in values_beside(chart) {
                 if environment.as_ref().is_none_or(|name| options.wants(name)) {
                     let is_a_guess = value_files.is_empty();
@@ -228,13 +242,17 @@ fn values_beside(chart: &Path) -> Vec<(Option<String>, Vec<PathBuf>)> {
     // This is the layout that `keelwatch init` writes.
     let shared =
         Some(chart.with_file_name("values.yaml")).filter(|file| chart.ends_with("chart") && file.is_file());
-    let files = fs::read_dir(Path::new(".").join(chart)).into_iter().flatten().flatten();
+    let files_in = |folder: &'static str| {
+        let files = fs::read_dir(Path::new(".").join(chart).join(folder)).into_iter().flatten().flatten();
+        files.map(move |file| format!("{folder}{}", file.file_name().to_string_lossy()))
+    };
     let of_environment = |name: &str| {
         let stem = name.strip_suffix(".yaml").or(name.strip_suffix(".yml"))?;
-        let environment = stem.strip_prefix("values-").or(stem.strip_prefix("values."))?;
+        let environment = stem.strip_prefix("values")?.strip_prefix(['-', '.', '/'])?;
         Some((Some(environment.to_owned()), shared.iter().cloned().chain([chart.join(name)]).collect()))
     };
-    let named = BTreeMap::from_iter(files.filter_map(|file| of_environment(file.file_name().to_str()?)));
+    let named =
+        BTreeMap::from_iter(files_in("").chain(files_in("values/")).filter_map(|name| of_environment(&name)));
     if named.is_empty() { vec![(None, Vec::from_iter(shared))] } else { Vec::from_iter(named) }
 }
 

@@ -19,41 +19,56 @@ use crate::process::{self, stdout_of};
 pub const NAMES: [&str; 3] = ["helmfile.yaml", "helmfile.yml", "helmfile.yaml.gotmpl"];
 const FOLDER: &str = "helmfile.d";
 const MAX_DEPTH: usize = 8;
-/// Helm does not write a release's namespace into its objects.
-const OUTPUT_LAYOUT: &str = r#"{{ .OutputDir }}/{{ or .Release.Namespace "default" }}/{{ .Release.Name }}"#;
+/// Helm does not write a release's namespace into its objects, and one release may go to several clusters.
+const OUTPUT_LAYOUT: &str = r#"{{ .OutputDir }}/{{ or .Release.KubeContext "_" | urlquery }}/{{ or .Release.Namespace "default" }}/{{ .Release.Name }}"#;
 
 pub struct Helmfile {
     pub path: PathBuf,
     /// It is empty if there is only the default one.
     pub environments: Result<Vec<String>, String>,
+    /// It names environments, and `default` is not among them.
+    pub has_unnamed_default: bool,
 }
 
 pub fn is_one(file: &Path) -> bool {
     let is_state = [".yaml", ".yml", ".yaml.gotmpl"].iter().any(|end| file.to_string_lossy().ends_with(end));
+    let is_named_like_one = file.file_name().is_some_and(|name| name.to_string_lossy().contains("helmfile"));
+    let has_releases = || {
+        read_text(file).is_ok_and(|text| {
+            text.lines().any(|line| line.starts_with("releases:") || line.starts_with("helmfiles:"))
+        })
+    };
     NAMES.iter().any(|name| file.ends_with(name))
-        || is_state && file.parent().is_some_and(|it| it.ends_with(FOLDER))
+        || is_state
+            && (file.parent().is_some_and(|it| it.ends_with(FOLDER)) || is_named_like_one && has_releases())
 }
 
 impl Helmfile {
-    /// One that another includes is rendered through that one.
+    /// One that another includes is rendered through that one, except in environments that only it has.
     pub fn all_among(files: &[PathBuf]) -> Vec<Self> {
         let all = Vec::from_iter(files.iter().filter(|file| is_one(file)));
-        let included = Vec::from_iter(all.iter().flat_map(|file| paths_under("helmfiles", file, file)));
-        let is_included = |file: &&PathBuf| {
+        let names_of = |file: &Path| environments_of(file, file, MAX_DEPTH).map(BTreeSet::from_iter);
+        let includes = |key: &str, parent: &Path, file: &Path| {
             let matches = |pattern: &PathBuf| {
                 WildMatch::new(&pattern.to_string_lossy()).matches(&file.to_string_lossy())
             };
-            included.iter().any(matches)
+            parent != file && paths_under(key, parent, parent).iter().any(matches)
         };
         let helmfile = |path: &PathBuf| {
-            let names = environments_of(path, path, MAX_DEPTH)
-                .map(|names| Vec::from_iter(BTreeSet::from_iter(names)));
-            Self {
+            let parents = Vec::from_iter(all.iter().filter(|parent| includes("helmfiles", parent, path)));
+            let theirs =
+                BTreeSet::from_iter(parents.iter().flat_map(|parent| names_of(parent).unwrap_or_default()));
+            let is_default = |name: &String| name == super::DEFAULT;
+            let names = names_of(path).map(|names| Vec::from_iter(names.difference(&theirs).cloned()));
+            let has_own = names.as_ref().is_ok_and(|names| !names.iter().all(is_default));
+            (parents.is_empty() || has_own).then(|| Self {
                 path: path.clone(),
-                environments: names.map(|it| if it == ["default"] { Vec::new() } else { it }),
-            }
+                has_unnamed_default: parents.is_empty() && has_own && !names.iter().flatten().any(is_default),
+                environments: names.map(|names| if has_own { names } else { Vec::new() }),
+            })
         };
-        all.into_iter().filter(|file| !is_included(file)).map(helmfile).collect()
+        let is_a_base = |file: &Path| all.iter().any(|parent| includes("bases", parent, file));
+        all.iter().copied().filter(|file| !is_a_base(file)).filter_map(helmfile).collect()
     }
 
     /// Returns a stream for each release.
@@ -67,7 +82,7 @@ impl Helmfile {
             .await?;
 
         let mut streams = Vec::new();
-        for release in WalkDir::new(output.path()).min_depth(2).max_depth(2).sort_by_file_name() {
+        for release in WalkDir::new(output.path()).min_depth(3).max_depth(3).sort_by_file_name() {
             let release = release?.into_path();
             let mut text = String::new();
             for file in WalkDir::new(&release).sort_by_file_name() {
@@ -79,7 +94,7 @@ impl Helmfile {
             let name = release.strip_prefix(output.path())?;
             streams.push(Rendered {
                 name: name.display().to_string(),
-                default_namespace: name.parent().map(|namespace| namespace.display().to_string()),
+                default_namespace: name.iter().nth(1).map(|namespace| namespace.display().to_string()),
                 ..Rendered::new(&self.path.display().to_string(), text)
             });
         }
@@ -100,20 +115,8 @@ fn environments_of(file: &Path, top: &Path, depth: usize) -> Result<Vec<String>,
         for base in paths_under("bases", file, top).into_iter().filter(|base| base.is_file()) {
             names.extend(environments_of(&base, top, depth)?);
         }
-        // A helmfile may leave its environments to those that it includes.
-        for inner in paths_under("helmfiles", file, top).iter().flat_map(|pattern| matching(pattern)) {
-            names.extend(environments_of(&inner, &inner, depth)?);
-        }
     }
     Ok(names)
-}
-
-fn matching(pattern: &Path) -> Vec<PathBuf> {
-    let fixed =
-        PathBuf::from_iter(pattern.iter().take_while(|part| !part.to_string_lossy().contains(['*', '?'])));
-    let pattern = WildMatch::new(&pattern.to_string_lossy());
-    let files = super::files_in(&[Path::new(".").join(fixed)]).into_iter();
-    files.filter(|file| pattern.matches(&file.to_string_lossy())).collect()
 }
 
 fn paths_under(key: &str, file: &Path, top: &Path) -> Vec<PathBuf> {

@@ -4,13 +4,13 @@ mod charts;
 mod helmfiles;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashSet},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Result, ensure};
 pub use helmfiles::NAMES as HELMFILE_NAMES;
-use keelwatch_input::Source;
+use keelwatch_input::{Source, files::read_text, manifests::documents};
 use keelwatch_manifests::{Input, Rendered};
 use keelwatch_results::{Location, Skipped};
 use walkdir::WalkDir;
@@ -18,6 +18,8 @@ use wildmatch::WildMatch;
 
 use self::{charts::Charts, helmfiles::Helmfile};
 use crate::process::{self, text_of};
+
+const DEFAULT: &str = "default";
 
 /// Paths are relative to the root of the repo.
 #[derive(Default)]
@@ -30,9 +32,12 @@ pub struct Options {
     pub command: Option<Vec<String>>,
 }
 
+#[derive(Default)]
 pub struct Side {
     pub environments: Vec<Environment>,
     pub failures: Vec<Failure>,
+    /// The files and charts that something in the repo includes or installs.
+    pub claimed: BTreeSet<PathBuf>,
 }
 
 pub struct Environment {
@@ -63,17 +68,17 @@ struct Rendering {
     failures: Vec<Failure>,
 }
 
-pub async fn render(options: &Options) -> Result<Side> {
+/// `claimed_elsewhere` is `Side::claimed` of the other side of a change.
+pub async fn render(options: &Options, claimed_elsewhere: &BTreeSet<PathBuf>) -> Result<Side> {
     let mut rendering = Rendering::default();
     let mut shared = Input::default();
     if let Some(command) = &options.command {
         rendering.run_command(command, &options.environments).await;
     } else {
         let files = files_in(&options.paths);
-        shared = Input::load_except(sources(&options.paths), &|path| {
-            options.excludes(path) || helmfiles::is_one(path)
-        })
-        .await;
+        let is_left_out = |path: &Path| options.excludes(path) || helmfiles::is_one(path);
+        shared = Input::load_except(sources(&options.paths), &is_left_out, claimed_elsewhere).await;
+        namespaces_outside(options).into_iter().for_each(|namespace| shared.add_rendered(namespace));
         shared.skipped.extend(options.excluded.iter().map(|path| Skipped::all(path, "excluded")));
         for (path, cause) in shared.failed_kustomizations() {
             rendering.add(&path, None, Err(anyhow::anyhow!(cause)));
@@ -83,10 +88,20 @@ pub async fn render(options: &Options) -> Result<Side> {
         for helmfile in Helmfile::all_among(&files) {
             rendering.run_helmfile(&helmfile, options, &mut charts).await;
         }
-        charts.render(&mut shared, &mut rendering, options).await;
-        shared.mark_helm_rendered();
+        charts.render(&mut shared, &mut rendering, options, claimed_elsewhere).await;
     }
     rendering.into_side(shared, options)
+}
+
+impl Side {
+    /// The folders that hold different environments of its tree.
+    pub fn alternatives(&self) -> HashSet<PathBuf> {
+        self.environments.iter().flat_map(|it| it.input.alternatives()).collect()
+    }
+
+    pub fn add_alternatives(&mut self, folders: &HashSet<PathBuf>) {
+        self.environments.iter_mut().for_each(|it| it.input.add_alternatives(folders));
+    }
 }
 
 impl Options {
@@ -169,6 +184,14 @@ impl Rendering {
             charts.mark_those_named_in(&helmfile.path, streams.as_deref().unwrap_or_default());
             self.add(&path, name, streams);
         }
+        // Every helmfile has this environment, but many cannot be rendered in it, and so do not use it.
+        if helmfile.has_unnamed_default
+            && options.wants(DEFAULT)
+            && let Ok(mut streams) = helmfile.render(None).await
+        {
+            streams.iter_mut().for_each(|stream| charts.point_to_sources(stream));
+            self.add(&path, Some(DEFAULT), Ok(streams));
+        }
     }
 
     fn into_side(self, shared: Input, options: &Options) -> Result<Side> {
@@ -181,8 +204,8 @@ impl Rendering {
         // A typo would otherwise leave an environment out, and pass.
         for wanted in &options.environments {
             ensure!(
-                names.contains(wanted) || wanted == "default",
-                "no helmfile or chart has the environment {wanted}"
+                names.contains(wanted) || wanted == DEFAULT,
+                "no helmfile or chart has the environment {wanted}. To check one overlay, give its path"
             );
         }
         let names = if names.is_empty() { vec![None] } else { names.into_iter().map(Some).collect() };
@@ -192,8 +215,29 @@ impl Rendering {
             own.flat_map(|it| it.streams.clone()).for_each(|stream| input.add_rendered(stream));
             Environment { name, input }
         };
-        Ok(Side { environments: names.into_iter().map(environment).collect(), failures: self.failures })
+        Ok(Side {
+            environments: names.into_iter().map(environment).collect(),
+            failures: self.failures,
+            claimed: shared.claimed.clone(),
+        })
     }
+}
+
+/// A Namespace decides who is meshed, so it counts even if it is outside the paths that are checked.
+fn namespaces_outside(options: &Options) -> Vec<Rendered> {
+    let inside = BTreeSet::from_iter(files_in(&options.paths));
+    let is_yaml = |file: &Path| file.extension().is_some_and(|it| it == "yaml" || it == "yml");
+    let outside = files_in(&[".".into()])
+        .into_iter()
+        .filter(|it| is_yaml(it) && !inside.contains(it) && !options.excludes(it));
+    let namespaces_in = |file: PathBuf| {
+        let text = read_text(&file).ok().filter(|text| text.contains("Namespace") && !text.contains("{{"))?;
+        let objects =
+            documents(&text).filter_map(|it| it.content.ok()).filter(|it| it["kind"] == "Namespace");
+        let text = String::from_iter(objects.map(|object| format!("---\n{object}\n")));
+        (!text.is_empty()).then(|| Rendered::new(&file.display().to_string(), text))
+    };
+    outside.filter_map(namespaces_in).collect()
 }
 
 /// A path that one side of the change lacks has nothing to give.

@@ -96,8 +96,11 @@ pub fn findings(catalogue: &Catalogue, verdicts: &[Option<DateVerdict>]) -> Vec<
                 && verdicts[signer].as_ref().is_some_and(|its| its.code == *code && its.severity >= *severity)
         });
         let message = format!("{} {predicate}{}", known.description(), catalogue.dependants(known));
+        // One finding stands for every copy of the certificate, wherever each is.
+        let copies = (0..known.cert_sources.len()).map(|copy| format!("{} {copy}", known.certificate.sha256));
+        let remedy = remedy(known, code, *severity);
         (!follows_its_ca)
-            .then(|| known.place().finding(code, *severity, message, remedy(known, code, *severity)))
+            .then(|| known.place().finding(code, *severity, message, remedy).standing_for(copies))
     };
     catalogue.0.iter().zip(verdicts).enumerate().filter_map(finding).collect()
 }

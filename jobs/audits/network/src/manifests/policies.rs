@@ -67,6 +67,7 @@ fn egress(policy: &Policy, objects: &Objects, servers: &[DnsServer]) -> Option<F
 
     let selected: Vec<_> =
         objects.workloads_in(&policy.namespace).filter(|it| selects(policy, &it.labels())).collect();
+    let mut cut_off = Vec::new();
     let (answer, whom) = if selected.is_empty() {
         let pod = Labels::selected_by(policy.spec.pod_selector.as_ref());
         // Each of the real pods may have a policy of its own.
@@ -81,11 +82,13 @@ fn egress(policy: &Policy, objects: &Objects, servers: &[DnsServer]) -> Option<F
             on_pod_network.map(|workload| (is_cut_off(&workload.labels()), &workload.subject)).collect();
         let answer = Answer::any(judged.iter().map(|(answer, _)| *answer));
         let worst = judged.into_iter().filter(|(own, _)| *own == answer).map(|(_, subject)| subject);
-        (answer, some_of(&Vec::from_iter(worst)))
+        cut_off.extend(worst.cloned());
+        (answer, some_of(&cut_off))
     };
     let remedy = "Allow egress on UDP and TCP port 53 to the pods labelled `k8s-app: kube-dns` in the namespace labelled \
                   `kubernetes.io/metadata.name: kube-system`. If a policy elsewhere does that, add it to the input.";
     finding(policy, objects, answer, &format!("{whom} with no route to DNS"), remedy)
+        .map(|it| it.standing_for(cut_off))
 }
 
 fn ingress(policy: &Policy, objects: &Objects, servers: &[DnsServer]) -> Option<Finding> {

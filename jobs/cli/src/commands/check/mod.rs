@@ -126,13 +126,12 @@ async fn judge(
     }
     let given = context.as_ref().map(|(_, objects)| Rendered::new("cluster", objects.clone()));
 
-    let head = sides::audit_work_tree(&tree, &options, given.as_ref(), settings).await?;
-    let mut base = AuditedSide::default();
+    let (base, head) =
+        sides::audit_both(&tree, base_commit.as_deref(), &options, given.as_ref(), settings).await?;
+    let base = advice.note("render-base", base).unwrap_or_default();
     let mut changed = BTreeSet::new();
     if let Some(commit) = &base_commit {
         changed = tree.changed_since(commit).await?;
-        let audited = sides::audit_commit(&tree, commit, &options, given.as_ref(), settings).await;
-        base = advice.note("render-base", audited).unwrap_or_default();
     }
 
     let own = |side: &'_ AuditedSide| {
@@ -155,10 +154,13 @@ async fn judge(
         verdict::compare(&base.environments, &head.environments, &changed);
     outcomes.iter_mut().for_each(|outcome| outcome.skipped.extend(unrendered.iter().cloned()));
     advice.findings.extend(base.failure_advice(&head));
-    advice
-        .findings
-        .extend(verdict::unjudged(outcomes.iter().flat_map(|it| &it.skipped).chain(&unrendered), &changed));
-    failures.extend(sides::nothing_judged(&outcomes, &unrendered).filter(|_| failures.is_empty()));
+    advice.findings.extend(verdict::unjudged(
+        outcomes.iter().flat_map(|it| &it.skipped).chain(&unrendered),
+        &base.environments,
+        &changed,
+    ));
+    failures.extend(sides::nothing_judged(&head, &outcomes, &unrendered).filter(|_| failures.is_empty()));
+    advice.findings.extend(head.only_keelwatch().filter(|_| failures.is_empty()));
     failures.iter_mut().for_each(|finding| with_chart.waivers().mark(finding, &name, Timestamp::now()));
     outcomes.extend((!failures.is_empty()).then(|| pipeline::outcome(failures, Timestamp::now())));
 
@@ -217,12 +219,14 @@ fn print(Judged { cluster_status, advice, base_name }: &Judged, settings: &Setti
     let new = all().filter(|finding| is_new(finding)).count();
     let mut parts =
         Vec::from_iter(cluster_status.runs.iter().map(|run| terminal::verdict(&only(run, &is_new))));
-    for run in advice.iter().flat_map(|it| &it.runs) {
-        parts.push(format!(
-            "Advice, which fails nothing:\n{}",
-            terminal::verdict(&only(run, &Finding::counts))
-        ));
-    }
+    let advice = advice.iter().flat_map(|it| &it.runs).map(|run| match run.procedure() {
+        Some(_) => terminal::described(run),
+        None => {
+            terminal::verdict(&Run { judged: Vec::new(), skipped: Vec::new(), ..only(run, &Finding::counts) })
+        }
+    });
+    let advice = String::from_iter(advice);
+    parts.extend((!advice.is_empty()).then(|| format!("Advice, which does not fail the check:\n{advice}")));
     let known = match all().count() - new {
         0 => String::new(),
         known => format!(" Not shown: {} that it already has.", count(known, "finding")),

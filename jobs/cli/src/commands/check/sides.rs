@@ -31,13 +31,12 @@ pub struct AuditedSide {
     failures: Vec<Failure>,
     /// Folders whose files are not here.
     missing: Vec<PathBuf>,
+    /// Whether anything was read beside keelwatch's own release, and the objects that only point to others.
+    has_own_objects: bool,
 }
 
-/// A copy of the repo, which is the current folder while it lives. Both sides then name their files alike.
-pub struct Entered {
-    folder: tempfile::TempDir,
-    previous: PathBuf,
-}
+/// A temporary folder for one side of a change.
+pub struct RepoCopy(tempfile::TempDir);
 
 pub fn options(paths: &[PathBuf], tree: &WorkTree, settings: &Settings) -> Result<Options> {
     let from_root = |path: &PathBuf| {
@@ -74,47 +73,67 @@ pub fn options(paths: &[PathBuf], tree: &WorkTree, settings: &Settings) -> Resul
     Ok(options)
 }
 
-pub async fn audit_work_tree(
+/// Returns the base and the head. With no commit, the base is empty.
+pub async fn audit_both(
     tree: &WorkTree,
+    base_commit: Option<&str>,
     options: &Options,
     live: Option<&Rendered>,
     settings: &Settings,
-) -> Result<AuditedSide> {
+) -> Result<(Result<AuditedSide>, AuditedSide)> {
+    let [base_copy, head_copy] = [RepoCopy::new()?, RepoCopy::new()?];
     logging::progress("Rendering the work tree");
-    let copy = Entered::new()?;
-    let missing = tree.copy_to(copy.path()).await?;
-    Ok(AuditedSide { missing, ..audit(render::render(options).await?, live, settings).await })
-}
-
-pub async fn audit_commit(
-    tree: &WorkTree,
-    commit: &str,
-    options: &Options,
-    live: Option<&Rendered>,
-    settings: &Settings,
-) -> Result<AuditedSide> {
-    logging::progress("Rendering the merge base");
-    let copy = Entered::new()?;
-    tree.export_to(commit, copy.path()).await?;
-    Ok(audit(render::render(options).await?, live, settings).await)
+    let missing = tree.copy_to(head_copy.path()).await?;
+    let mut head = head_copy.within(render::render(options, &BTreeSet::new())).await??;
+    let render_base = async {
+        let Some(commit) = base_commit else { return Ok(Side::default()) };
+        logging::progress("Rendering the merge base");
+        tree.export_to(commit, base_copy.path()).await?;
+        base_copy.within(render::render(options, &head.claimed)).await?
+    };
+    let mut base = render_base.await;
+    if let Ok(base) = &mut base {
+        // Only now is it known what the change has stopped deploying.
+        if base.claimed.difference(&head.claimed).any(|path| head_copy.path().join(path).exists()) {
+            head = head_copy.within(render::render(options, &base.claimed)).await??;
+        }
+        let mut alternatives = base_copy.within(async { base.alternatives() }).await?;
+        alternatives.extend(head_copy.within(async { head.alternatives() }).await?);
+        base.add_alternatives(&alternatives);
+        head.add_alternatives(&alternatives);
+    }
+    let base = async { base_copy.within(audit(base?, live, settings)).await }.await;
+    Ok((base, AuditedSide { missing, ..head_copy.within(audit(head, live, settings)).await? }))
 }
 
 async fn audit(
-    Side { environments, failures }: Side,
+    Side { environments, failures, .. }: Side,
     live: Option<&Rendered>,
     settings: &Settings,
 ) -> AuditedSide {
     let releases = Vec::from_iter(environments.iter().map(|environment| releases_in(&environment.input)));
     let mut side = AuditedSide { releases: releases.concat(), failures, ..AuditedSide::default() };
     let cluster = settings.cluster.as_deref().map(Name::as_str);
-    let is_alone = environments.len() == 1;
-    for (render::Environment { name, mut input }, releases) in environments.into_iter().zip(&releases) {
-        let of_cluster = release::auditing(releases, cluster);
-        let release =
-            of_cluster.or(release::auditing(releases, None)).or(release::auditing(&side.releases, cluster));
-        let is_the_live_one =
-            is_alone || of_cluster.is_some() && cluster.is_some() || name.as_deref() == cluster;
-        if let Some(live) = live.filter(|_| is_the_live_one) {
+    let is_of_the_cluster = |(environment, releases): (&render::Environment, &Vec<Release>)| {
+        cluster.is_some()
+            && (environment.name.as_deref() == cluster || release::auditing(releases, cluster).is_some())
+    };
+    let matches = Vec::from_iter(environments.iter().zip(&releases).map(is_of_the_cluster));
+    for (index, render::Environment { name, mut input }) in environments.into_iter().enumerate() {
+        let own = &releases[index];
+        each_object(&input, "", &mut |object| {
+            let api = object.content["apiVersion"].as_str().unwrap_or_default();
+            let only_points = ["fluxcd.io/", "argoproj.io/", "kustomize.config.k8s.io/"]
+                .iter()
+                .any(|group| api.contains(group));
+            side.has_own_objects |=
+                !only_points && object.content["metadata"]["labels"]["app.kubernetes.io/name"] != "keelwatch";
+        });
+        let release = release::auditing(own, cluster)
+            .or(release::auditing(own, None))
+            .or(release::auditing(&side.releases, cluster));
+        // If nothing says which environment the cluster is, it may be any.
+        if let Some(live) = live.filter(|_| matches[index] || !matches.contains(&true)) {
             add_what_the_repo_lacks(&mut input, live);
         }
         match audit_environment(&input, release, settings).await {
@@ -179,17 +198,18 @@ fn add_what_the_repo_lacks(input: &mut Input, live: &Rendered) {
 }
 
 /// A repo in which nothing could be judged must not pass.
-pub fn nothing_judged(outcomes: &[Outcome], unrendered: &[Skipped]) -> Option<Finding> {
-    let skipped = Vec::from_iter(
-        outcomes.iter().flat_map(|it| &it.skipped).chain(unrendered).cloned().collect::<BTreeSet<_>>(),
-    );
-    let has_judged = outcomes.iter().flat_map(|it| &it.judged).any(|it| it.count > 0);
+pub fn nothing_judged(head: &AuditedSide, outcomes: &[Outcome], unrendered: &[Skipped]) -> Option<Finding> {
+    let skipped = Vec::from_iter(BTreeSet::from_iter(
+        outcomes.iter().flat_map(|it| &it.skipped).chain(unrendered).cloned(),
+    ));
+    let mut judged = outcomes.iter().flat_map(|it| &it.judged).filter(|it| it.count > 0);
+    let has_judged = judged.any(|it| head.has_own_objects || it.kind == "certificate");
     let log = match skipped.is_empty() {
         _ if has_judged => return None,
         true if !outcomes.is_empty() => return None,
         true => "No manifest was found. If a program makes them, name it with --render".to_owned(),
         false => format!(
-            "Nothing was judged. Skipped {}. Name a command that renders them with --render",
+            "Nothing of yours was judged. Skipped {}. Name a command that renders them with --render",
             Skipped::summary(&skipped)
         ),
     };
@@ -216,6 +236,14 @@ impl AuditedSide {
         (findings.collect(), excused.into_iter().map(Failure::as_skipped).chain(missing).collect())
     }
 
+    /// A repo may hold nothing but keelwatch's release. Its owner should still know that the pass says no more.
+    pub fn only_keelwatch(&self) -> Option<Finding> {
+        let message = "The repo has no Kubernetes objects but keelwatch's own";
+        let remedy = "If a program makes your manifests, name it with --render.";
+        (!self.has_own_objects && !self.releases.is_empty())
+            .then(|| Finding::new("pipeline.not-judged", Severity::Unknown, "source/files", message, remedy))
+    }
+
     pub fn failure_advice(&self, head: &Self) -> impl Iterator<Item = Finding> {
         self.failures
             .iter()
@@ -235,23 +263,21 @@ fn finding(step: &str, failure: &Failure, severity: Severity) -> Finding {
     Finding { subject: format!("{}/{}", finding.subject, failure.name()), remedy, ..finding }
 }
 
-impl Entered {
+impl RepoCopy {
     pub fn new() -> Result<Self> {
-        let copy = Self {
-            folder: tempfile::Builder::new().prefix("keelwatch-").tempdir()?,
-            previous: env::current_dir()?,
-        };
-        env::set_current_dir(copy.path())?;
-        Ok(copy)
+        Ok(Self(tempfile::Builder::new().prefix("keelwatch-").tempdir()?))
     }
 
     pub fn path(&self) -> &Path {
-        self.folder.path()
+        self.0.path()
     }
-}
 
-impl Drop for Entered {
-    fn drop(&mut self) {
-        let _ = env::set_current_dir(&self.previous);
+    /// It is the current folder while `work` runs, so that both sides name their files alike.
+    pub async fn within<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        let previous = env::current_dir()?;
+        env::set_current_dir(self.path())?;
+        let done = work.await;
+        env::set_current_dir(previous)?;
+        Ok(done)
     }
 }
