@@ -4,6 +4,7 @@
 mod alerts;
 mod certs;
 mod check;
+mod check_hidden;
 mod clock;
 mod comment;
 mod compare;

@@ -1,4 +1,4 @@
-//! Every CronJob, every minute. ci/long runs it.
+//! Every CronJob, every minute, beside a watch that hands over every five minutes. ci/long runs it.
 
 use std::{collections::BTreeSet, thread::sleep, time::Duration};
 
@@ -21,11 +21,17 @@ fn half_an_hour_of_runs_is_all_in_git_with_no_finding_and_nothing_left() {
     let mut install = Install::with(json!({
         "successfulJobsHistoryLimit": 100, "failedJobsHistoryLimit": 100, "backoffLimit": 0,
         "review": {"enabled": true, "forge": {"kind": "gitea"}}, "certs": {"config": {"hosts": true}},
+        "network": {"watch": {"enabled": true, "schedule": "*/5 * * * *", "duration": "7m", "backoffLimit": 0}},
     }));
     install.set(for_every_cronjob(json!({"schedule": "* * * * *", "suspend": false})));
+    // The chart suspends the sweep while the watch is on, but people still run sweeps by hand.
+    kubectl(r#"-n keelwatch patch cronjob keelwatch-network -p {"spec":{"suspend":false}}"#);
     sleep(Duration::from_secs(MINUTES * 60));
-    install.set(for_every_cronjob(json!({"suspend": true})));
-    wait_for("the last Jobs", 300, || {
+    let mut suspended = for_every_cronjob(json!({"suspend": true}));
+    suspended["network"]["watch"] = json!({"suspend": true});
+    install.set(suspended);
+    wait_for("the last Jobs", 600, || {
+        sleep(Duration::from_secs(2));
         kubectl("-n keelwatch get cronjobs -o jsonpath={..active}").is_empty().then_some(())
     });
 
@@ -36,7 +42,10 @@ fn half_an_hour_of_runs_is_all_in_git_with_no_finding_and_nothing_left() {
         |path: String| serde_json::from_str::<Value>(&install.user.read(&format!("{clone}/{path}"))).unwrap();
     let stored = Vec::from_iter(install.user.stored_runs(&clone, "HEAD").into_iter().map(read));
     for audit in AUDITS {
-        let logs = kubectl(&format!("-n keelwatch logs --tail=-1 -l app.kubernetes.io/component={audit}"));
+        let logs_of =
+            |job| kubectl(&format!("-n keelwatch logs --tail=-1 -l app.kubernetes.io/component={job}"));
+        let logs =
+            if audit == "network" { logs_of(audit) + "\n" + &logs_of("watch") } else { logs_of(audit) };
         let printed =
             logs.lines().filter_map(|line| line.trim().strip_prefix("\"run\": \"")?.strip_suffix("\","));
         let in_git = BTreeSet::from_iter(
@@ -45,6 +54,9 @@ fn half_an_hour_of_runs_is_all_in_git_with_no_finding_and_nothing_left() {
         println!("{audit}: {} runs", in_git.len());
         assert!(in_git == printed.collect() && in_git.len() as u64 >= MINUTES - 1, "{audit}: {in_git:?}");
     }
+    let watches =
+        kubectl("-n keelwatch get pods -l app.kubernetes.io/component=watch -o name").lines().count();
+    assert!(watches as u64 >= MINUTES / 5 - 1, "{watches} watches");
     assert_eq!(
         Vec::from_iter(
             stored.iter().filter(|run| !findings(run).is_empty()).map(|run| run["findings"].to_string())
