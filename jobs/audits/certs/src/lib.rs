@@ -159,6 +159,7 @@ fn conclude(
         asked.iter().chain(&endpoints).filter(|(_, is_on)| *is_on).map(|(name, _)| (*name).to_owned());
     let (findings, data) = verdict::decide(&seen, options, started);
     let Observation { mut measured, mut skipped, cert_sources, .. } = seen;
+    skipped.extend(verdict::without_a_ca(&cert_sources));
     // This frees their memory before the JSON below is built.
     drop(cert_sources);
     measured.sort();

@@ -183,6 +183,11 @@ impl CertLocation {
         self.subject.rsplit_once('/').filter(|_| is_a_whole_file).map_or(&self.subject, |(folder, _)| folder)
     }
 
+    /// Whether it is a field that Kubernetes gives a meaning, and hands to a client or a server by itself.
+    pub fn is_read_by_kubernetes(&self) -> bool {
+        self.field.as_ref().is_some_and(|field| field == "tls.crt" || field.starts_with("caBundle"))
+    }
+
     /// One level further into the field.
     pub fn within(&self, key: &str) -> Self {
         self.at(self.field.as_ref().map_or(key.to_owned(), |field| format!("{field} > {key}")))

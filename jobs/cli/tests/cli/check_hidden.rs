@@ -174,3 +174,78 @@ fn every_environment_and_kube_context_of_every_helmfile_is_rendered() {
         user.check("").exits(1).prints("cronjob/shop/nightly");
     }
 }
+
+#[test]
+fn a_further_mistake_in_a_place_that_has_one_is_new_and_fixing_one_of_two_passes() {
+    let namespace = |metadata: &str| {
+        format!("{{apiVersion: v1, kind: Namespace, metadata: {{name: default, {metadata}}}}}\n---\n")
+    };
+    let annotated = |annotations: &str| {
+        namespace(&format!("annotations: {{{annotations}}}")) + &cron_job("a", WELL_MESHED)
+    };
+    let bad_ports = "config.linkerd.io/skip-inbound-ports: x";
+    let restricted =
+        namespace("labels: {pod-security.kubernetes.io/enforce: baseline}") + &cron_job("a", WELL_MESHED);
+    let webhook = |spared: &str| {
+        format!(
+            "{{apiVersion: admissionregistration.k8s.io/v1, kind: MutatingWebhookConfiguration, metadata: {{name: h}}, \
+             webhooks: [{{name: h, clientConfig: {{service: {{name: h, namespace: own}}}}, \
+             rules: [{{apiGroups: [''], operations: [CREATE], resources: [pods]}}], namespaceSelector: \
+             {{matchExpressions: [{{key: kubernetes.io/metadata.name, operator: NotIn, values: [{spared}]}}]}}}}]}}"
+        )
+    };
+    for (one, two) in [
+        (annotated(bad_ports), annotated(&format!("{bad_ports}, linkerd.io/inject: 'true'"))),
+        (restricted.clone(), format!("{restricted}---\n{}", cron_job("b", WELL_MESHED))),
+        (webhook("kube-system"), webhook("other")),
+    ] {
+        let user = repo_with(&[("a.yaml", &one)]);
+        user.edit("a.yaml", &two);
+        user.check("").exits(1).prints("this change adds to it");
+        user.commit_all();
+        user.edit("a.yaml", &one);
+        user.check("").exits(0);
+    }
+}
+
+#[test]
+#[ignore = "needs kubectl and helm"]
+fn what_argo_cd_and_flux_lay_over_a_folder_is_applied_or_named() {
+    let argo = |source: &str| {
+        format!(
+            "{{apiVersion: argoproj.io/v1alpha1, kind: Application, metadata: {{name: a}}, spec: {{source: {{{source}}}}}}}"
+        )
+    };
+    let dns = "{apiVersion: apps/v1, kind: Deployment, metadata: {name: coredns, namespace: kube-system}, spec: {replicas: 2}}";
+    let policy = "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: p}, \
+                  spec: {podSelector: {}, egress: [{to: [{namespaceSelector: {}, podSelector: {matchLabels: {k8s-app: kube-dns}}}]}]}}";
+    let plain = argo("path: apps");
+    let build = ("apps/kustomization.yaml", "resources: [a.yaml]");
+    for (object, overlay, code) in [
+        (dns, "replicas: [{name: coredns, count: '0'}]", "network.dns-scaled-to-zero"),
+        (policy, "commonLabels: {k8s-app: shop}", "network.policy-blocks-dns"),
+    ] {
+        let user = repo_with(&[("argo.yaml", &plain), build, ("apps/a.yaml", object)]);
+        user.edit("argo.yaml", &argo(&format!("path: apps, kustomize: {{{overlay}}}")));
+        user.check("").exits(1).prints(code);
+    }
+
+    let flux = "{apiVersion: kustomize.toolkit.fluxcd.io/v1, kind: Kustomization, metadata: {name: a}, spec: {path: apps}}";
+    for (deployer, file) in [(plain.as_str(), "apps/.argocd-source.yaml"), (flux, ".sourceignore")] {
+        let user = repo_with(&[("deployer.yaml", deployer), build, ("apps/a.yaml", dns)]);
+        user.edit(file, "{}");
+        user.check("").exits(0).prints("pipeline.not-judged").prints(file);
+    }
+
+    let user = repo_with(&[
+        (
+            "argo.yaml",
+            &argo("path: charts/shop, helm: {fileParameters: [{name: annotations, path: pod.txt}]}"),
+        ),
+        CHART,
+        (CHART_TEMPLATE, &cron_job("nightly", " {{ .Values.annotations }} ")),
+        ("charts/shop/pod.txt", PLAIN),
+    ]);
+    user.edit("charts/shop/pod.txt", BADLY_MESHED);
+    user.check("").exits(1).prints("/nightly");
+}

@@ -15,7 +15,9 @@ use crate::{
 };
 
 /// An example with one of these needs a real cluster, a server or files of the reader's, and is only parsed.
-const NEEDS_MORE: [&str; 19] = [
+const NEEDS_MORE: [&str; 21] = [
+    "audit network",
+    "--hosts",
     "keelwatch check",
     "keelwatch deploy",
     "results add",

@@ -99,6 +99,36 @@ fn each_fault_has_its_finding_and_its_remedy_clears_it() {
         (vec![annotated("config.linkerd.io/skip-outbound-ports", "[443]")], "fail annotation"),
         (vec![annotated("config.linkerd.io/proxy-await", "disabled")], "warn should-not-mesh"),
         (vec![annotated(INJECT, "true")], "fail annotation"),
+        (vec![annotated("config.linkered.io/skip-outbound-ports", "443")], "warn annotation"),
+        (
+            vec![
+                with(
+                    meshed(),
+                    "metadata/annotations",
+                    json!({INJECT: "enabled", "config.linkerd.io/proxy-memory-limit": "1G"}),
+                ),
+                annotated("config.linkerd.io/proxy-memory-request", "1Gi"),
+            ],
+            "fail annotation",
+        ),
+        (
+            vec![
+                client(),
+                with(service(none(), &[]), "spec", json!({"ports": [{"name": "smtp", "port": 2525}]})),
+            ],
+            "warn protocol-port",
+        ),
+        (
+            vec![
+                config(json!({"linkerdVersion": "stable-2.14.10"})),
+                with(
+                    workload("Job", none(), json!({"image": "app"})),
+                    "spec/template/spec/initContainers",
+                    json!([{"name": "i", "command": ["linkerd-await", "--shutdown"]}]),
+                ),
+            ],
+            "fail job-sidecar",
+        ),
         (vec![annotated("timeout.linkerd.io/request", "5s")], "warn annotation"),
         (
             vec![with(

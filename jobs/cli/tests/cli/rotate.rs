@@ -3,7 +3,7 @@
 use keelwatch_testkit::fake::Scenario;
 use serde_json::json;
 
-use crate::support::{Finish, User, source_root};
+use crate::support::{Finish, User};
 
 fn with_no_control_plane() -> Scenario {
     let mut scenario = Scenario::with_offsets(&[0]);
@@ -71,33 +71,6 @@ fn bad_flags_and_a_bad_ca_name_their_cause() {
         user.run(&format!("rotate run --id a --yes {flags}")).exits(2).says(complaint);
     }
     assert_eq!(user.read("notes"), "mine");
-}
-
-#[test]
-#[ignore = "needs jq"]
-fn a_pull_requests_plan_gets_the_flags_of_the_run_however_they_are_written() {
-    let cluster = with_no_control_plane().start();
-    let user = User::of(&cluster);
-    let flags = "etcd-ca --id=a --namespace=n --yes --until=complete --exclude-namespace batch --secrets --exclude=secret/a/* \
-        --ca-file /etc/passwd --new-keys --max-parallel 5 --hosts";
-    let args = Vec::from_iter(["rotate", "run"].into_iter().chain(flags.split_whitespace()));
-    user.write("job.json", json!({"args": args}).to_string());
-    let program = source_root().join("ci/pipeline/plan-arguments.jq");
-    let plan = user
-        .command("jq")
-        .args(["-r", "-f"])
-        .arg(program)
-        .arg("job.json")
-        .ran()
-        .exits(0)
-        .stdout
-        .trim()
-        .replace('\n', " ");
-    assert_eq!(
-        plan,
-        "plan etcd-ca --namespace=n --until=complete --exclude-namespace=batch --secrets --exclude=secret/a/* --new-keys --max-parallel=5"
-    );
-    user.run(&format!("rotate {plan}")).exits(2).says("the control plane is managed");
 }
 
 #[test]

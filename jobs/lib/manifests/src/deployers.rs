@@ -17,6 +17,7 @@ const ARGO: &str = "argoproj.io";
 /// Both tools have these fields of a kustomization, under the same names.
 const SHARED_FIELDS: [&str; 6] =
     ["namespace", "namePrefix", "nameSuffix", "patches", "components", "commonAnnotations"];
+const OLD_PATCH_FIELDS: [&str; 2] = ["patchesStrategicMerge", "patchesJson6902"];
 const NAME_THE_REPO: &str =
     "To judge what Flux or Argo CD deploys from another folder or repo, name that with `-f`.";
 
@@ -53,7 +54,11 @@ pub fn targets(kind: &str, object: &Value) -> Vec<Option<Target>> {
         Target {
             name: object["metadata"]["name"].as_str().unwrap_or_default().to_owned(),
             path: path.as_str().unwrap_or_default().trim_start_matches("./").trim_matches('/').to_owned(),
-            overlay: fields.chain(images_in(overlay)).collect(),
+            overlay: fields
+                .chain(images_in(overlay))
+                .chain(replicas_in(overlay))
+                .chain(labels_in(overlay))
+                .collect(),
             is_flux: group_of(object) == FLUX,
             unapplied_field: [
                 ("commonMetadata", &spec["commonMetadata"]),
@@ -63,7 +68,8 @@ pub fn targets(kind: &str, object: &Value) -> Vec<Option<Target>> {
             .find(|(_, metadata)| {
                 ["linkerd.io/", "pod-security."].iter().any(|key| metadata.to_string().contains(key))
             })
-            .map(|(name, _)| name),
+            .map(|(name, _)| name)
+            .or(OLD_PATCH_FIELDS.into_iter().find(|name| !overlay[name].is_null())),
             default_namespace: None,
             cluster: String::new(),
             is_recursive: true,
@@ -110,6 +116,30 @@ fn images_in(overlay: &Value) -> Option<(String, Value)> {
     (!images.is_empty()).then(|| ("images".to_owned(), images.into()))
 }
 
+/// Argo CD takes a count as a number or as a string.
+fn replicas_in(overlay: &Value) -> Option<(String, Value)> {
+    let as_kustomize_has_it = |entry: &Value| {
+        let count = entry["count"].as_u64().or_else(|| entry["count"].as_str()?.parse().ok());
+        json!({"name": entry["name"], "count": count})
+    };
+    Some(("replicas".to_owned(), overlay["replicas"].as_array()?.iter().map(as_kustomize_has_it).collect()))
+}
+
+fn labels_in(overlay: &Value) -> Option<(String, Value)> {
+    let labels = json!([{
+        "pairs": overlay["commonLabels"].as_object()?,
+        "includeSelectors": overlay["labelWithoutSelector"] != true,
+        "includeTemplates": overlay["labelIncludeTemplates"] == true,
+    }]);
+    Some(("labels".to_owned(), labels))
+}
+
+/// The files in an Application's folder with which Argo CD overrides its source.
+pub fn argo_overrides(folder: &Path, application: &str) -> Vec<PathBuf> {
+    let names = [".argocd-source.yaml".to_owned(), format!(".argocd-source-{application}.yaml")];
+    names.into_iter().map(|name| folder.join(name)).filter(|file| file.is_file()).collect()
+}
+
 fn cluster_of(destination: &Value) -> String {
     let named = destination["name"].as_str().or(destination["server"].as_str()).unwrap_or_default();
     let is_its_own = named == "in-cluster" || named.contains("kubernetes.default.svc");
@@ -126,6 +156,15 @@ impl Target {
         (self.is_recursive || file.iter().count() == 1)
             && self.include.as_ref().filter(|it| !it.is_empty()).is_none_or(matches)
             && !self.exclude.as_ref().is_some_and(matches)
+    }
+
+    /// The files with which its tool changes what is deployed from `folder`. keelwatch does not follow them.
+    pub fn unapplied_files(&self, folder: &Path) -> Vec<PathBuf> {
+        if !self.is_flux {
+            return argo_overrides(folder, &self.name);
+        }
+        let up_to_the_root = folder.ancestors().take(Path::new(&self.path).iter().count() + 1);
+        up_to_the_root.map(|folder| folder.join(".sourceignore")).filter(|file| file.is_file()).collect()
     }
 
     /// Looks for the folder from each parent of the file that names it, up to the root of its repo.

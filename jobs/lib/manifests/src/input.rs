@@ -213,7 +213,7 @@ impl Input {
             let inside = files.range(folder.clone()..).take_while(|(real, _)| real.starts_with(&folder));
             if let Some(file) = kustomization::file_in(&folder) {
                 let build = Build::of(self.as_given(&file), &folder, &target.overlay);
-                builds.push(Build { position, default_namespace: target.default_namespace, ..build });
+                builds.push(Build { position, default_namespace: target.default_namespace.clone(), ..build });
             } else if inside.clone().next().is_some() {
                 let mut plain = Vec::new();
                 let (taken, others): (Vec<_>, Vec<_>) = inside
@@ -248,6 +248,9 @@ impl Input {
             }
             if let Some(field) = target.unapplied_field {
                 self.skip("overlay", file, &format!("{field} is not applied"), PIPE_RENDERED);
+            }
+            for file in target.unapplied_files(&folder) {
+                self.skip("overlay", &self.as_given(&file), "it is not applied", PIPE_RENDERED);
             }
             self.followed.insert(target.path);
         }

@@ -15,6 +15,7 @@ mod render;
 mod walk;
 
 pub use added::Rendered;
+pub use deployers::argo_overrides;
 pub use environments::{Environment, findings_of_all};
 pub use input::{DELETE_IT, Input, NOT_DEPLOYED};
 pub use reader::{Collection, Object, Reading, each_object, each_rendered_object, read};

@@ -2,12 +2,12 @@
 
 use std::{
     io::{Read, Write},
-    net::{TcpStream, ToSocketAddrs},
+    net::{SocketAddr, TcpStream, ToSocketAddrs},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use keelwatch_x509::{Bundle, Certificate, ChainRecorder};
+use keelwatch_x509::{AcceptedKeys, Bundle, Certificate, ChainRecorder};
 use rustls::{
     ClientConfig, ClientConnection, ConfigBuilder, RootCertStore, StreamOwned, WantsVerifier,
     crypto::aws_lc_rs::default_provider,
@@ -18,9 +18,18 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Returns the chain that a server presents, trusted or not. Only the ClientHello is sent.
 pub fn served_chain(host: &str, port: u16) -> Result<Vec<Certificate>, String> {
-    let recorder = Arc::new(ChainRecorder::default());
+    chain_on(dial(host, port)?, host, port, AcceptedKeys::Any)
+}
+
+pub fn chain_on(
+    stream: TcpStream,
+    host: &str,
+    port: u16,
+    keys: AcceptedKeys,
+) -> Result<Vec<Certificate>, String> {
+    let recorder = Arc::new(ChainRecorder::accepting(keys));
     let (mut connection, mut socket) =
-        connect(recorder.config().map_err(|error| error.to_string())?, host, port)?;
+        client_on(recorder.config().map_err(|error| error.to_string())?, host, stream)?;
     let handshake = connection.complete_io(&mut socket);
     match (recorder.chain(), handshake) {
         (Some(chain), _) => chain.iter().map(|der| Certificate::from_der(der)).collect(),
@@ -63,7 +72,7 @@ pub fn status_of(
         }
         None => builder.with_no_client_auth(),
     };
-    let (connection, socket) = connect(config, host, port)?;
+    let (connection, socket) = client_on(config, host, dial(host, port)?)?;
     let mut stream = StreamOwned::new(connection, socket);
     let mut start = [0; "HTTP/1.1 200".len()];
     write!(stream, "GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
@@ -77,16 +86,31 @@ fn builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, String> {
     builder.with_safe_default_protocol_versions().map_err(|error| error.to_string())
 }
 
-fn connect(config: ClientConfig, host: &str, port: u16) -> Result<(ClientConnection, Socket), String> {
+fn client_on(
+    config: ClientConfig,
+    host: &str,
+    stream: TcpStream,
+) -> Result<(ClientConnection, Socket), String> {
     let name = ServerName::try_from(host.to_owned()).map_err(|_| format!("{host:?} is not a host name"))?;
     let connection = ClientConnection::new(Arc::new(config), name).map_err(|error| error.to_string())?;
+    Ok((connection, Socket { stream, deadline: Instant::now() + TIMEOUT }))
+}
+
+pub fn addresses_of(host: &str, port: u16) -> Result<Vec<SocketAddr>, String> {
+    Ok((host, port).to_socket_addrs().map_err(|error| format!("cannot look up {host}: {error}"))?.collect())
+}
+
+pub fn connect_to(address: SocketAddr) -> Result<TcpStream, String> {
+    TcpStream::connect_timeout(&address, TIMEOUT)
+        .map_err(|error| format!("cannot connect to {address}: {error}"))
+}
+
+fn dial(host: &str, port: u16) -> Result<TcpStream, String> {
     let mut failure = format!("{host} has no address");
-    for address in
-        (host, port).to_socket_addrs().map_err(|error| format!("cannot look up {host}: {error}"))?.take(3)
-    {
-        match TcpStream::connect_timeout(&address, TIMEOUT) {
-            Ok(stream) => return Ok((connection, Socket { stream, deadline: Instant::now() + TIMEOUT })),
-            Err(error) => failure = format!("cannot connect to {address}: {error}"),
+    for address in addresses_of(host, port)?.into_iter().take(3) {
+        match connect_to(address) {
+            Ok(stream) => return Ok(stream),
+            Err(cause) => failure = cause,
         }
     }
     Err(failure)

@@ -153,6 +153,9 @@ impl Finding {
         findings.sort_by_cached_key(|finding| (finding.key(), std::cmp::Reverse(finding.severity)));
         findings.dedup_by(|next, first| {
             let is_same = (&next.code, &next.subject) == (&first.code, &first.subject);
+            if is_same && first.location.is_some() {
+                first.add_parts_of(next);
+            }
             for (kept, more, joint) in
                 [(&mut first.message, &next.message, ". "), (&mut first.remedy, &next.remedy, " ")]
             {
@@ -160,13 +163,25 @@ impl Finding {
                     *kept = crate::text::clipped(&format!("{kept}{joint}{more}"), MAX_CHARS);
                 }
             }
-            if is_same && !(first.parts.is_empty() && next.parts.is_empty()) {
-                // The worst comes first, so its severities stay.
-                first.parts = next.all_parts().into_iter().chain(first.all_parts()).collect();
-            }
             is_same
         });
         findings
+    }
+
+    /// A further mistake in the same place is a numbered part, so that a change which adds one is seen. `other` must
+    /// not be worse than this finding.
+    fn add_parts_of(&mut self, other: &Self) {
+        self.parts = self.all_parts();
+        let is_repeated = self.message.contains(&other.message);
+        for (mut part, severity) in other.all_parts() {
+            let item = part.item.clone();
+            let mut number = 1;
+            while !is_repeated && self.parts.contains_key(&part) {
+                number += 1;
+                part.item = format!("{item} #{number}");
+            }
+            self.parts.entry(part).or_insert(severity);
+        }
     }
 
     pub fn standing_for(self, items: impl IntoIterator<Item = String>) -> Self {

@@ -11,9 +11,25 @@ use rustls::{
 
 /// Keeps the chain and ends the handshake, so nothing can be sent on the connection.
 #[derive(Debug, Default)]
-pub struct ChainRecorder(OnceLock<Vec<CertificateDer<'static>>>);
+pub struct ChainRecorder {
+    chain: OnceLock<Vec<CertificateDer<'static>>>,
+    keys: AcceptedKeys,
+}
+
+/// A server may have a certificate for each type of key, and shows one that the client accepts.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub enum AcceptedKeys {
+    #[default]
+    Any,
+    Rsa,
+    NotRsa,
+}
 
 impl ChainRecorder {
+    pub fn accepting(keys: AcceptedKeys) -> Self {
+        Self { keys, ..Self::default() }
+    }
+
     pub fn config(self: &Arc<Self>) -> Result<ClientConfig, rustls::Error> {
         let builder = ClientConfig::builder_with_provider(Arc::new(default_provider()));
         Ok(builder
@@ -24,7 +40,7 @@ impl ChainRecorder {
     }
 
     pub fn chain(&self) -> Option<&[CertificateDer<'static>]> {
-        self.0.get().map(Vec::as_slice)
+        self.chain.get().map(Vec::as_slice)
     }
 }
 
@@ -37,7 +53,7 @@ impl ServerCertVerifier for ChainRecorder {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        self.0.get_or_init(|| {
+        self.chain.get_or_init(|| {
             [leaf].into_iter().chain(intermediates).map(|der| der.clone().into_owned()).collect()
         });
         Err(rustls::Error::HandshakeNotComplete)
@@ -62,6 +78,21 @@ impl ServerCertVerifier for ChainRecorder {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        default_provider().signature_verification_algorithms.supported_schemes()
+        use SignatureScheme::*;
+        const RSA: [SignatureScheme; 6] = [
+            RSA_PKCS1_SHA256,
+            RSA_PKCS1_SHA384,
+            RSA_PKCS1_SHA512,
+            RSA_PSS_SHA256,
+            RSA_PSS_SHA384,
+            RSA_PSS_SHA512,
+        ];
+        let mut schemes = default_provider().signature_verification_algorithms.supported_schemes();
+        schemes.retain(|scheme| match self.keys {
+            AcceptedKeys::Any => true,
+            AcceptedKeys::Rsa => RSA.contains(scheme),
+            AcceptedKeys::NotRsa => !RSA.contains(scheme),
+        });
+        schemes
     }
 }

@@ -21,7 +21,7 @@ mod tests;
 
 pub use bundle::Bundle;
 pub use certificate::{Certificate, Facts};
-pub use chain_recorder::ChainRecorder;
+pub use chain_recorder::{AcceptedKeys, ChainRecorder};
 pub use embedded::embedded_certificates;
 pub use key::{KeyId, KeyType, PrivateKey};
 pub use keystore::{Keystore, KeystoreError};

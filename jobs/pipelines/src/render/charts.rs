@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use keelwatch_input::{files::read_text, manifests::only_document};
-use keelwatch_manifests::{DELETE_IT, Input, NOT_DEPLOYED, Object, Rendered, each_object};
+use keelwatch_manifests::{DELETE_IT, Input, NOT_DEPLOYED, Object, Rendered, argo_overrides, each_object};
 use keelwatch_results::{Location, Skipped};
 use serde_json::Value;
 
@@ -227,12 +227,26 @@ fn argo_install(application: &Value, source: &Value) -> Option<Install> {
             it["value"].as_str().unwrap_or_default().replace(',', "\\,")
         ))
     };
+    let file_parameter = |it: &Value| {
+        Some(format!("--set-file={}={}", it["name"].as_str()?, locate(it["path"].as_str()?).display()))
+    };
+    let from_files = helm["fileParameters"].as_array().into_iter().flatten().filter_map(file_parameter);
+    let name = application["metadata"]["name"].as_str()?;
+    if !argo_overrides(&chart, name).is_empty() {
+        return None;
+    }
     Some(Install {
-        release: helm["releaseName"].as_str().or(application["metadata"]["name"].as_str())?.to_owned(),
+        release: helm["releaseName"].as_str().unwrap_or(name).to_owned(),
         namespace: application["spec"]["destination"]["namespace"].as_str().map(str::to_owned),
         value_files: texts(&helm["valueFiles"]).map(locate).filter(is_needed).collect(),
         values: helm.get("valuesObject").map(Value::to_string).or(helm["values"].as_str().map(str::to_owned)),
-        parameters: helm["parameters"].as_array().into_iter().flatten().filter_map(parameter).collect(),
+        parameters: helm["parameters"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(parameter)
+            .chain(from_files)
+            .collect(),
         chart,
     })
 }

@@ -1,10 +1,15 @@
 //! The certificates that keelwatch itself uses: those in its kubeconfig, and the one that the API server
 //! serves to it.
 
+use std::collections::BTreeSet;
+
+use futures::future::join_all;
 use jiff::Timestamp;
 use keelwatch_kube::{Cluster, Error};
 use keelwatch_node_files::Entry;
+use keelwatch_x509::Certificate;
 
+use super::endpoints::HANDSHAKES;
 use crate::observation::{CaGroup, CaKind, CertLocation, CertSource, Observation, Rank, Role};
 
 const KUBECONFIG: &str = "kubeconfig";
@@ -28,8 +33,12 @@ pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Er
     // A proxy in front of the API server has its own CA, so this chain is checked only against the
     // kubeconfig.
     served.given_cas = (!cas.is_empty()).then(|| (cas.clone(), true));
-    match cluster.served_chain().await {
-        Ok(certificates) => seen.add(Entry { certificates, ..Entry::default() }, served),
+    match served_chains(cluster).await {
+        Ok(chains) => {
+            for certificates in chains {
+                seen.add(Entry { certificates, ..Entry::default() }, served.clone());
+            }
+        }
         Err(error) => seen.unreadable(&served.place, &error.to_string()),
     }
     if cluster.context().is_some() {
@@ -44,6 +53,13 @@ pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Er
     seen.measured.extend([KUBECONFIG, API_SERVER].map(str::to_owned));
     seen.notes.extend(refusal.as_ref().map(|error| format!("Nothing was read through the API: {error}")));
     Ok(refusal)
+}
+
+/// Each replica behind a load balancer has a certificate of its own. One that is down has none to judge.
+async fn served_chains(cluster: &Cluster) -> Result<BTreeSet<Vec<Certificate>>, Error> {
+    let first = cluster.served_chain().await?;
+    let others = join_all((1..HANDSHAKES).map(|_| cluster.served_chain())).await;
+    Ok(others.into_iter().flatten().chain([first]).collect())
 }
 
 /// Whether the kubeconfig's client certificate, or every CA in it, has expired.

@@ -24,6 +24,8 @@ impl KubeadmLayout<'_> {
                 other.part == EntryPart::Whole && paths::file_name(&other.path) == paths::file_name(named)
             })
         };
+        // A copy may have been made without its keys.
+        let has_keys = entries.iter().any(|entry| entry.key.is_some() && self.purpose_of(entry).is_some());
         // kubelet.conf refers to the kubelet's certificate file, which is checked only once, as a file.
         for entry in entries
             .iter()
@@ -42,6 +44,10 @@ impl KubeadmLayout<'_> {
                     cas: Bundle::default(),
                 });
             }
+            let needs_key = has_keys && matches!(self.purpose_of(entry), Some((Role::Identity, _)));
+            if needs_key && entry.key.is_none() && entry.problem.is_none() {
+                seen.unreadable(&cert_source.place, "its key is missing");
+            }
             seen.add(entry.clone(), cert_source);
         }
     }
@@ -58,7 +64,7 @@ impl KubeadmLayout<'_> {
         let name = paths::file_name(&entry.path);
         let in_kubeconfig =
             self.ca_group(CaKind::Cluster).filter(|_| Kubeconfig::KUBEADM_FILES.contains(&name));
-        match (&entry.part, self.within_pki(&entry.path).and_then(purpose)) {
+        match (&entry.part, self.purpose_of(entry)) {
             (EntryPart::Cluster(cluster), _) => CertSource::new(
                 CertLocation { rank: Rank::Copy, ..place.at(format!("cluster {cluster}")) },
                 Role::Trust,
@@ -86,6 +92,10 @@ impl KubeadmLayout<'_> {
             }
             _ => CertSource::new(place, role_by_content(entry), None),
         }
+    }
+
+    fn purpose_of(&self, entry: &Entry) -> Option<(Role, CaKind)> {
+        self.within_pki(&entry.path).and_then(purpose)
     }
 
     fn within_pki<'a>(&self, path: &'a str) -> Option<&'a str> {

@@ -131,15 +131,23 @@ fn add_ca_bundle(
         text => {
             let cert_source =
                 CertSource { trusts_service: service, ..CertSource::new(place, Role::Trust, None) };
-            seen.add(must_have_certificate(Entry::of("", from_base64(text))), cert_source);
+            seen.add(pem_certificates(from_base64(text)), cert_source);
         }
     }
 }
 
-/// PEM of another kind, such as a request, is otherwise passed over.
-fn must_have_certificate(entry: Entry) -> Entry {
+/// Reads a field in which Go expects certificates as PEM. Other forms, and PEM of another kind such as a request, would
+/// otherwise pass.
+fn pem_certificates(content: Result<Vec<u8>, String>) -> Entry {
+    let text = String::from_utf8_lossy(content.as_deref().unwrap_or_default());
+    let is_pem = text.lines().any(|line| line.trim_end() == "-----BEGIN CERTIFICATE-----");
+    let entry = Entry::of("", content);
     let held = if entry.key.is_some() { "a private key" } else { "PEM of another kind" };
-    let problem = entry.certificates.is_empty().then(|| format!("it holds {held}, and no certificate"));
+    let problem = match entry.certificates.is_empty() {
+        true => Some(format!("it holds {held}, and no certificate")),
+        false => (!is_pem)
+            .then(|| "Go would find no certificate in it: it must be PEM, with its line breaks".to_owned()),
+    };
     Entry { problem: entry.problem.clone().or(problem), ..entry }
 }
 
@@ -204,8 +212,7 @@ fn add_secret(object: &Value, place: &CertLocation, origin: &Origin, search: &mu
     if let Some(own) = content("tls.crt") {
         // An empty key is a fault. One that is filled in later is not.
         let is_key_due = keys.contains("tls.key") && unresolved("tls.key").is_none();
-        let entry = must_have_certificate(Entry::of("", own))
-            .with_key(content("tls.key").or(is_key_due.then(|| Ok(Vec::new()))));
+        let entry = pem_certificates(own).with_key(content("tls.key").or(is_key_due.then(|| Ok(Vec::new()))));
         add_tls_pair(entry, content("ca.crt"), place, origin, search.seen);
         others.retain(|key| !["tls.crt", "tls.key", "ca.crt"].contains(key));
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use keelwatch_results::{
-    Finding, Severity,
+    Finding, Severity, Skipped,
     text::{count, some_of},
 };
 use keelwatch_x509::{Bundle, Certificate};
@@ -62,6 +62,20 @@ pub fn judge(cert_sources: &[CertSource], rotation: Option<&UnfinishedRotation>)
         Finding::new("certs.rotation-incomplete", Severity::Warn, "cluster", message, remedy)
     }));
     agreement
+}
+
+/// The certificates of kubeadm's layout whose chains cannot be checked, because no CA of their family was read.
+pub fn without_a_ca(cert_sources: &[CertSource]) -> Vec<Skipped> {
+    let family =
+        |it: &'_ CertSource| it.ca_group.as_ref().map(|group| (group.copy_folder.clone(), group.ca_kind));
+    let is_a_reference = |it: &&CertSource| matches!(it.role, Role::Trust | Role::Issuer);
+    let with_a_ca = BTreeSet::from_iter(cert_sources.iter().filter(is_a_reference).filter_map(family));
+    let leaves = cert_sources.iter().filter(|it| it.role == Role::Identity);
+    let skipped = |leaf: &CertSource| {
+        Skipped::one("chain", format!("the chain of {}", leaf.place.subject), "its CA's file is missing")
+            .with_remedy("Restore the CA's file to the certificate folder, unless the CA is kept elsewhere.")
+    };
+    leaves.filter(|leaf| family(leaf).is_some_and(|own| !with_a_ca.contains(&own))).map(skipped).collect()
 }
 
 impl Agreement {

@@ -170,8 +170,15 @@ fn renewal_beside<'a>(
         file.and_then(|file| Path::new(file).parent()).map(Path::to_owned)
     };
     let is_beside = |old: &CertSource, new: &CertSource| {
-        (&old.place.subject, &old.place.location) == (&new.place.subject, &new.place.location)
-            || folder(old).is_some() && folder(old) == folder(new)
+        // A client gets only this chain or this bundle, whatever is stored beside it.
+        let is_in_a_chain = old.leaf().is_some_and(|leaf| leaf != own);
+        let is_read_alone = is_in_a_chain || old.place.is_read_by_kubernetes();
+        let is_in_the_same_object =
+            (&old.place.subject, &old.place.location) == (&new.place.subject, &new.place.location);
+        match is_read_alone {
+            true => std::ptr::eq(old, new),
+            false => is_in_the_same_object || folder(old).is_some() && folder(old) == folder(new),
+        }
     };
     cas_by_key.get(&own.key_id).filter(|_| own.is_ca)?.iter().copied().find(|other| {
         other.certificate.subject == own.subject

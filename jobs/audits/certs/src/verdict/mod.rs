@@ -12,6 +12,7 @@ mod webhooks;
 use jiff::Timestamp;
 use keelwatch_results::{Finding, Status, certs::CertsData};
 
+pub use self::agreement::without_a_ca;
 use self::catalogue::Catalogue;
 use crate::{Options, observation::Observation};
 

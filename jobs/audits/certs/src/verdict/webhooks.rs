@@ -18,11 +18,16 @@ pub fn wrong_ca_bundles(cert_sources: &[CertSource]) -> Vec<Finding> {
         let Some(leaf) = secret.leaf() else { continue };
         let names = leaf.sans.iter().filter_map(|san| san.strip_prefix("DNS:"));
         for name in names.chain(leaf.subject.values("CN")) {
-            serving
-                .get_mut(name)
-                .into_iter()
-                .filter(|_| is_in_namespace_of(secret, name))
-                .for_each(|all| all.push(secret));
+            let add_to = |service: &str, all: &mut Vec<_>| {
+                all.extend(is_in_namespace_of(secret, service).then_some(secret));
+            };
+            match name.strip_prefix("*.") {
+                None => serving.get_mut(name).into_iter().for_each(|all| add_to(name, all)),
+                Some(domain) => serving
+                    .iter_mut()
+                    .filter(|(service, _)| service.split_once('.').is_some_and(|(_, own)| own == domain))
+                    .for_each(|(service, all)| add_to(service, all)),
+            }
         }
     }
     let finding = |(client, service): &(&CertSource, &str)| {
@@ -31,17 +36,30 @@ pub fn wrong_ca_bundles(cert_sources: &[CertSource]) -> Vec<Finding> {
             serving[service].iter().filter(|it| nearness(&it.place, &client.place) == nearest),
         );
         let cas = client.bundle();
-        let message = format!(
-            "{} holds {}, which did not sign {}, with which {} serves {service}. So the API server cannot call it",
+        let rejected = secrets.iter().find(|it| !it.is_verified_by(&cas))?;
+        let problem = format!(
+            "{} holds {}, which did not sign {}",
             client.place,
             cas.labels(),
-            secrets[0].certificates[0].label(),
-            secrets[0].place.subject
+            rejected.certificates[0].label()
         );
-        let remedy = "Put the CA of that Secret in the caBundle, or issue both again together, and restart the server. \
-             Helm charts that generate them do so at every render.";
-        (!secrets.iter().any(|it| it.is_verified_by(&cas)))
-            .then(|| client.place.finding("certs.chain", Severity::Fail, message, remedy))
+        let secret = &rejected.place.subject;
+        let Some(verified) = secrets.iter().find(|it| it.is_verified_by(&cas)) else {
+            let message =
+                format!("{problem}, with which {secret} serves {service}. So the API server cannot call it");
+            let remedy = "Put the CA of that Secret in the caBundle, or issue both again together, and restart the \
+                 server. Helm charts that generate them do so at every render.";
+            return Some(client.place.finding("certs.chain", Severity::Fail, message, remedy));
+        };
+        let message = format!(
+            "{problem} in {secret}, but did sign the certificate in {}. Either may be serving {service}",
+            verified.place
+        );
+        let remedy = "See which Secret the server mounts, and delete the other. If it mounts the one that is not \
+             signed, put that Secret's CA in the caBundle.";
+        // A Secret may keep its previous certificate under another key.
+        (verified.place.subject != *secret)
+            .then(|| client.place.finding("certs.chain", Severity::Unknown, message, remedy))
     };
     clients.iter().filter_map(finding).collect()
 }

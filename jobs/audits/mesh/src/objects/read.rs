@@ -307,8 +307,11 @@ impl Service {
 
 impl Meta {
     fn of(metadata: &Value) -> Self {
-        let is_linkerds =
-            |key: &String| key.split('/').next().is_some_and(|prefix| prefix.contains("linkerd"));
+        let is_linkerds = |key: &String| {
+            let prefix = key.split('/').next().unwrap_or_default();
+            let is_a_typo = |word: &str| strsim::damerau_levenshtein(word, "linkerd") == 1;
+            prefix.contains("linkerd") || prefix.split('.').any(is_a_typo)
+        };
         let written =
             metadata["annotations"].as_object().into_iter().flatten().filter(|(key, _)| is_linkerds(key));
         let unresolved = |value: &Value| placeholder(value.as_str()?);

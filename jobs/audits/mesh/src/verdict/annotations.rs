@@ -5,7 +5,7 @@ use keelwatch_results::{Finding, Severity};
 use super::{
     injection::Injection,
     keys::{INJECT, NATIVE_SIDECAR, OPAQUE, WEBHOOKS},
-    known_annotations::{Form, ReadOn, is_unknown, likely_meant, look_up},
+    known_annotations::{Form, ReadOn, is_unknown, likely_meant, look_up, quantity},
     subject::WorkloadSubject,
 };
 use crate::{
@@ -133,6 +133,24 @@ pub fn of_workload(subject: &WorkloadSubject, injection: &Injection) -> Vec<Find
         ));
     }
     findings
+}
+
+/// The request and the limit may come from different places: the pod and its namespace.
+pub fn requests_above_limits(subject: &WorkloadSubject) -> Vec<Finding> {
+    const ROUNDING: f64 = 1e-9;
+    let judge = |resource: &str| {
+        let [request_key, limit_key] =
+            ["request", "limit"].map(|end| format!("config.linkerd.io/proxy-{resource}-{end}"));
+        let request = subject.setting(&request_key)?;
+        let limit = subject.setting(&limit_key)?;
+        let message = format!(
+            "{request_key} is {request}, which is above the limit of {limit}, so the API server refuses the pod"
+        );
+        let remedy = subject.annotate(&limit_key, request);
+        (quantity(request)? > quantity(limit)? * (1.0 + ROUNDING))
+            .then(|| subject.workload.place.finding(CODE, Severity::Fail, message, remedy))
+    };
+    ["cpu", "memory", "ephemeral-storage"].into_iter().filter_map(judge).collect()
 }
 
 fn is_setting(key: &str) -> bool {

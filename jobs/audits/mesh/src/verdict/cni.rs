@@ -53,7 +53,8 @@ pub fn refused_by_pod_security(
     let remedy = format!(
         "Install Linkerd's CNI plugin, with `cniEnabled: true`. Or set `{ENFORCE}: \"privileged\"` in `metadata.labels`."
     );
-    Some(place.finding("mesh.pod-security", severity, message, remedy))
+    let refused = workloads.iter().map(|workload| (*workload).to_owned());
+    Some(place.finding("mesh.pod-security", severity, message, remedy).standing_for(refused))
 }
 
 /// The plugin redirects traffic before any container starts, and an ordinary sidecar starts after the init containers.

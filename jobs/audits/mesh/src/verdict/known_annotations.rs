@@ -192,7 +192,9 @@ impl Form {
             }
             Self::Port => (value.parse::<u16>().is_ok(), "a port number", "4191"),
             Self::Count => (value.parse::<u64>().is_ok(), "a whole number", "10"),
-            Self::Quantity => (is_quantity(value), "a Kubernetes quantity, such as 100m or 256Mi", "100m"),
+            Self::Quantity => {
+                (quantity(value).is_some(), "a Kubernetes quantity, such as 100m or 256Mi", "100m")
+            }
             Self::Ratio => {
                 (value.parse().is_ok_and(|it: f64| it > 0.0 && it < 1.0), "between 0 and 1", "0.5")
             }
@@ -243,12 +245,19 @@ fn split_number(text: &str) -> (&str, &str) {
     text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()))
 }
 
-fn is_quantity(text: &str) -> bool {
-    const SUFFIXES: [&str; 16] =
-        ["", "n", "u", "m", "k", "M", "G", "T", "P", "E", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+/// The value of a Kubernetes quantity.
+pub fn quantity(text: &str) -> Option<f64> {
+    const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
+    const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
     let (number, suffix) = split_number(text.trim_start_matches('+'));
-    let is_exponent = suffix.strip_prefix(['e', 'E']).is_some_and(|power| power.parse::<i32>().is_ok());
-    number.parse::<f64>().is_ok() && (SUFFIXES.contains(&suffix) || is_exponent)
+    let place_in =
+        |suffixes: &[&str]| suffixes.iter().position(|own| *own == suffix).map(|place| place as i32);
+    let factor = match (place_in(&DECIMAL), place_in(&BINARY)) {
+        (Some(place), _) => 1000_f64.powi(place - 3),
+        (_, Some(place)) => 1024_f64.powi(place + 1),
+        _ => 10_f64.powi(suffix.strip_prefix(['e', 'E'])?.parse().ok()?),
+    };
+    Some(number.parse::<f64>().ok()? * factor)
 }
 
 fn is_go_duration(text: &str) -> bool {

@@ -24,7 +24,12 @@ fn never_ends(subject: &WorkloadSubject) -> Option<Finding> {
     let native = subject.use_native_sidecar();
     let either = format!("{native} Or keep it out of the mesh, with `{INJECT}: \"disabled\"` there.");
     let (severity, message, remedy) = match is_native {
-        _ if workload.spec.containers.iter().any(|container| shuts_down(&container.command)) => {
+        _ if workload
+            .spec
+            .containers
+            .iter()
+            .any(|container| !container.is_init && shuts_down(&container.command)) =>
+        {
             let is_off = subject
                 .setting(SHUTDOWN)
                 .map_or(config.has_shutdown_endpoint == Some(false), |value| value != "enabled");

@@ -114,6 +114,7 @@ fn judge_templates(
         findings.extend(injection.finding(subject));
         if injection.is_meshed() {
             let servers = servers.get(subject.workload.namespace.as_str()).map_or(&[][..], Vec::as_slice);
+            findings.extend(annotations::requests_above_limits(subject));
             findings.extend(lifecycle::judge(subject));
             findings.extend(cni::init_containers_without_network(subject));
             findings.extend(policy::judge(subject, options));
@@ -121,6 +122,19 @@ fn judge_templates(
         } else {
             findings.extend(unmeshed_servers::judge(subject, &services, &clients));
         }
+    }
+    if let Some((_, WorkloadSubject { config, .. })) = subjects.first() {
+        let judge = |service: &Service| {
+            unmeshed_servers::outside_the_cluster(
+                service,
+                objects.namespace(&service.namespace),
+                config,
+                &clients,
+            )
+        };
+        findings.extend(
+            objects.services.values().filter(|service| service.selector.is_empty()).filter_map(judge),
+        );
     }
     findings
 }

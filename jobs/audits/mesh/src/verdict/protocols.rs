@@ -9,7 +9,8 @@ use super::{
     subject::WorkloadSubject,
 };
 use crate::{
-    objects::{Server, Service, ServicePort, Workload},
+    config::Config,
+    objects::{Meta, Server, Service, ServicePort, Workload},
     ports::{Ports, Protocol, is_called_http},
 };
 
@@ -177,20 +178,20 @@ fn is_opaque_by_every_service(port: u16, routes: &[Route]) -> bool {
         })
 }
 
-fn ports_at_service(subject: &WorkloadSubject, service: &Service) -> Ports {
-    let set = service.meta.annotations.get(OPAQUE).or_else(|| subject.namespace?.annotations.get(OPAQUE));
+pub fn ports_at_service(service: &Service, namespace: Option<&Meta>, config: &Config) -> Ports {
+    let set = service.meta.annotations.get(OPAQUE).or_else(|| namespace?.annotations.get(OPAQUE));
     let named = |name: &str| service.ports.iter().find(|port| port.name == name).map(|port| port.port);
-    set.map_or(subject.config.opaque.clone(), |text| Ports::read(text, &named).0)
+    set.map_or(config.opaque.clone(), |text| Ports::read(text, &named).0)
 }
 
 pub fn opaque_at_service(subject: &WorkloadSubject, (service, port, _): &Route) -> bool {
-    ports_at_service(subject, service).has(port.port)
+    ports_at_service(service, subject.namespace, subject.config).has(port.port)
 }
 
 /// Makes all these routes of one Service opaque. Returns `None` if the Service needs no change.
 pub fn service_remedy(subject: &WorkloadSubject, routes: &[Route]) -> Option<String> {
     let service = routes.first().map(|(service, ..)| service).filter(|service| !service.is_headless)?;
-    let now = ports_at_service(subject, service);
+    let now = ports_at_service(service, subject.namespace, subject.config);
     let is_missing = |own: &ServicePort| {
         own.app_protocol.is_none()
             && !now.has(own.port)
@@ -232,5 +233,7 @@ fn undetectable(
         [subject.annotate(OPAQUE, opaque.with(exposed.keys().copied()))].into_iter().chain(of_services),
     )
     .join(" ");
-    (!exposed.is_empty()).then(|| subject.workload.place.finding(CODE, severity, message, remedy))
+    let place = &subject.workload.place;
+    let ports = exposed.keys().map(|port| format!("{} {port}", place.subject));
+    (!exposed.is_empty()).then(|| place.finding(CODE, severity, message, remedy).standing_for(ports))
 }

@@ -6,10 +6,14 @@ use keelwatch_results::{Finding, Severity};
 
 use super::{
     keys::{OPAQUE, SKIP_OUTBOUND},
-    protocols::{CODE, Route, not_http, opaque_at_service, routes, service_remedy},
+    protocols::{CODE, Route, not_http, opaque_at_service, ports_at_service, routes, service_remedy},
     subject::WorkloadSubject,
 };
-use crate::{objects::Service, ports::Ports};
+use crate::{
+    config::Config,
+    objects::{Meta, Service, ServicePort},
+    ports::{Ports, Protocol, is_called_http},
+};
 
 /// The distinct lists of outbound ports that meshed workloads skip.
 #[derive(Default)]
@@ -74,4 +78,33 @@ pub fn judge(server: &WorkloadSubject, services: &[&Service], clients: &MeshedCl
         service.place.finding(CODE, Severity::Warn, message, remedy)
     };
     by_service.into_values().map(finding).collect()
+}
+
+/// A Service with no selector has no pods to show its protocol, so only its ports' names and numbers do.
+pub fn outside_the_cluster(
+    service: &Service,
+    namespace: Option<&Meta>,
+    config: &Config,
+    clients: &MeshedClients,
+) -> Option<Finding> {
+    let opaque = ports_at_service(service, namespace, config);
+    let detected_protocol = |port: &ServicePort| {
+        let protocol = Protocol::named(&port.name).or(Protocol::on_port(port.port))?;
+        let is_settled = is_called_http(&port.name) || port.app_protocol.is_some() || opaque.has(port.port);
+        (!is_settled && clients.may_detect(&service.namespace, port.port, protocol.server_speaks_first))
+            .then(|| (port.port, format!("{} on port {}", protocol.name_on(port.port), port.port)))
+    };
+    let (ports, protocols): (Vec<_>, Vec<_>) = service.ports.iter().filter_map(detected_protocol).unzip();
+    let message = format!(
+        "Not opaque: {}. A meshed client's proxy looks for HTTP there, and waits 10 s for a client that does not speak first",
+        protocols.join("; ")
+    );
+    let own = service.ports.iter().map(|it| it.port).filter(|port| opaque.has(*port) || ports.contains(port));
+    let remedy = format!(
+        "Set `{OPAQUE}: \"{}\"` in `metadata.annotations`. If the Service has no cluster IP, have its clients skip the \
+         port instead, with {SKIP_OUTBOUND}.",
+        Ports::default().with(own)
+    );
+    let is_known = !service.meta.unresolved.iter().any(|(key, _)| key == OPAQUE);
+    (is_known && !ports.is_empty()).then(|| service.place.finding(CODE, Severity::Warn, message, remedy))
 }

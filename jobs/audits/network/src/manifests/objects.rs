@@ -48,6 +48,8 @@ pub struct Workload {
     pub pod_labels: BTreeMap<String, String>,
     pub uses_host_network: bool,
     pub replicas: Option<i64>,
+    /// The number and the name of each UDP port that its containers declare.
+    pub udp_ports: Vec<(i32, String)>,
 }
 
 impl Collection for Objects {
@@ -127,7 +129,14 @@ impl Objects {
     }
 
     fn add_workload(&mut self, object: &Object, pod: &Value) {
+        let items = |list: &'_ Value| list.as_array().cloned().unwrap_or_default();
+        let ports = items(&pod["spec"]["containers"]).into_iter().flat_map(|it| items(&it["ports"]));
+        let udp_port = |port: Value| {
+            let number = port["containerPort"].as_i64().filter(|_| port["protocol"] == "UDP")?;
+            Some((number.try_into().ok()?, port["name"].as_str().unwrap_or_default().to_owned()))
+        };
         let workload = Workload {
+            udp_ports: ports.filter_map(udp_port).collect(),
             pod_labels: strings(&pod["metadata"]["labels"]),
             uses_host_network: pod["spec"]["hostNetwork"] == true,
             replicas: object.content["spec"]["replicas"].as_i64(),

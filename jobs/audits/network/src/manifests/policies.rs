@@ -9,7 +9,7 @@ use k8s_openapi::{
 use keelwatch_results::{Finding, Severity, text::some_of};
 
 use super::{
-    objects::{Located, Objects},
+    objects::{Located, Objects, Workload},
     selector::{Answer, Labels},
 };
 
@@ -20,14 +20,16 @@ const USUAL_SERVERS: [(&str, &str, &str); 3] = [
     ("kube-system", "k8s-app", "node-local-dns"),
     ("openshift-dns", "dns.operator.openshift.io/daemonset-dns", "default"),
 ];
-/// OpenShift's DNS pods listen on the second.
-const PORTS: [i32; 2] = [53, 5353];
+/// OpenShift's DNS pods listen on 5353.
+const USUAL_PORTS: [(i32, &str); 4] = [(53, "dns"), (53, "dns-udp"), (53, "udp-53"), (5353, "dns")];
 
 type Policy = Located<NetworkPolicySpec>;
 
 struct DnsServer {
     namespace: String,
     labels: Labels,
+    /// It is empty if the manifests do not show them.
+    udp_ports: Vec<(i32, String)>,
 }
 
 pub fn check(objects: &Objects) -> Vec<Finding> {
@@ -42,11 +44,16 @@ pub fn check(objects: &Objects) -> Vec<Finding> {
 fn dns_servers(objects: &Objects) -> Vec<DnsServer> {
     let given = objects.workloads.values().filter(|workload| workload.is_cluster_dns());
     let given: Vec<_> = given
-        .map(|server| DnsServer { namespace: server.namespace.clone(), labels: server.labels() })
+        .map(|server| DnsServer {
+            namespace: server.namespace.clone(),
+            labels: server.labels(),
+            udp_ports: server.spec.udp_ports.clone(),
+        })
         .collect();
     let usual = USUAL_SERVERS.map(|(namespace, key, value)| DnsServer {
         namespace: namespace.to_owned(),
         labels: Labels { known: [(key.to_owned(), value.to_owned())].into(), are_complete: false },
+        udp_ports: Vec::new(),
     });
     if given.is_empty() { usual.into() } else { given }
 }
@@ -76,13 +83,8 @@ fn egress(policy: &Policy, objects: &Objects, servers: &[DnsServer]) -> Option<F
         let certainty = if may_all_have_a_route { Answer::Maybe } else { Answer::Yes };
         (is_cut_off(&pod).min(certainty), format!("the pods that it selects in {}", policy.namespace))
     } else {
-        // No policy applies to the host's network.
-        let on_pod_network = selected.into_iter().filter(|workload| !workload.spec.uses_host_network);
-        let judged: Vec<_> =
-            on_pod_network.map(|workload| (is_cut_off(&workload.labels()), &workload.subject)).collect();
-        let answer = Answer::any(judged.iter().map(|(answer, _)| *answer));
-        let worst = judged.into_iter().filter(|(own, _)| *own == answer).map(|(_, subject)| subject);
-        cut_off.extend(worst.cloned());
+        let answer;
+        (answer, cut_off) = worst_off(selected.into_iter(), |workload| is_cut_off(&workload.labels()));
         (answer, some_of(&cut_off))
     };
     let remedy = "Allow egress on UDP and TCP port 53 to the pods labelled `k8s-app: kube-dns` in the namespace labelled \
@@ -96,20 +98,48 @@ fn ingress(policy: &Policy, objects: &Objects, servers: &[DnsServer]) -> Option<
         limits(policy, "Ingress") && policy.namespace == server.namespace && selects(policy, &server.labels)
     };
     let server = servers.iter().find(|server| guards(policy, server))?;
-    let is_from_outside =
-        |peer: &NetworkPolicyPeer| peer.namespace_selector.is_some() || peer.ip_block.is_some();
-    let rules = objects
-        .policies
-        .values()
-        .filter(|it| guards(it, server))
-        .flat_map(|it| it.spec.ingress.iter().flatten());
-    let mut for_dns =
-        rules.filter(|rule| is_open(&rule.ports) || rule.ports.iter().flatten().any(is_dns_port));
-    let is_reachable =
-        for_dns.any(|rule| is_open(&rule.from) || rule.from.iter().flatten().any(is_from_outside));
-    let what = format!("pods outside {} with no route to the DNS pods", policy.namespace);
+    let policies = objects.policies.values().filter(|it| guards(it, server));
+    let rules = policies.flat_map(|it| it.spec.ingress.iter().flatten());
+    let for_dns = Vec::from_iter(rules.filter(|rule| is_open(&rule.ports) || server.is_among(&rule.ports)));
+    if for_dns.iter().any(|rule| is_open(&rule.from)) {
+        return None;
+    }
+    let peers = || for_dns.iter().flat_map(|rule| rule.from.iter().flatten());
     let remedy = "Allow ingress to the DNS pods on UDP and TCP port 53 from all namespaces.";
-    finding(policy, objects, Answer::of(!is_reachable), &what, remedy)
+    if !peers().any(|peer| peer.namespace_selector.is_some() || peer.ip_block.is_some()) {
+        let what = format!("pods outside {} with no route to the DNS pods", policy.namespace);
+        return finding(policy, objects, Answer::Yes, &what, remedy);
+    }
+
+    let is_cut_off = |client: &Located<Workload>| {
+        let admits = |peer: &NetworkPolicyPeer| {
+            let in_namespace = match (&peer.ip_block, &peer.namespace_selector) {
+                (Some(_), _) => Answer::Yes,
+                (None, None) => Answer::of(client.namespace == policy.namespace),
+                (None, selector) => objects
+                    .namespace_labels(&client.namespace)
+                    .match_with(selector.as_ref(), |_| Answer::Maybe),
+            };
+            in_namespace.min(client.labels().match_opt_in(peer.pod_selector.as_ref()))
+        };
+        Answer::any(peers().map(admits)).negated()
+    };
+    let clients = objects.workloads.values().filter(|it| !it.is_cluster_dns());
+    let (answer, cut_off) = worst_off(clients, is_cut_off);
+    let what = format!("{} with no route to the DNS pods", some_of(&cut_off));
+    finding(policy, objects, answer, &what, remedy).map(|it| it.standing_for(cut_off))
+}
+
+/// Returns the worst answer for any of the workloads, and those that have it. No policy applies to the host's network.
+fn worst_off<'a>(
+    workloads: impl Iterator<Item = &'a Located<Workload>>,
+    is_cut_off: impl Fn(&Located<Workload>) -> Answer,
+) -> (Answer, Vec<String>) {
+    let on_pod_network = workloads.filter(|workload| !workload.spec.uses_host_network);
+    let judged = Vec::from_iter(on_pod_network.map(|workload| (is_cut_off(workload), &workload.subject)));
+    let answer = Answer::any(judged.iter().map(|(answer, _)| *answer));
+    let worst = judged.into_iter().filter(|(own, _)| *own == answer);
+    (answer, worst.map(|(_, subject)| subject.clone()).collect())
 }
 
 fn finding(
@@ -149,15 +179,20 @@ fn is_open<T>(list: &Option<Vec<T>>) -> bool {
     list.as_ref().is_none_or(Vec::is_empty)
 }
 
-fn is_dns_port(port: &NetworkPolicyPort) -> bool {
-    port.protocol.as_deref() == Some("UDP")
-        && match &port.port {
-            None => true,
-            Some(IntOrString::Int(first)) => {
-                PORTS.iter().any(|dns| (*first..=port.end_port.unwrap_or(*first)).contains(dns))
-            }
-            Some(IntOrString::String(name)) => name.starts_with("dns") || name == "udp-53",
-        }
+impl DnsServer {
+    /// Whether one of a rule's ports is one on which it answers over UDP.
+    fn is_among(&self, ports: &Option<Vec<NetworkPolicyPort>>) -> bool {
+        let declared = Vec::from_iter(self.udp_ports.iter().map(|(number, name)| (*number, name.as_str())));
+        let own = if declared.is_empty() { &USUAL_PORTS } else { declared.as_slice() };
+        let is_own = |port: &NetworkPolicyPort| {
+            own.iter().any(|(number, name)| match &port.port {
+                None => true,
+                Some(IntOrString::Int(first)) => (*first..=port.end_port.unwrap_or(*first)).contains(number),
+                Some(IntOrString::String(given)) => given == name,
+            })
+        };
+        ports.iter().flatten().any(|port| port.protocol.as_deref() == Some("UDP") && is_own(port))
+    }
 }
 
 fn rule_reaches_dns(
@@ -167,7 +202,7 @@ fn rule_reaches_dns(
     objects: &Objects,
     servers: &[DnsServer],
 ) -> Answer {
-    let is_meant_for_dns = ports.iter().flatten().any(is_dns_port);
+    let is_meant_for_dns = servers.iter().any(|server| server.is_among(ports));
     let reaches = |peer: &NetworkPolicyPeer, server: &DnsServer| {
         // A label that the files do not show is plausible in a rule for DNS, or if its value is the namespace's name.
         let unknown_label = |values: &[String]| match is_meant_for_dns || values.contains(&server.namespace) {

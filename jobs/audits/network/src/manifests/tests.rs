@@ -104,6 +104,38 @@ fn a_policy_on_the_dns_pods_must_let_other_namespaces_in() {
 }
 
 #[test]
+fn a_policy_on_the_dns_pods_must_let_each_workload_in() {
+    let web = deployment("{name: web}", "{app: web}", "");
+    let only =
+        |name: &str| format!("namespaceSelector: {{matchLabels: {{kubernetes.io/metadata.name: {name}}}}}");
+    for (peer, expected) in [
+        (only("shop"), ""),
+        (only("monitoring"), "fail"),
+        ("namespaceSelector: {}, podSelector: {matchLabels: {app: web}}".to_owned(), ""),
+        ("namespaceSelector: {}, podSelector: {matchLabels: {app: prometheus}}".to_owned(), "fail"),
+        ("namespaceSelector: {matchLabels: {dns: allowed}}".to_owned(), "unknown"),
+        ("ipBlock: {cidr: 10.0.0.0/8}".to_owned(), ""),
+    ] {
+        let spec = format!("{{podSelector: {{}}, ingress: [{{from: [{{{peer}}}], {UDP}}}]}}");
+        assert_eq!(
+            severities(&[policy("p, namespace: kube-system", &spec), web.clone()]),
+            expected,
+            "{peer}"
+        );
+    }
+}
+
+#[test]
+fn a_rule_must_name_a_port_on_which_the_given_dns_pods_listen() {
+    let dns = "{kind: Deployment, metadata: {name: coredns, namespace: kube-system}, spec: {template: {spec: {containers: \
+               [{ports: [{name: dns, containerPort: 53, protocol: UDP}, {name: dns-tcp, containerPort: 53}]}]}}}}";
+    for (port, expected) in [("53", ""), ("dns", ""), ("5353", "fail"), ("dns-tcp", "fail")] {
+        let spec = format!("{{podSelector: {{}}, egress: [{{ports: [{{protocol: UDP, port: {port}}}]}}]}}");
+        assert_eq!(severities(&[policy("p", &spec), dns.to_owned()]), expected, "{port}");
+    }
+}
+
+#[test]
 fn dns_may_be_at_zero_only_if_another_deployment_serves_it() {
     let dns = |name: &str, replicas: &str| {
         deployment(&format!("{{name: {name}, namespace: kube-system}}"), "{k8s-app: kube-dns}", replicas)

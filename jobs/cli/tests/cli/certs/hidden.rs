@@ -15,10 +15,10 @@ use serde_json::{Value, json};
 use super::files::audit;
 use crate::support::NONE;
 
-const CA: &str = "basicConstraints=CA:TRUE";
+pub const CA: &str = "basicConstraints=CA:TRUE";
 
 /// With `ca`, `good` and `gone`, which has expired.
-fn certificates() -> OpenSsl {
+pub fn certificates() -> OpenSsl {
     let ssl = OpenSsl::new();
     ssl.ca("ca", "/CN=ca", 4000, EC);
     ssl.leaf("good", "ca", "/CN=good", 300, "subjectAltName=DNS:hook.a.svc");
@@ -26,12 +26,12 @@ fn certificates() -> OpenSsl {
     ssl
 }
 
-fn opaque(entries: &[(&str, Vec<u8>)]) -> Value {
+pub fn opaque(entries: &[(&str, Vec<u8>)]) -> Value {
     let data = Value::from_iter(entries.iter().map(|(key, bytes)| (*key, STANDARD.encode(bytes))));
     json!({"kind": "Secret", "metadata": {"name": "s", "namespace": "a"}, "data": data})
 }
 
-fn findings_in(ssl: &OpenSsl, objects: &[Value]) -> Vec<String> {
+pub fn findings_in(ssl: &OpenSsl, objects: &[Value]) -> Vec<String> {
     ssl.write("in.yaml", Vec::from_iter(objects.iter().map(Value::to_string)).join("\n---\n"));
     audit(ssl, "-f in.yaml --fail-on never").exits(0).findings()
 }
