@@ -15,7 +15,8 @@ use crate::{
 };
 
 /// An example with one of these needs a real cluster, a server or files of the reader's, and is only parsed.
-const NEEDS_MORE: [&str; 21] = [
+const NEEDS_MORE: [&str; 22] = [
+    "github.com",
     "audit network",
     "--hosts",
     "keelwatch check",

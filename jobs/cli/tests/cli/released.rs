@@ -1,7 +1,13 @@
 //! Results repos that released versions wrote. Never edit one: every later version must open it as it is.
 
-use std::process::Command;
+use std::{fs, process::Command};
 
+use keelwatch_kubeadm::{
+    leaves::Leaves,
+    root_ca::RootCa,
+    signers::{EtcdCa, FrontProxyCa, ServiceAccountKey},
+};
+use keelwatch_rotation_driver::{Kind, Record};
 use keelwatch_testkit::process::stdout_of;
 use serde_json::{Value, json};
 
@@ -36,19 +42,43 @@ fn the_repo_of_0_1_0_opens_whole() {
 }
 
 #[test]
-fn a_plan_that_0_1_0_paused_goes_on_from_its_journal() {
-    let user = user_with_repo_of("0.1.0");
-    user.run("stages run plan.yaml --cluster lab --run-id paused --approve go-ahead").exits(0);
-    assert!(user.path("second").exists() && !user.path("first").exists());
+fn the_repo_of_0_2_0_opens_whole() {
+    let user = user_with_repo_of("0.2.0");
+    let report = user.run("report -o json").exits(0);
+    assert!(!report.stderr.contains("WARN"), "{}", report.stderr);
+    let latest: Vec<Value> = serde_json::from_str(&report.stdout).unwrap();
+    let jobs = Vec::from_iter(latest.iter().map(|run| run["job"].as_str().unwrap()));
+    assert_eq!(jobs, ["backups", "certs", "clock", "mesh", "network", "rotation", "stages"]);
+    // The watch's incident, and a finding whose first runs were pruned.
+    user.run("report").exits(0).prints("2026-12-30 05:06:25 UTC").prints("database/orders");
+    assert!(user.read("keelwatch-report/index.html").contains("2026-12-09"));
+    assert!(user.run("query --failed-only").exits(0).stdout.contains("tcp-p2p"));
+    user.run("results prune").exits(0).never_shows("skipped");
+    user.git(REPO, "fsck --strict");
 }
 
 #[test]
-fn a_rotation_that_0_1_0_paused_keeps_every_field_of_its_record() {
-    let written: Value =
-        serde_json::from_str(include_str!("../released/0.1.0/rotation-record.json")).unwrap();
-    let record = serde_json::from_value::<
-        keelwatch_rotation_driver::Record<keelwatch_kubeadm::root_ca::RootCa>,
-    >(written.clone())
-    .unwrap();
-    assert_eq!(json!(record), written);
+fn a_plan_that_a_release_paused_goes_on_from_its_journal() {
+    for version in ["0.1.0", "0.2.0"] {
+        let user = user_with_repo_of(version);
+        user.run("stages run plan.yaml --cluster lab --run-id paused --approve go-ahead").exits(0);
+        assert!(user.path("second").exists() && !user.path("first").exists());
+    }
+}
+
+#[track_caller]
+fn assert_keeps_every_field<K: Kind>(file: &str) {
+    let text = fs::read_to_string(source_root().join("jobs/cli/tests/released").join(file)).unwrap();
+    let written: Value = serde_json::from_str(&text).unwrap();
+    assert_eq!(json!(serde_json::from_value::<Record<K>>(written.clone()).unwrap()), written);
+}
+
+#[test]
+fn the_record_of_every_released_rotation_keeps_every_field() {
+    assert_keeps_every_field::<RootCa>("0.1.0/rotation-record.json");
+    assert_keeps_every_field::<RootCa>("0.2.0/records/root-ca.json");
+    assert_keeps_every_field::<Leaves>("0.2.0/records/leaves.json");
+    assert_keeps_every_field::<EtcdCa>("0.2.0/records/etcd-ca.json");
+    assert_keeps_every_field::<FrontProxyCa>("0.2.0/records/front-proxy-ca.json");
+    assert_keeps_every_field::<ServiceAccountKey>("0.2.0/records/service-account-key.json");
 }

@@ -67,6 +67,32 @@ impl Inventory {
         Self { served: api_server.into_iter().chain([kubelet]).collect(), ..Self::on_disk(root, layout) }
     }
 
+    /// Adds the certificates, keys and kubeconfigs that the control plane's manifests name, if they are missing or are
+    /// outside the usual folders.
+    pub fn add_named_files(&mut self, root: &Root) {
+        for component in ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
+            let Ok(Some(pod)) = StaticPod::read(root, component) else { continue };
+            let is_a_credential =
+                |path: &&str| [".crt", ".key", ".pub", ".pem", ".conf"].iter().any(|end| path.ends_with(end));
+            let named = pod.flags.iter().map(|(_, value)| value).filter(is_a_credential);
+            for path in named.filter_map(|path| pod.on_host(path)) {
+                let path = self.layout.own_name(root, &path);
+                let is_listed =
+                    self.entries.iter().any(|entry| root.is_same(&entry.path, &path) || entry.path == path);
+                if is_listed || !paths::is_within(&path, paths::KUBERNETES) {
+                    continue;
+                } else if root.has(&path) {
+                    self.entries.extend(
+                        entries_of(root, &path).into_iter().filter(|entry| !entry.certificates.is_empty()),
+                    );
+                } else {
+                    let problem = format!("it is missing, and {component} needs it at its next start");
+                    self.entries.push(Entry::of(&path, Err(problem)));
+                }
+            }
+        }
+    }
+
     pub fn file(&self, path: &str) -> Option<&Entry> {
         self.entries.iter().find(|entry| entry.path == path && entry.part == EntryPart::Whole)
     }

@@ -137,7 +137,19 @@ fn workload_behind(kind: &str, name: String, labels: &Labels) -> (String, String
 }
 
 fn host_paths(spec: &PodSpec) -> Vec<String> {
-    spec.volumes.iter().flatten().filter_map(|volume| Some(volume.host_path.as_ref()?.path.clone())).collect()
+    let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+    let mounts = Vec::from_iter(containers.flat_map(|container| container.volume_mounts.iter().flatten()));
+    let mut paths = Vec::new();
+    for volume in spec.volumes.iter().flatten() {
+        let Some(host_path) = &volume.host_path else { continue };
+        let sub_paths =
+            mounts.iter().filter(|it| it.name == volume.name).filter_map(|it| it.sub_path.as_ref());
+        paths.push(host_path.path.clone());
+        paths.extend(
+            sub_paths.map(|sub_path| Path::new(&host_path.path).join(sub_path).display().to_string()),
+        );
+    }
+    paths
 }
 
 fn token_audiences(spec: &PodSpec) -> Vec<String> {
@@ -183,5 +195,23 @@ fn holds(rule: &NodeSelectorRequirement, value: Option<&str>) -> bool {
         "Gt" => numbers.is_some_and(|(own, limit)| own > limit),
         "Lt" => numbers.is_some_and(|(own, limit)| own < limit),
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_sub_path_shows_which_file_of_a_wide_host_path_is_read() {
+        let mount = json!({"name": "etc", "mountPath": "/ca.crt", "subPath": "kubernetes/pki/ca.crt"});
+        let spec = json!({"containers": [{"name": "c", "volumeMounts": [mount]}],
+            "volumes": [{"name": "etc", "hostPath": {"path": "/etc"}}]});
+        assert_eq!(
+            host_paths(&serde_json::from_value(spec).unwrap()),
+            ["/etc", "/etc/kubernetes/pki/ca.crt"]
+        );
     }
 }

@@ -22,7 +22,7 @@ mod tests;
 pub use bundle::Bundle;
 pub use certificate::{Certificate, Facts};
 pub use chain_recorder::{AcceptedKeys, ChainRecorder};
-pub use embedded::embedded_certificates;
+pub use embedded::{embedded_certificates, with_base64_decoded};
 pub use key::{KeyId, KeyType, PrivateKey};
 pub use keystore::{Keystore, KeystoreError};
 pub use name::Subject;

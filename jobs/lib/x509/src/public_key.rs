@@ -33,16 +33,23 @@ impl PublicKey {
     pub fn from_jwk(modulus: &str, exponent: &str) -> Option<Self> {
         let number = |text| URL_SAFE_NO_PAD.decode(text).ok().map(|bytes| der::integer(&bytes));
         let numbers = der::sequence([number(modulus)?, number(exponent)?]);
-        Self::from_der(&der::sequence([rsa_algorithm(), der::bits(&numbers)])).ok()
+        Self::of_rsa(&numbers)
     }
 
     /// The keys inside text of any format.
     pub fn all_in(text: &str) -> Vec<Self> {
-        let key_in = |block: &str| {
-            let der = STANDARD.decode(without_line_breaks(block.split_once("-----END")?.0)).ok()?;
-            Self::from_der(&der).ok()
-        };
-        text.split(BEGIN).skip(1).filter_map(key_in).collect()
+        blocks_in(text, BEGIN).filter_map(|der| Self::from_der(&der).ok()).collect()
+    }
+
+    /// Kubernetes does not read this form, but a verifier may.
+    pub fn in_pkcs1_form(text: &str) -> Vec<Self> {
+        blocks_in(text, "-----BEGIN RSA PUBLIC KEY-----")
+            .filter_map(|numbers| Self::of_rsa(&numbers))
+            .collect()
+    }
+
+    fn of_rsa(numbers: &[u8]) -> Option<Self> {
+        Self::from_der(&der::sequence([rsa_algorithm(), der::bits(numbers)])).ok()
     }
 
     /// For a file that is about to be rewritten, so any other block is an error.
@@ -65,6 +72,11 @@ impl PublicKey {
     }
 }
 
+fn blocks_in(text: &str, begin: &str) -> impl Iterator<Item = Vec<u8>> {
+    let content = |block: &str| STANDARD.decode(without_line_breaks(block.split_once("-----END")?.0)).ok();
+    text.split(begin).skip(1).filter_map(content)
+}
+
 impl Serialize for PublicKey {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(&STANDARD.encode(&self.der))
@@ -75,5 +87,21 @@ impl<'de> Deserialize<'de> for PublicKey {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let der = STANDARD.decode(String::deserialize(deserializer)?).map_err(D::Error::custom)?;
         Self::from_der(&der).map_err(D::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use keelwatch_testkit::openssl::OpenSsl;
+
+    use super::*;
+
+    #[test]
+    fn both_forms_of_an_rsa_key_are_the_same_key() {
+        let ssl = OpenSsl::new();
+        ssl.run("genrsa -out sa.key 2048");
+        let usual = PublicKey::all_in(&ssl.run("rsa -in sa.key -pubout"));
+        assert_eq!(usual.len(), 1);
+        assert_eq!(PublicKey::in_pkcs1_form(&ssl.run("rsa -in sa.key -RSAPublicKey_out")), usual);
     }
 }

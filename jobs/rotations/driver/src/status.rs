@@ -170,7 +170,8 @@ fn unfinished<K: Kind>(record: &Record<K>, progress: &RotationProgress, now: Tim
 }
 
 pub fn blocked(blockers: &[String]) -> Option<Finding> {
-    let message = format!("keelwatch cannot restart or update these: {}", listed(blockers));
+    let message =
+        format!("When it last looked, keelwatch could not restart or update these: {}", listed(blockers));
     let remedy = "Fix each one, or exclude it with `--exclude`, `--exclude-namespace` or `--exclude-label`. \
         Until then, the stage that would break it will not begin.";
     (!blockers.is_empty()).then(|| Finding::new("rotation.blocked", Severity::Warn, CLUSTER, message, remedy))

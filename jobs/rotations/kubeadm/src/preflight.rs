@@ -12,7 +12,7 @@ use keelwatch_results::{
     Finding, Outcome,
     text::{some_of, time},
 };
-use keelwatch_rotation_driver::{Error, Kind, Rotation, cannot, status::listed};
+use keelwatch_rotation_driver::{Error, Kind, Rotation, Wait, cannot, status::listed};
 use keelwatch_workloads::{Exclusions, Pod, WorkloadSnapshot};
 use tokio::time::{Instant, sleep};
 
@@ -181,6 +181,33 @@ pub fn misplaced_pods(nodes: &[Node], snapshot: &WorkloadSnapshot) -> Option<Str
     (!subjects.is_empty()).then(|| {
         format!("These pods no longer match their node's labels, so its kubelet may stop them when it restarts: {}", listed(&subjects))
     })
+}
+
+/// A pod with no probe is ready as soon as it starts, so its restart may have looked like a success. One that crashed
+/// only while the API server was down is given time to show that.
+pub async fn require_no_new_pod_to_crash<K: Kind>(
+    options: &RotationOptions,
+    rotation: &Rotation<'_, K>,
+) -> Result<(), Error> {
+    let began = rotation.read(|record| record.steps.iter().map(|step| step.started).min())?;
+    let look = async || {
+        let snapshot =
+            WorkloadSnapshot::read(rotation.cluster(), None).await.map_err(cannot("list workloads"))?;
+        let pods = snapshot.relevant_pods(&options.exclusions).map(|(pod, _)| pod);
+        let is_new = |pod: &&Pod| !pod.is_static() && !pod.runs_to_completion && Some(pod.created) >= began;
+        let keeps_crashing = |pod: &&Pod| {
+            pod.last_crash.is_some_and(|at| !pod.is_ready || rotation.now().duration_since(at) < CRASH_MEMORY)
+        };
+        let crashing = Vec::from_iter(pods.filter(is_new).filter(keeps_crashing).map(Pod::subject));
+        Ok(match crashing.is_empty() {
+            true => Wait::Ready(()),
+            false => Wait::Waiting(format!(
+                "these pods started during the rotation and keep crashing, so fix or exclude them: {}",
+                listed(&crashing)
+            )),
+        })
+    };
+    rotation.wait_for(CRASH_MEMORY.unsigned_abs() + SETTLE_TIME, look).await
 }
 
 /// Each check that fails, by name.

@@ -2,6 +2,7 @@
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jiff::Timestamp;
+use keelwatch_x509::with_base64_decoded;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -21,7 +22,7 @@ pub struct TokenFacts {
 
 impl TokenFacts {
     pub fn all_in(bytes: &[u8]) -> Vec<Self> {
-        let text = String::from_utf8_lossy(bytes);
+        let text = with_base64_decoded(bytes);
         let words = text.split(|letter: char| !letter.is_ascii_alphanumeric() && !"-_.".contains(letter));
         words.filter_map(|word| Self::of(&word[word.find(START)?..])).collect()
     }

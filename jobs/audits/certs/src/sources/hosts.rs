@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use keelwatch_ca_holders::Holder;
 use keelwatch_kube::{Cluster, Node};
-use keelwatch_node_files::{Distribution, Entry, Inventory, Layout, Root, Served};
+use keelwatch_node_files::{Distribution, Entry, Inventory, Layout, Root, Served, paths};
 use keelwatch_node_jobs::{Fleet, HOST_MOUNT, NodeTask, OnNode};
 use keelwatch_results::{
     Skipped,
@@ -28,6 +28,7 @@ pub fn answer_on_node(node: &OnNode) -> anyhow::Result<()> {
     }
     let real = Layout::read(&root, None);
     let mut inventory = Inventory::take(&root, &real.clone().by_kubeadms_name(&root), &node.address);
+    inventory.add_named_files(&root);
     inventory.pki_links_to = (real != inventory.layout).then_some(real.pki);
     Ok(node.answer(&serde_json::to_string(&inventory)?)?)
 }
@@ -59,6 +60,7 @@ pub async fn read(
     let answers = fleet.run_task(&nodes, &task).await.map_err(|error| error.to_string())?;
     let pods = super::processes::pods_with_host_paths(cluster, seen).await;
     let mut unread: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    let mut lacking = Vec::new();
     for (node, answer) in nodes.iter().zip(answers) {
         let unknown_form = |_| {
             "the Job's output cannot be read: use the image that matches this version of keelwatch".to_owned()
@@ -66,9 +68,19 @@ pub async fn read(
         match answer.and_then(|answer| serde_json::from_str(&answer).map_err(unknown_form)) {
             Ok(inventory) => {
                 add(node.name(), &inventory, seen);
+                lacking.push((node.name(), kubelet_files_missing_from(&inventory)));
                 super::processes::add(node.name(), &inventory, &pods, seen);
             }
             Err(reason) => unread.entry(reason).or_default().push(node.name()),
+        }
+    }
+    // Other installers keep these files elsewhere, on every node.
+    if lacking.iter().any(|(_, paths)| paths.is_empty()) {
+        for (node, path) in
+            lacking.iter().flat_map(|(node, paths)| paths.iter().map(move |path| (node, path)))
+        {
+            let place = CertLocation::new(Rank::File, format!("node/{node}/file{path}"));
+            seen.unreadable(&place, "it is missing, although other nodes have it for their kubelets");
         }
     }
     if unread.is_empty() && selector.is_none() {
@@ -94,6 +106,11 @@ pub async fn read(
         }
     }
     Ok(())
+}
+
+fn kubelet_files_missing_from(inventory: &Inventory) -> Vec<String> {
+    let needed = [inventory.layout.ca_certificate(), format!("{}/kubelet.conf", paths::KUBERNETES)];
+    needed.into_iter().filter(|path| inventory.entries.iter().all(|entry| entry.path != *path)).collect()
 }
 
 fn add(node: &str, inventory: &Inventory, seen: &mut Observation) {

@@ -24,8 +24,9 @@ impl KubeadmLayout<'_> {
                 other.part == EntryPart::Whole && paths::file_name(&other.path) == paths::file_name(named)
             })
         };
-        // A copy may have been made without its keys.
-        let has_keys = entries.iter().any(|entry| entry.key.is_some() && self.purpose_of(entry).is_some());
+        // A copy may have been made without its keys. A node reports the files that it lacks.
+        let has_keys = self.node.is_none()
+            && entries.iter().any(|entry| entry.key.is_some() && self.purpose_of(entry).is_some());
         // kubelet.conf refers to the kubelet's certificate file, which is checked only once, as a file.
         for entry in entries
             .iter()

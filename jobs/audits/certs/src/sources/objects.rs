@@ -209,8 +209,10 @@ fn add_secret(object: &Value, place: &CertLocation, origin: &Origin, search: &mu
     }
     let content = |key: &str| secret_entry(object, key).filter(|_| unresolved(key).is_none());
     let mut others = keys.clone();
-    if let Some(own) = content("tls.crt") {
-        // An empty key is a fault. One that is filled in later is not.
+    // An empty half of a pair is a fault. One that is filled in later is not.
+    let is_certificate_due =
+        keys.contains("tls.crt") && unresolved("tls.crt").is_none() && content("tls.key").is_some();
+    if let Some(own) = content("tls.crt").or(is_certificate_due.then(|| Ok(Vec::new()))) {
         let is_key_due = keys.contains("tls.key") && unresolved("tls.key").is_none();
         let entry = pem_certificates(own).with_key(content("tls.key").or(is_key_due.then(|| Ok(Vec::new()))));
         add_tls_pair(entry, content("ca.crt"), place, origin, search.seen);

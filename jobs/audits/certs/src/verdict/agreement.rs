@@ -72,7 +72,7 @@ pub fn without_a_ca(cert_sources: &[CertSource]) -> Vec<Skipped> {
     let with_a_ca = BTreeSet::from_iter(cert_sources.iter().filter(is_a_reference).filter_map(family));
     let leaves = cert_sources.iter().filter(|it| it.role == Role::Identity);
     let skipped = |leaf: &CertSource| {
-        Skipped::one("chain", format!("the chain of {}", leaf.place.subject), "its CA's file is missing")
+        Skipped::one("chain", format!("the chain of {}", leaf.place.subject), "the CA's file is missing")
             .with_remedy("Restore the CA's file to the certificate folder, unless the CA is kept elsewhere.")
     };
     leaves.filter(|leaf| family(leaf).is_some_and(|own| !with_a_ca.contains(&own))).map(skipped).collect()

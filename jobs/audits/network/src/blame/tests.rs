@@ -155,6 +155,25 @@ fn an_endpoint_is_blamed_when_many_fail_it_and_a_node_when_it_fails_many() {
 }
 
 #[test]
+fn udp_that_fails_for_all_pods_is_a_note_only_if_it_fails_for_the_hosts_too() {
+    for (is_filtered_for_hosts, expected) in
+        [(true, "info network.filtered cluster"), (false, "warn network.loss cluster")]
+    {
+        let mut sweep = sweep(4, 1, &[], 1);
+        for tcp in sweep.jobs.clone() {
+            let is_of_hosts =
+                tcp.from == Network::Host && tcp.mesh().is_some_and(|to| to.network == Network::Host);
+            let mut udp = Job { check: Check::Udp, ..tcp };
+            if is_filtered_for_hosts || !is_of_hosts {
+                udp.edges.iter_mut().for_each(|edge| edge.tally = failing(ErrorClass::Timeout));
+            }
+            sweep.jobs.push(udp);
+        }
+        assert_eq!(lines(&explain(&sweep)), [expected]);
+    }
+}
+
+#[test]
 fn slow_paths_warn_and_ping_that_is_filtered_throughout_is_only_a_note() {
     let mut sweep = sweep(5, 1, &[], 1);
     let mut ping = Job { check: Check::Ping, ..sweep.jobs[0].clone() };

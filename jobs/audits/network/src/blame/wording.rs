@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use keelwatch_results::{
     Finding, Severity,
-    network::Network,
+    network::{Check, Network},
     text::{count, some_of},
 };
 
@@ -48,6 +48,13 @@ pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
             "Packets are lost",
             "Look for drops in `ip -s link` and `conntrack -S`, a full conntrack table, and a bad link in a bond or \
              an ECMP group.".to_owned(),
+        ),
+        Symptom::Udp if is_filtered && is_in_the_pod_network_only(sweep, cause) => (
+            "network.loss",
+            Severity::Warn,
+            "Every datagram of the pods is lost, although UDP works on the host network,",
+            "Look for a NetworkPolicy or a rule of the network plugin that drops UDP. If that is on purpose, set --udp=false."
+                .to_owned(),
         ),
         Symptom::Udp if is_filtered => (
             FILTERED,
@@ -92,6 +99,17 @@ pub fn describe(sweep: &Sweep, cause: &Cause) -> Explained {
     let mut explained = finish(sweep, code, severity, place.subject, message, &remedy, cause.probes.clone());
     explained.node = node;
     explained
+}
+
+/// A firewall around the nodes would stop the hosts' datagrams too.
+fn is_in_the_pod_network_only(sweep: &Sweep, cause: &Cause) -> bool {
+    let is_within = |at: EdgeRef, network: Network| {
+        sweep.source(at).1 == network && sweep.far_end(at).is_some_and(|end| end.1 == network)
+    };
+    let mut of_hosts =
+        sweep.edges().filter(|(at, job, _)| job.check == Check::Udp && is_within(*at, Network::Host));
+    cause.probes.iter().any(|at| is_within(*at, Network::Pod))
+        && of_hosts.any(|(_, _, edge)| edge.tally.observations > 0 && !edge.tally.has_never_worked())
 }
 
 /// One firewall that filters both UDP and ping is one note.

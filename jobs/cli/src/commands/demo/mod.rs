@@ -22,12 +22,12 @@ use crate::{
 
 const FOLDER: &str = "keelwatch-demo";
 const HOSTS: u32 = 8;
-const OUTAGE_SWEEP_TIME: Duration = Duration::from_secs(5);
+const OUTAGE_SWEEP_TIME: Duration = Duration::from_secs(8);
 const PLANTED: &str = "Started 8 agents on loopback, with these faults planted in front of them:
   node-3 hears from no other node
   node-7 does not hear from node-2
   node-5 loses whatever it is sent in pieces of over 1372 bytes
-  node-8 is cut off for two seconds, in an earlier sweep";
+  node-8 is cut off for three seconds, in an earlier sweep";
 const PLANTED_IN_MESH: &str = "Wrote manifests for Linkerd 2.19, with these mistakes in them:
   orders-db has MySQL on a port that is not opaque
   nightly-export is meshed, and so never finishes
@@ -57,7 +57,7 @@ fn faults(number: u32) -> Faults {
 
 fn outage(number: u32) -> Faults {
     Faults {
-        outage: (number == 8).then_some((Duration::from_secs(1), Duration::from_secs(3))),
+        outage: (number == 8).then_some((Duration::from_secs(3), Duration::from_secs(6))),
         ..Faults::default()
     }
 }

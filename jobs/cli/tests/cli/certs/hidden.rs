@@ -270,6 +270,10 @@ fn the_wrong_thing_in_a_certificates_place_does_not_pass() {
     for (object, expected) in [
         (secret("a", "s", &[("tls.crt", &request)]), "unknown certs.unreadable secret/a/s"),
         (
+            secret("a", "s", &[("tls.crt", ""), ("tls.key", &ssl.text("good.key"))]),
+            "unknown certs.unreadable secret/a/s",
+        ),
+        (
             opaque(&[("server.crt", ssl.read("good.crt")), ("ca.crt", ssl.read("twin.crt"))]),
             "fail certs.chain secret/a/s",
         ),

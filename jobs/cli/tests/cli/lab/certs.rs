@@ -160,3 +160,15 @@ fn an_expired_certificate_is_found_in_a_live_keystore_and_in_the_folders_of_k3s(
     on_node("w1", "rm -r /var/lib/rancher/k3s");
     assert_eq!(on_host.findings(), [format!("fail certs.expired node/w1/file{file}")]);
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_file_that_a_node_needs_at_its_next_start_must_be_there() {
+    for (node, file) in [("cp1", "pki/etcd/server.key"), ("cp1", "pki/sa.pub"), ("w1", "kubelet.conf")] {
+        let path = format!("/etc/kubernetes/{file}");
+        on_node(node, &format!("mv {path} /etc/kubernetes/.kept"));
+        let ran = admin().run(&format!("audit certs --hosts --image {IMAGE} -o json --no-store"));
+        on_node(node, &format!("mv /etc/kubernetes/.kept {path}"));
+        assert_eq!(ran.findings(), [format!("unknown certs.unreadable node/{node}/file{path}")]);
+    }
+}

@@ -46,8 +46,12 @@ impl ThisHost<'_> {
                 health_problems = self::health_problems(self);
             }
             if health_problems.is_empty() {
-                return Ok(());
-            } else if Instant::now() > give_up {
+                if !restarter.restart_survivors()? {
+                    return Ok(());
+                }
+                health_problems.push("the API server keeps restarting".to_owned());
+            }
+            if Instant::now() > give_up {
                 return Err(format!("after {} s, {}", limit.as_secs(), health_problems.join("; ")));
             }
             sleep(Duration::from_millis(300));

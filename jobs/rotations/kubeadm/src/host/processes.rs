@@ -95,6 +95,24 @@ impl<'a> Restarter<'a> {
         Ok(restarted)
     }
 
+    /// Stops the controller manager and the scheduler if they have outlived this host's API server, and returns whether
+    /// it did. Their watches back off for up to a minute, and the controller manager then takes every node for dead.
+    pub fn restart_survivors(&self) -> Result<bool, String> {
+        let api_server = servers::running(self.files, API_SERVER)?;
+        let Some(api_server) = api_server.filter(|_| self.files.credential.restarts_the_api_server()) else {
+            return Ok(false);
+        };
+        let running = components(self.files).filter(|(name, _)| *name != KUBELET);
+        let running = running.filter_map(|(name, kubeconfig)| Process::find(name, kubeconfig));
+        let survivors = Vec::from_iter(running.filter(|process| process.started < api_server.started));
+        for process in &survivors {
+            process
+                .stop_container()
+                .map_err(|cause| format!("cannot restart {}: {cause}", process.name()))?;
+        }
+        Ok(!survivors.is_empty())
+    }
+
     /// The containers of other static pods that were stopped, and have not come back.
     pub fn missing_containers(&self) -> Vec<String> {
         let running = StaticContainer::all();

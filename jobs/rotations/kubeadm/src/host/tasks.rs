@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     credential::{Credential, Signer, cas_among},
+    files::all_cas,
     new_ca::CaWishes,
     task::{Action, ActionOutcome, HostReport, SignerGoal},
 };
@@ -157,7 +158,12 @@ fn report(host: &ThisHost, cas: &Bundle) -> Result<HostReport, String> {
             (report.other_holders, report.unread_files) =
                 other_holders(files, &report.inventory, &cas, files.is_control_plane());
         }
-        Credential::RootCa | Credential::Leaves => {}
+        Credential::Leaves => {
+            let cas = all_cas(&report.inventory);
+            (report.other_holders, report.unread_files) =
+                other_holders(files, &report.inventory, &cas, files.is_control_plane());
+        }
+        Credential::RootCa => {}
     }
     report.leads_etcd = files.credential == Credential::EtcdCa
         && Etcd::of(files).ok().flatten().is_some_and(|etcd| etcd.is_leader());

@@ -41,7 +41,7 @@ impl Plans<Leaves> for LeavesActions {
             };
             advice.extend(leftovers::ending_cas(reports, &cas));
             advice.extend(leftovers::externally_managed(reports, &cas));
-            advice.extend(leftovers::copies(client, &cas, is_a_copy).await);
+            advice.extend(leftovers::copies(client, reports, &cas, is_a_copy).await);
             planning.data.from_name = first_end(reports, &cas).map(lasting_until);
         }
         planning.data.advice.extend(advice);

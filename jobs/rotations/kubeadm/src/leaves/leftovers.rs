@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use keelwatch_ca_holders::search;
+use keelwatch_ca_holders::{Holder, search};
 use keelwatch_results::text::time;
 use keelwatch_rotation_driver::{Error, cannot, status::listed};
 use keelwatch_workloads::{Pod, pods};
@@ -43,7 +43,7 @@ pub async fn after_renewal(
     let is_outdated = |copy: &Certificate| {
         current.iter().all(|leaf| *leaf != copy) && current.iter().any(|leaf| replaces(leaf, copy))
     };
-    notes.extend(copies(client, cas, is_outdated).await);
+    notes.extend(copies(client, reports, cas, is_outdated).await);
     Ok(notes)
 }
 
@@ -64,15 +64,21 @@ pub fn readers(
     })
 }
 
-/// Notes about the API objects that hold a certificate of which `is_outdated` is true.
+/// Notes about the API objects and the hosts' other files that hold a certificate of which `is_outdated` is true.
 pub async fn copies(
     client: &HostClient,
+    reports: &Reports,
     cas: &Bundle,
     is_outdated: impl Fn(&Certificate) -> bool,
 ) -> Vec<String> {
     let options = &client.options;
     let is_wanted = |kind: &str| kind == "configmap" || kind == "secret" && options.search_secrets;
-    let search = search(client.cluster(), cas, &is_wanted).await;
+    let mut search = search(client.cluster(), cas, &is_wanted).await;
+    for (node, report) in reports {
+        let of_the_node =
+            |file: &Holder| Holder { subject: format!("node/{node}/file{}", file.subject), ..file.clone() };
+        search.holders.extend(report.other_holders.iter().map(of_the_node));
+    }
     let holders = search
         .holders
         .iter()

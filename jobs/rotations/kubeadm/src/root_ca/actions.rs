@@ -37,6 +37,9 @@ impl<H: Hosts> Actions<RootCa> for RootCaActions<H> {
             Check::NamespacesHaveBundleOf(stage) => self.wait_for_bundle(rotation, stage).await,
             Check::WorkloadsRestartedFor(stage) => self.blockers_after(rotation, stage).await.map(drop),
             Check::NoPodIsOlderThan(stage) => self.require_no_stale_pod(rotation, stage).await,
+            Check::NoNewPodKeepsCrashing => {
+                preflight::require_no_new_pod_to_crash(&self.options, rotation).await
+            }
             Check::NewCaAloneIsPublished => published::require_new_ca_alone(rotation).await,
         }
     }

@@ -36,8 +36,9 @@ pub struct FoundHolder {
 }
 
 impl Holders {
-    fn breaking_at(&self, stage: Option<RootCaStage>) -> Vec<String> {
-        let breaking = self.found.iter().filter(|holder| holder.breaks_at == stage);
+    /// One that has appeared since an earlier stage's gate counts too.
+    fn breaking_at(&self, stage: RootCaStage) -> Vec<String> {
+        let breaking = self.found.iter().filter(|holder| holder.breaks_at.is_some_and(|own| own <= stage));
         breaking.map(|holder| format!("{} ({})", holder.subject, holder.reason)).collect()
     }
 }
@@ -60,7 +61,7 @@ impl<H: Hosts> RootCaActions<H> {
                 listed(&holders.unread_files)
             )));
         }
-        match holders.breaking_at(Some(stage)) {
+        match holders.breaking_at(stage) {
             none if none.is_empty() => Ok(()),
             breaking => Err(Error::Failed(format!(
                 "these would break, so update or exclude them first: {}",
@@ -87,10 +88,10 @@ impl<H: Hosts> RootCaActions<H> {
         notes.extend(unknown_readers(&*self.read_hosts(rotation).await?));
         match stage {
             RootCaStage::PodsTrustBothCas => {
-                blockers.extend(holders.breaking_at(Some(RootCaStage::HostsUpdateCerts)))
+                blockers.extend(holders.breaking_at(RootCaStage::HostsUpdateCerts))
             }
             RootCaStage::HostsUpdateCerts => {
-                blockers.extend(holders.breaking_at(Some(RootCaStage::HostsTrustNewCa)))
+                blockers.extend(holders.breaking_at(RootCaStage::HostsTrustNewCa))
             }
             _ if holders.found.is_empty() => {}
             _ => {

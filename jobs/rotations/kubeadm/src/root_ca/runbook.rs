@@ -89,6 +89,8 @@ const STAGES: &[Stage<RootCa>] = &[
             Check::NewCaAloneIsPublished,
             Check::NoPodIsOlderThan(PodsTrustNewCa),
             Check::HostsAreAt(HostsTrustNewCa),
+            Check::NoHolderBreaksAt(Complete),
+            Check::NoNewPodKeepsCrashing,
         ],
         prepare: &[],
         targets: Targets::Cluster,
@@ -116,6 +118,7 @@ pub enum Check {
     WorkloadsRestartedFor(RootCaStage),
     NoPodIsOlderThan(RootCaStage),
     NewCaAloneIsPublished,
+    NoNewPodKeepsCrashing,
 }
 
 #[derive(Clone, Copy)]

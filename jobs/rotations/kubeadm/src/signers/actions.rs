@@ -14,6 +14,7 @@ use crate::{
     credential::{cas_among, union},
     host_client::HostClient,
     hosts::wait_for_earlier_jobs,
+    preflight,
     preflight::BACKUP_ADVICE,
     task::{Action, HostReport, Phase, SignerGoal},
 };
@@ -51,6 +52,9 @@ impl<R: Runbook> Actions<Rotating<R>> for SignerActions<R> {
             Check::HostsAreAt(phase) => self.require_hosts_at(rotation, phase).await,
             Check::NoPodIsOlderThan(phase) => self.require_no_stale_pod(rotation, phase).await,
             Check::NothingBreaksAt(phase) => self.require_nothing_to_break(rotation, phase).await,
+            Check::NoNewPodKeepsCrashing => {
+                preflight::require_no_new_pod_to_crash(&self.client.options, rotation).await
+            }
             Check::ExtensionsAcceptNewCa => self.require_extensions_to_follow(rotation, false).await,
             Check::ExtensionsAcceptNewCaAlone => self.require_extensions_to_follow(rotation, true).await,
         }

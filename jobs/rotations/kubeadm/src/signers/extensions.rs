@@ -123,11 +123,9 @@ async fn ready_pods(
             .filter(|it| it.conditions.as_ref().and_then(|state| state.ready) != Some(false))
         {
             let Some(address) = endpoint.addresses.into_iter().next() else { continue };
-            let pod = endpoint
-                .target_ref
-                .and_then(|pod| pod.name)
-                .map_or(address.clone(), |pod| format!("{namespace}/{pod}"));
-            pods.push((pod, authority((address, target))));
+            let address = authority((address, target));
+            let pod = endpoint.target_ref.and_then(|pod| pod.name);
+            pods.push((pod.map_or(address.clone(), |pod| format!("{namespace}/{pod}")), address));
         }
     }
     Ok(pods)

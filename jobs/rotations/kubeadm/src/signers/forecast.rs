@@ -20,7 +20,7 @@ use super::{
 use crate::{
     client_cas,
     credential::{Credential, Signer},
-    flags::{API_SERVER, CONTROLLER_MANAGER, ETCD},
+    flags::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER},
     host_client::Reports,
     planning::{POD_SECONDS, Planning, Plans, not_checked, workload_forecast},
     task::Phase,
@@ -45,8 +45,8 @@ impl<R: Runbook> Plans<Rotating<R>> for SignerActions<R> {
                 .map(|stage| stage.change),
         );
         planning.add_hosts(|_| match R::CREDENTIAL {
-            Credential::EtcdCa => &["kubelet", API_SERVER, ETCD],
-            Credential::ServiceAccountKey => &["kubelet", API_SERVER, CONTROLLER_MANAGER],
+            Credential::EtcdCa => &["kubelet", API_SERVER, ETCD, CONTROLLER_MANAGER, SCHEDULER],
+            Credential::ServiceAccountKey => &["kubelet", API_SERVER, CONTROLLER_MANAGER, SCHEDULER],
             _ => &[],
         });
         add_outages::<R>(&mut planning, &changes);

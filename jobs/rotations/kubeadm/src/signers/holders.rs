@@ -38,8 +38,12 @@ pub struct Dependant {
 }
 
 impl Holders {
+    /// One that has appeared since an earlier phase's gate counts too. A verifier is only a sign that never goes away,
+    /// so the user vouches for it once.
     fn breaking_at(&self, phase: Phase) -> Vec<String> {
-        let breaking = self.found.iter().filter(|dependant| dependant.breaks_at == phase);
+        let breaking = self.found.iter().filter(|it| {
+            it.breaks_at == phase || it.breaks_at < phase && !it.subject.starts_with(token_users::VERIFIER)
+        });
         breaking.map(|dependant| format!("{} ({})", dependant.subject, dependant.reason)).collect()
     }
 }

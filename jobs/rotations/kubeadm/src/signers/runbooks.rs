@@ -42,7 +42,10 @@ impl Runbook for Etcd {
             finish: &[DeleteUploadedCerts],
             ..on_hosts(HostsTrustNewCa, TrustNew)
         },
-        Stage { gate: &[HostsAreAt(TrustNew)], ..once(Complete, RemoveHostBackups) },
+        Stage {
+            gate: &[HostsAreAt(TrustNew), NothingBreaksAt(TrustNew), NoNewPodKeepsCrashing],
+            ..once(Complete, RemoveHostBackups)
+        },
     ];
 }
 
@@ -76,7 +79,10 @@ impl Runbook for FrontProxy {
             verify: &[ExtensionsAcceptNewCaAlone],
             ..once(PodsTrustNewCa, DropOldCaForExtensions)
         },
-        Stage { gate: &[HostsAreAt(TrustNew)], ..once(Complete, RemoveHostBackups) },
+        Stage {
+            gate: &[HostsAreAt(TrustNew), NothingBreaksAt(TrustNew), NoNewPodKeepsCrashing],
+            ..once(Complete, RemoveHostBackups)
+        },
     ];
 }
 
@@ -107,7 +113,10 @@ impl Runbook for Tokens {
             finish: &[DeleteUploadedCerts],
             ..on_hosts(HostsTrustNewKey, TrustNew)
         },
-        Stage { gate: &[HostsAreAt(TrustNew)], ..once(Complete, RemoveHostBackups) },
+        Stage {
+            gate: &[HostsAreAt(TrustNew), NothingBreaksAt(TrustNew), NoNewPodKeepsCrashing],
+            ..once(Complete, RemoveHostBackups)
+        },
     ];
 }
 
@@ -160,6 +169,7 @@ pub enum Check {
     /// Each aggregated API answers through each API server, and each of its pods takes a client of the new CA.
     ExtensionsAcceptNewCa,
     ExtensionsAcceptNewCaAlone,
+    NoNewPodKeepsCrashing,
 }
 
 #[derive(Clone, Copy, PartialEq)]

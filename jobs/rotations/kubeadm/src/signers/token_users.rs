@@ -11,7 +11,7 @@ use keelwatch_node_files::Flags;
 use keelwatch_results::rotation::ROTATION_RECORD;
 use keelwatch_rotation_driver::{Error, cannot};
 use keelwatch_workloads::{Exclusions, Pod};
-use keelwatch_x509::PublicKey;
+use keelwatch_x509::{PublicKey, with_base64_decoded};
 use serde_json::Value;
 
 use super::{
@@ -29,6 +29,7 @@ use crate::{
     tokens::TokenFacts,
 };
 
+pub const VERIFIER: &str = "verifier/";
 const LEGACY_TOKEN: &str = "kubernetes.io/service-account-token";
 const LAST_USED: &str = "kubernetes.io/legacy-token-last-used";
 /// Whoever receives these tokens asks the API server about them.
@@ -126,9 +127,9 @@ fn in_object(
             };
             found.push(Dependant { subject: subject.clone(), reason, breaks_at: Phase::TrustNew });
         }
-        all_text += &String::from_utf8_lossy(&content);
+        all_text += &with_base64_decoded(&content);
     }
-    let public_keys = PublicKey::all_in(&all_text);
+    let public_keys = [PublicKey::all_in(&all_text), PublicKey::in_pkcs1_form(&all_text)].concat();
     let holds =
         |key: &Signer| all_text.contains(&key.id()) || public_keys.iter().any(|own| own.id == *key.key_id());
     if old.iter().any(holds) && !new.is_some_and(holds) {
@@ -196,7 +197,7 @@ pub fn verifiers(pods: &[Pod]) -> Vec<Dependant> {
         }
     }
     let dependant =
-        |(name, reason)| Dependant { subject: format!("verifier/{name}"), reason, breaks_at: Phase::Switch };
+        |(name, reason)| Dependant { subject: format!("{VERIFIER}{name}"), reason, breaks_at: Phase::Switch };
     found.into_iter().map(dependant).collect()
 }
 
@@ -227,6 +228,13 @@ mod tests {
             ("Opaque", token("another-cluster"), None),
             ("Opaque", jwks(&[&old]), Some(Phase::Switch)),
             ("Opaque", jwks(&[&old, &new]), None),
+            ("Opaque", format!("jwks: {}", STANDARD.encode(jwks(&[&old, &old, &old]))), Some(Phase::Switch)),
+            (
+                "kubernetes.io/dockerconfigjson",
+                json!({"auths": {"r": {"auth": STANDARD.encode(format!("sa:{}", token(&old.id())))}}})
+                    .to_string(),
+                Some(Phase::TrustNew),
+            ),
             ("Opaque", json!({"pem_keys": [old.to_pem()]}).to_string(), Some(Phase::Switch)),
             ("Opaque", old.to_pem() + &new.to_pem(), None),
         ] {

@@ -29,6 +29,11 @@ fn outage_limit(plan: &Value, gives_notice: bool) -> Duration {
     Duration::from_secs(if is_alone { 30 } else { u64::from(!gives_notice) })
 }
 
+/// No worker's kubelet restarts in these rotations, so each stays Ready.
+fn workers_ready_since() -> String {
+    kubectl(r#"get nodes w1 w2 -o jsonpath={..conditions[?(@.type=="Ready")].lastTransitionTime}"#)
+}
+
 fn make_the_api_servers_give_notice() {
     for node in control_plane() {
         on_node(&node, "m=/etc/kubernetes/manifests/kube-apiserver.yaml
@@ -93,6 +98,7 @@ fn a_the_etcd_ca_is_kept_while_prometheus_needs_it_and_then_refused() {
         ]
     );
     let limit = outage_limit(&plan, false);
+    let ready_since = workers_ready_since();
     let clients = Clients::start();
 
     rotate(&user, "run etcd-ca --id back --until hosts-update-certs --exclude secret/residents/etcd-client")
@@ -114,6 +120,7 @@ fn a_the_etcd_ca_is_kept_while_prometheus_needs_it_and_then_refused() {
     }
     let last = rotate(&user, "run etcd-ca --id etcd --until complete").ran().exits(0);
     clients.assert_outages_within(limit);
+    assert_eq!(workers_ready_since(), ready_since);
 
     assert!(!etcdctl("/run/old-etcd").contains("is healthy"));
     assert_eq!(etcdctl(&format!("{PKI}/etcd")).matches("is healthy").count(), control_plane().len());
@@ -245,6 +252,7 @@ fn c_the_service_account_key_is_kept_while_any_token_needs_it_and_then_refused()
         ]
     );
     let limit = outage_limit(&plan, true);
+    let ready_since = workers_ready_since();
     let clients = Clients::start();
 
     let paused = rotate(&user, &format!("run service-account-key --id back --until complete {FAST}"))
@@ -268,6 +276,7 @@ fn c_the_service_account_key_is_kept_while_any_token_needs_it_and_then_refused()
         first.stdout
     );
     clients.assert_outages_within(limit);
+    assert_eq!(workers_ready_since(), ready_since);
 
     on_node("w1", "rm /etc/cni/net.d/calico-kubeconfig");
     kubectl("-n residents delete secret legacy");
@@ -280,6 +289,7 @@ fn c_the_service_account_key_is_kept_while_any_token_needs_it_and_then_refused()
     let (succeeded, log) = wait_for_the_job();
     assert!(succeeded && status(&user)["state"] == "update-completed", "{log}");
     clients.assert_outages_within(limit);
+    assert_eq!(workers_ready_since(), ready_since);
 
     assert!(!works(&old_token) && works(&kubectl("create token default")));
     assert_eq!(

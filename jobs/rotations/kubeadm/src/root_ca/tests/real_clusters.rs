@@ -270,6 +270,34 @@ async fn a_file_on_a_host_blocks_until_it_trusts_the_new_ca_and_is_named_at_the_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_holder_that_appears_after_its_own_gate_blocks_the_next_one() {
+    for (pause, next) in [(HostsUpdateCerts, HostsTrustNewCa), (PodsTrustNewCa, Complete)] {
+        let harness = paused_at(pause).await;
+        harness.change(|world| {
+            let ca = world.old_ca.to_pem();
+            world.api.put("configmaps", "app", "late", json!({"data": {"ca": ca}}));
+        });
+        let failure = failure(harness.run(&forward(Complete)).await);
+        assert!(
+            failure.starts_with(&format!("{next} failed")) && failure.contains("configmap/app/late"),
+            "{failure}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restarted_pod_that_keeps_crashing_stops_the_last_stage() {
+    let harness = paused_at(PodsTrustNewCa).await;
+    let now = jiff::Timestamp::now();
+    let container =
+        json!({"name": "main", "restartCount": 5, "lastState": {"terminated": {"finishedAt": now}}});
+    let pod = json!({"spec": {"containers": []}, "status": {"containerStatuses": [container]}});
+    harness.change(|world| _ = world.api.put("pods", "shop", "looping", pod));
+    let failure = failure(harness.run(&forward(Complete)).await);
+    assert!(failure.contains("keep crashing") && failure.contains("pod/shop/looping"), "{failure}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_job_that_predates_the_change_is_waited_for_up_to_a_deadline() {
     for (runs_for, ending) in [(150, Ending::Reached), (1_000, Ending::Failed)] {
         let harness = Harness::new(World::new());
