@@ -1,6 +1,12 @@
 //! Linkerd's annotations, config, policy and CNI mode. Every remedy is applied, and must clear its finding.
 
-use keelwatch_testkit::fake::Scenario;
+use jiff::{SignedDuration, Timestamp};
+use keelwatch_testkit::{
+    fake::Scenario,
+    openssl::{EC, OpenSsl},
+    secrets::secret,
+};
+use keelwatch_x509::{KeyType, PrivateKey, issue::Authority};
 use serde_json::{Value, json};
 
 use crate::{
@@ -237,5 +243,75 @@ fn a_clusters_servers_are_read_or_else_named_as_skipped() {
             (findings, skipped),
             "{ran:?}"
         );
+    }
+}
+
+#[test]
+fn faults_with_no_simple_remedy_have_their_findings() {
+    let none = || json!({});
+    let redis = || server("redis", &[("db", 6380)], none());
+    let in_namespace =
+        |name: &str| with(deployment(json!({INJECT: "enabled"})), "metadata/namespace", json!(name));
+    let webhooks = json!({INJECT: "enabled", "config.linkerd.io/admission-webhooks": "disabled"});
+    for (objects, expected) in [
+        (vec![with(meshed(), "metadata/labels", json!({OPAQUE: "9"}))], "warn annotation"),
+        (vec![with(meshed(), "metadata/annotations", webhooks)], "warn annotation"),
+        (
+            vec![with(deployment(none()), "metadata/annotations", json!({INJECT: "disabled"}))],
+            "fail annotation",
+        ),
+        (vec![deployment(json!({"config.linkerd.io/image-pull-policy": "always"}))], "fail annotation"),
+        (vec![in_namespace("cert-manager")], "warn not-injected"),
+        (vec![in_namespace("kube-system")], "warn should-not-mesh"),
+        (vec![control("linkerd-config", json!({"values": "a: ["}))], "fail identity"),
+        (vec![redis(), policy(json!("HTTP/1"))], "fail protocol-port"),
+        (vec![redis(), policy(Value::Null)], "warn protocol-port"),
+        (vec![server("mysql", &[], json!({OPAQUE: "9"}))], "fail protocol-port"),
+        (
+            vec![
+                server("app", &[], none()),
+                with(
+                    service(json!({OPAQUE: "81"}), &[81]),
+                    "spec/selector",
+                    json!({"app": "x", "tier": "other"}),
+                ),
+            ],
+            "",
+        ),
+    ] {
+        assert_eq!(verdict(&[vec![meshed()], objects.clone()].concat(), ""), expected, "{objects:?}");
+    }
+}
+
+#[test]
+fn each_fault_of_the_anchor_or_of_cert_managers_objects_counts_by_itself() {
+    let ssl = OpenSsl::new();
+    ssl.ca("anchor", "/CN=root", 400, EC);
+    ssl.ca("p384", "/CN=root", 400, "-newkey ec -pkeyopt ec_paramgen_curve:P-384");
+    let roots =
+        |name: &str| control("linkerd-identity-trust-roots", json!({"ca-bundle.crt": ssl.text(name)}));
+    let of_cert_manager = |kind: &str, spec: Value| json!({"apiVersion": "cert-manager.io/v1", "kind": kind, "metadata": {"name": "c", "namespace": "linkerd"}, "spec": spec});
+    let spec = json!({"secretName": "linkerd-identity-issuer", "isCA": true, "privateKey": {"algorithm": "ECDSA"}, "issuerRef": {"name": "c"}});
+    let certificate = || of_cert_manager("Certificate", spec.clone());
+    let not_ready = |object| with(object, "status/conditions", json!([{"type": "Ready", "status": "False"}]));
+    let issuer_between = |from: i64, until: i64| {
+        let [from, until] =
+            [from, until].map(|days| Timestamp::now() + SignedDuration::from_hours(24 * days));
+        let key = PrivateKey::generate(KeyType::Ecdsa(256)).unwrap();
+        let issuer = Authority::create(&"CN=issuer".parse().unwrap(), key, from, until).unwrap();
+        let pair = [("tls.crt", &*issuer.certificate().to_pem()), ("tls.key", &*issuer.key().expose_pem())];
+        secret("linkerd", "linkerd-identity-issuer", &pair)
+    };
+    for (objects, expected) in [
+        (vec![roots("anchor.crt")], ""),
+        (vec![certificate(), issuer_between(-1, 300)], ""),
+        (vec![roots("p384.crt")], "fail identity"),
+        (vec![with(certificate(), "spec/isCA", json!(false))], "fail identity"),
+        (vec![with(certificate(), "spec/privateKey/rotationPolicy", json!("Never"))], "warn identity"),
+        (vec![not_ready(certificate())], "warn identity"),
+        (vec![certificate(), not_ready(of_cert_manager("Issuer", json!({})))], "fail identity"),
+        (vec![certificate(), issuer_between(-250, 50)], "warn identity"),
+    ] {
+        assert_eq!(verdict(&[vec![meshed()], objects.clone()].concat(), ""), expected, "{objects:?}");
     }
 }

@@ -1,10 +1,12 @@
 //! SARIF 2.1.0. A subject has no line number, so that an edit above a finding does not make it new.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use keelwatch_results::{Location, Severity, Skipped};
 use serde_json::Value;
 
 use crate::Checked;
+
+const LEVELS: [&str; 4] = ["error", "warning", "note", "none"];
 
 pub fn read(log: &Value) -> Result<Checked> {
     let runs = log["runs"].as_array().context("`runs` is not a list, so the tool may not have run")?;
@@ -13,7 +15,14 @@ pub fn read(log: &Value) -> Result<Checked> {
     for run in runs {
         // A tool that ran and found nothing gives an empty list.
         is_complete &= run["results"].is_array() && each(&run["invocations"]).all(is_successful);
-        each(&run["results"]).for_each(|result| add(&mut checked, result, &run["tool"]));
+        for (index, result) in each(&run["results"]).enumerate() {
+            let level = result["level"].as_str().unwrap_or("none");
+            ensure!(
+                LEVELS.contains(&level),
+                "results[{index}].level is {level:?}, and must be one of {LEVELS:?}"
+            );
+            add(&mut checked, result, &run["tool"]);
+        }
     }
     match is_complete {
         true => checked.measured.push("*".to_owned()),

@@ -61,6 +61,15 @@ fn each_format_gives_its_findings_and_a_check_that_did_not_finish_never_passes()
         (r#"{"runs": []}"#, INCOMPLETE),
         (r#"{"runs": [{"results": null}]}"#, INCOMPLETE),
         (r#"{"runs": [{"results": [], "invocations": [{"executionSuccessful": false}]}]}"#, INCOMPLETE),
+        (
+            r#"{"runs": [{"results": [], "invocations": [{"toolExecutionNotifications": [{"level": "error"}]}]}]}"#,
+            INCOMPLETE,
+        ),
+        (&sarif(r#"{"ruleId": "R1", "kind": "review"}"#), "unknown own.R1 cluster"),
+        (r#"<testsuite name="s"><testcase name="a" status="notrun"/></testsuite>"#, INCOMPLETE),
+        (r#"<testsuite name="s"><testcase name="a"/><error/></testsuite>"#, "fail own.failed suite/s"),
+        (&linkerd(true, "warning"), "warn own.identity check/issuer is valid"),
+        (&linkerd(true, "retrying"), "unknown own.identity check/issuer is valid"),
         (&linkerd(true, "success"), ""),
         (&(linkerd(true, "success") + &linkerd(false, "error")), "fail own.identity check/issuer is valid"),
         (&linkerd(false, "success"), "fail own.failed check"),
@@ -79,6 +88,7 @@ fn a_file_that_is_cut_off_or_misspelt_is_refused() {
         ("<html/>", "no <testsuites>"),
         ("{}", "no `findings`"),
         (r#"{"findings": [{"code": "a", "severity": "error", "subject": "b"}]}"#, "unknown variant `error`"),
+        (r#"{"runs": [{"results": [{"level": "ERROR"}]}]}"#, "results[0].level is \"ERROR\""),
         (r#"{"findings": []} {"findings": []}"#, "more than one"),
     ] {
         let error = findings(text).unwrap_err().to_string();

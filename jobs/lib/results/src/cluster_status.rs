@@ -421,7 +421,7 @@ mod tests {
                 "due": hour(0), "stages": [], "steps": [],
             });
             let journal = Run { job: Name::resembling(crate::stages::JOB), data: data.into(), ..run(0, &[]) };
-            assert_eq!(abandonment(&journal, hour(now)).is_some(), is_silent, "{state}");
+            assert_eq!(abandonment(&journal, hour(now)).is_some_and(|it| it.counts()), is_silent, "{state}");
         }
     }
 

@@ -165,6 +165,12 @@ mod tests {
     }
 
     #[test]
+    fn a_node_that_loses_packets_hides_the_state_of_its_links() {
+        let run = Run { job: Name::resembling(network::JOB), ..run(0, &["warn network.loss node/a"]) };
+        assert_eq!(included(&run, &["link/a/b", "link/b/c"]), ["link/b/c"]);
+    }
+
+    #[test]
     fn a_sampled_sweep_covers_only_the_links_that_it_probed() {
         let job = json!({"id": "tcp-p2p", "check": "tcp", "from": "pod", "to": "pod", "observations": 1,
             "failed": 0, "observations_per_edge": 1, "rows": ["-.", "--.", "."]});

@@ -80,3 +80,13 @@ pub fn abandonment(run: &Run, now: Timestamp) -> Option<Finding> {
         Finding::new(SILENT, Severity::Warn, format!("job/{}", run.job), message, remedy)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_result_that_cannot_be_read_is_no_pass() {
+        assert!(unreadable(&Name::resembling("clock"), "a.json", "it is cut off").counts());
+    }
+}

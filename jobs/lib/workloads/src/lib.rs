@@ -18,3 +18,4 @@ pub use pod::{Labels, Pod, pods};
 pub use proxy::Proxy;
 pub use restart::{RestartError, RestartRequest};
 pub use snapshot::{WorkloadSnapshot, data_changed, published};
+pub use workload::Workload;

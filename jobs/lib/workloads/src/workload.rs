@@ -11,7 +11,7 @@ use k8s_openapi::{
 use keelwatch_kube::ObjectRef;
 use kube::core::{Selector, SelectorExt};
 
-use crate::{Labels, Pod};
+use crate::{Labels, Pod, Proxy};
 
 pub const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
 
@@ -31,6 +31,8 @@ pub struct Workload {
     pub(crate) cannot_surge: bool,
     pub(crate) claims: Vec<String>,
     pub restarted_at: Option<Timestamp>,
+    /// The SHA-256 of each trust anchor that is written into its template, as by `linkerd inject --manual`.
+    pub written_anchors: Option<Vec<String>>,
 }
 
 /// What shows whether a pod would come back as it is now.
@@ -146,6 +148,7 @@ impl Workload {
             labels: metadata.labels.unwrap_or_default(),
             replicas: replicas.max(0) as usize,
             takes_down: 1,
+            written_anchors: Proxy::of(&pod, "").and_then(|proxy| proxy.anchors),
             cannot_surge: uses_a_host_port(&pod) || repels_itself(&pod, &labels.unwrap_or_default()),
             claims: claims.map(|claim| claim.claim_name.clone()).collect(),
             restarted_at: annotations.and_then(|all| all.get(RESTARTED_AT)?.parse().ok()),

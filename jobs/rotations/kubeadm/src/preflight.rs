@@ -300,6 +300,30 @@ mod tests {
     }
 
     #[test]
+    fn a_node_that_cannot_be_changed_or_followed_is_refused() {
+        let control_plane = node(json!({"node-role.kubernetes.io/control-plane": ""}));
+        let windows = node(json!({"kubernetes.io/os": "windows"}));
+        for (nodes, expected) in [
+            (vec![node(json!({}))], "is not kubeadm's"),
+            (vec![control_plane.clone(), windows], "only Linux hosts"),
+            (vec![control_plane.clone(); MAX_NODES + 1], "at most"),
+        ] {
+            let found = obstacle(Credential::RootCa, &nodes, &with_api_servers(&["v1"]), Timestamp::now());
+            assert!(found.unwrap().contains(expected), "{expected}");
+        }
+        let of_a_worker = Survey::from([("n".to_owned(), Default::default())]);
+        assert_eq!(host_obstacle(&[node(json!({}))], &of_a_worker), None);
+        assert!(
+            host_obstacle(&[control_plane], &of_a_worker).unwrap().contains("does not match its manifests")
+        );
+    }
+
+    #[test]
+    fn an_audit_that_could_not_run_is_a_problem() {
+        assert!(audit_problem(("clock", Err("no access".to_owned()))).unwrap().contains("no access"));
+    }
+
+    #[test]
     fn a_crash_loop_is_not_ready_even_between_crashes() {
         let now = Timestamp::now();
         let mut snapshot = WorkloadSnapshot::default();

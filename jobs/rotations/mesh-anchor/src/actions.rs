@@ -56,12 +56,14 @@ impl Actions<MeshAnchor> for MeshAnchorActions {
                 self.require_no_proxy_behind(run, stage).await
             }
             Check::ControlPlaneIsReady => self.require_control_plane_ready(run).await,
-            Check::IssuerIsNew if self.is_switch_in_place(run).await? => Ok(()),
+            Check::IssuerIsNew if self.is_switch_in_place(run).await? => {
+                self.require_usable_issuer(run).await
+            }
             Check::IssuerIsNew => {
                 send_back(
                     run,
                     MeshStage::UpdateIssuer,
-                    "the issuer, or what renews it, is not from the new anchor",
+                    "the issuer, or the Secret that signs it, is not of the new anchor",
                 )
                 .await
             }
@@ -84,7 +86,8 @@ impl Actions<MeshAnchor> for MeshAnchorActions {
             Change::SwitchIssuer | Change::SwitchIssuerIfMeshIsDown => self.switch_issuer(run).await,
             Change::RestartIdentity => self.restart_identity(run, current_stage(run)?).await,
             Change::Restart => self.restart(run, current_stage(run)?, target).await,
-            Change::PassPreflightAndRecord | Change::Nothing => Ok(()),
+            Change::UpdateCopiesOfBundle => self.update_copies_of_bundle(run).await,
+            Change::PassPreflightAndRecord => Ok(()),
         }
     }
 

@@ -54,6 +54,16 @@ impl MeshAnchorActions {
         patched.map(drop).map_err(cannot("change Linkerd's bundle"))
     }
 
+    /// Whatever owns the bundle writes these too.
+    pub(crate) async fn update_copies_of_bundle(&self, run: &Run<'_>) -> Result<(), Error> {
+        let roots = self.install().trust_roots().await?;
+        if roots.owner.is_some() || run.credentials()?.issuer_only {
+            return Ok(());
+        }
+        self.update_cli_values(&[(BUNDLE_VALUE, roots.anchors.to_pem())]).await?;
+        self.update_config(&roots.anchors).await
+    }
+
     /// If trust-manager takes the old anchor from the signing Secret, the switch of the issuer would drop it too early.
     async fn require_bundle_not_to_follow_the_signer(
         &self,

@@ -96,6 +96,11 @@ impl MeshAnchorActions {
         }
         advice.extend(install.trust_roots().await?.owner.map(|owner| pauses("the bundle", owner)));
         advice.extend(install.signer().await?.owner.map(|owner| pauses("the anchor's Secret", owner)));
+        let by_hand = snapshot.workloads.iter().filter(|workload| workload.written_anchors.is_some());
+        let by_hand = Vec::from_iter(by_hand.map(|workload| workload.subject()));
+        advice.extend((!by_hand.is_empty()).then(|| {
+            format!("These have the anchors written into their templates, so you must inject them again each time the bundle changes: {}.", some_of(&by_hand))
+        }));
         let links = install.links().await?;
         advice.extend((!links.is_empty()).then(|| {
             format!("The rotation pauses twice for linked clusters and machines: {}.", some_of(&links))

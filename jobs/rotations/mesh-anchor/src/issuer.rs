@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Event, Secret};
 use keelwatch_kube::Collection;
-use keelwatch_results::rotation::ROTATION_RECORD;
+use keelwatch_results::{rotation::ROTATION_RECORD, text::time};
 use keelwatch_rotation_driver::{Error, Wait, cannot};
-use keelwatch_x509::issue::Authority;
+use keelwatch_x509::{Certificate, Material, issue::Authority};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
@@ -18,11 +18,14 @@ use crate::{
     install::{ISSUER, Issuer, Owner, Signer},
     keys,
     proxies::is_identity,
-    runbook::Anchors,
+    runbook::{Anchors, LEAST_LIFE},
 };
 
 /// A kubelet updates a mounted Secret within about this long.
 const RELOAD_TIME: Duration = Duration::from_secs(120);
+
+/// cert-manager renews an issuer at least this long before it expires.
+const RENEWAL_TIME: SignedDuration = SignedDuration::from_mins(5);
 
 impl MeshAnchorActions {
     pub(crate) async fn switch_issuer(&self, run: &Run<'_>) -> Result<(), Error> {
@@ -49,10 +52,25 @@ impl MeshAnchorActions {
         .await
     }
 
-    /// The issuer is new, and cert-manager's next renewal would not bring an old one back.
+    /// The issuer is new, cert-manager's next renewal would not bring an old one back, and the anchor's key is in place.
     pub(crate) async fn is_switch_in_place(&self, run: &Run<'_>) -> Result<bool, Error> {
-        let dropped = run.credentials()?.dropped();
-        Ok(self.is_issuer_new(run).await? && !self.install().signer().await?.signs_under(&dropped))
+        let anchors = run.credentials()?;
+        let signer = self.install().signer().await?;
+        Ok(self.is_issuer_new(run).await?
+            && !signer.signs_under(&anchors.dropped())
+            && !lacks_anchor_key(&signer, &anchors))
+    }
+
+    pub(crate) async fn require_usable_issuer(&self, run: &Run<'_>) -> Result<(), Error> {
+        let Issuer { chain, entries: [_, (_, key)], .. } = self.install().issuer().await?;
+        let is_renewed = self.install().signer().await?.certificate.is_some();
+        let least_life = if is_renewed || run.request.rollback { RENEWAL_TIME } else { LEAST_LIFE };
+        match issuer_trouble(&chain[0], &key, run.now() + least_life) {
+            Some(trouble) => {
+                Err(Error::Failed(format!("the issuer in the Secret {ISSUER} {trouble}: replace it")))
+            }
+            None => Ok(()),
+        }
     }
 
     pub(crate) async fn is_issuer_new(&self, run: &Run<'_>) -> Result<bool, Error> {
@@ -176,6 +194,23 @@ impl MeshAnchorActions {
         }
         written.map(drop).map_err(cannot(format!("write the Secret {namespace}/{name}")))
     }
+}
+
+/// cert-manager cannot renew the issuer without it, and a generated anchor's key would be lost with the rotation's Secret.
+fn lacks_anchor_key(signer: &Signer, anchors: &Anchors) -> bool {
+    let to = &anchors.to;
+    let is_needed =
+        to.has_anchor_key && !anchors.issuer_only && (to.is_generated || signer.certificate.is_some());
+    is_needed
+        && signer.secret.is_some()
+        && signer.authority.as_ref().is_none_or(|it| *it.certificate() != to.anchor)
+}
+
+pub fn issuer_trouble(issuer: &Certificate, key: &[u8], needed_until: Timestamp) -> Option<String> {
+    if !Material::read(key).keys.iter().any(|key| key.id == issuer.key_id) {
+        return Some("does not match the key that is stored with it".to_owned());
+    }
+    (issuer.not_after < needed_until).then(|| format!("expires at {}", time(issuer.not_after)))
 }
 
 async fn anchor_key(run: &Run<'_>, anchors: &Anchors) -> Result<Authority, Error> {

@@ -4,13 +4,15 @@ use std::collections::HashSet;
 
 use jiff::Timestamp;
 use keelwatch_results::text::some_of;
-use keelwatch_workloads::{Blocker, Exclusions, WorkloadSnapshot};
+use keelwatch_workloads::{Blocker, Exclusions, Workload, WorkloadSnapshot};
 use keelwatch_x509::{Bundle, Certificate, KeyType};
 
 use crate::{
     install::Signer,
-    proxies::{is_control_plane, is_identity},
+    proxies::{is_control_plane, is_identity, trusts_exactly},
 };
+
+const NEEDED_DEPLOYMENTS: [&str; 2] = ["linkerd-destination", "linkerd-proxy-injector"];
 
 /// The anchor of the bundle that the issuer is from. If it was renewed with the same key, that is the later one.
 pub fn anchor_in_use(anchors: &Bundle, issuer: &[Certificate]) -> Result<Certificate, String> {
@@ -50,9 +52,16 @@ pub fn control_plane_trouble(snapshot: &WorkloadSnapshot) -> Option<String> {
         snapshot.pods.iter().filter(|pod| !pod.is_finished && !pod.is_terminating && !pod.runs_to_completion);
     let pods = Vec::from_iter(running.filter(|pod| is_control_plane(pod)));
     let unready = Vec::from_iter(pods.iter().filter(|pod| !pod.is_ready).map(|pod| pod.subject()));
+    let is_scaled_to_zero = |workload: &&Workload| {
+        NEEDED_DEPLOYMENTS.contains(&workload.name.as_str())
+            && pods.iter().all(|pod| pod.owner_subject() != Some(workload.subject()))
+    };
     match () {
         _ if !pods.iter().any(|pod| is_identity(pod)) => {
             Some("Linkerd's identity service has no pod".to_owned())
+        }
+        _ if let Some(workload) = snapshot.workloads.iter().find(is_scaled_to_zero) => {
+            Some(format!("{} has no pod", workload.subject()))
         }
         _ if unready.is_empty() => None,
         _ => Some(format!("these pods of Linkerd's control plane are not ready: {}", some_of(&unready))),
@@ -79,4 +88,24 @@ pub fn require_control_plane_included(
 pub fn blockers(snapshot: &WorkloadSnapshot, exclusions: &Exclusions) -> Vec<Blocker> {
     let all = snapshot.due(exclusions, |pod| pod.proxy.is_some()).blockers;
     all.into_iter().filter(|blocker| !blocker.ends_by_itself).collect()
+}
+
+/// The workloads whose templates have anchors written into them that a restart would not change. They count even with no pod.
+pub fn outdated_templates(
+    snapshot: &WorkloadSnapshot,
+    exclusions: &Exclusions,
+    needed: &Bundle,
+    dropped: &Bundle,
+) -> Vec<Blocker> {
+    let is_outdated = |it: &&Workload| {
+        it.written_anchors.as_ref().is_some_and(|own| !trusts_exactly(own, needed, dropped))
+            && !exclusions.has_object(&it.subject(), &it.namespace, &it.labels)
+    };
+    let blocker = |workload: &Workload| Blocker {
+        subject: workload.subject(),
+        reason: "its template has other anchors written into it: run `linkerd inject --manual` again"
+            .to_owned(),
+        ends_by_itself: false,
+    };
+    snapshot.workloads.iter().filter(is_outdated).map(blocker).collect()
 }

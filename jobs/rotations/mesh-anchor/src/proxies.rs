@@ -32,6 +32,11 @@ pub fn asks_proxies(stage: MeshStage) -> bool {
     matches!(stage, MeshStage::ControlPlaneUpdateCerts | MeshStage::PodsUpdateCerts)
 }
 
+/// `own` has the SHA-256 of each anchor. Others, such as those of linked clusters, make no difference.
+pub fn trusts_exactly(own: &[String], needed: &Bundle, dropped: &Bundle) -> bool {
+    needed.iter().all(|it| own.contains(&it.sha256)) && !dropped.iter().any(|it| own.contains(&it.sha256))
+}
+
 impl Evidence<'_> {
     pub fn is_behind(&self, pod: &Pod, stage: MeshStage) -> bool {
         let Some(proxy) = &pod.proxy else {
@@ -57,10 +62,7 @@ impl Evidence<'_> {
     /// A proxy that takes the bundle from the ConfigMap does not show it, so its start must be later than the change.
     fn trusts(&self, pod: &Pod, proxy: &Proxy, needed: &Bundle, dropped: &Bundle) -> bool {
         match &proxy.anchors {
-            Some(own) => {
-                needed.iter().all(|it| own.contains(&it.sha256))
-                    && !dropped.iter().any(|it| own.contains(&it.sha256))
-            }
+            Some(own) => trusts_exactly(own, needed, dropped),
             None => self.bundle_changed.is_some_and(|changed| pod.created > changed),
         }
     }

@@ -6,6 +6,7 @@ use futures::{StreamExt, stream};
 use keelwatch_results::text::some_of;
 use keelwatch_rotation_driver::{Error, Wait, cannot, status::listed};
 use keelwatch_workloads::{Blocker, Pod, RestartError, RestartRequest, WorkloadSnapshot};
+use keelwatch_x509::Bundle;
 
 use crate::{
     MeshAnchorActions, MeshStage,
@@ -39,6 +40,10 @@ impl MeshAnchorActions {
         let (workloads, blockers) = self.behind(&survey);
         if let Some(blocker) = blockers.iter().find(|it| !it.ends_by_itself) {
             return Err(Error::Failed(format!("the identity service cannot be restarted: {blocker}")));
+        }
+        // An identity pod that is behind at this stage may have been signing with the old issuer until now.
+        if !workloads.is_empty() && stage == MeshStage::ControlPlaneUpdateCerts {
+            run.update(|record| record.credentials.identity_restarted = None).await?;
         }
         for subject in workloads {
             self.restart(run, stage, &subject).await?;
@@ -85,7 +90,14 @@ impl MeshAnchorActions {
     pub(crate) async fn require_no_proxy_behind(&self, run: &Run<'_>, stage: MeshStage) -> Result<(), Error> {
         let names = |blockers: &[Blocker]| Vec::from_iter(blockers.iter().map(Blocker::to_string));
         let look = async || {
-            let (workloads, blockers) = self.behind(&self.survey(run, stage, None, &|_| true).await?);
+            let survey = self.survey(run, stage, None, &|_| true).await?;
+            let templates = names(&self.outdated_templates(run, stage, &survey.snapshot)?);
+            if !templates.is_empty() {
+                let message = format!("{stage} cannot reach these: {}", listed(&templates));
+                run.amend(|record| record.blockers = templates)?;
+                return Err(Error::Failed(message));
+            }
+            let (workloads, blockers) = self.behind(&survey);
             let (ending, stuck): (Vec<_>, Vec<_>) = blockers.into_iter().partition(|it| it.ends_by_itself);
             run.amend(|record| record.blockers = names(&stuck))?;
             if !workloads.is_empty() {
@@ -121,6 +133,21 @@ impl MeshAnchorActions {
 
     pub(crate) async fn snapshot(&self, namespace: Option<&str>) -> Result<WorkloadSnapshot, Error> {
         WorkloadSnapshot::read(&self.cluster, namespace).await.map_err(cannot("list pods and workloads"))
+    }
+
+    fn outdated_templates(
+        &self,
+        run: &Run<'_>,
+        stage: MeshStage,
+        snapshot: &WorkloadSnapshot,
+    ) -> Result<Vec<Blocker>, Error> {
+        let anchors = run.credentials()?;
+        let (needed, dropped) = match stage {
+            MeshStage::PodsTrustBothCas => (anchors.needed(), Bundle::default()),
+            MeshStage::PodsTrustNewCa => (Bundle::from(&anchors.to.anchor), anchors.dropped()),
+            _ => return Ok(Vec::new()),
+        };
+        Ok(preflight::outdated_templates(snapshot, &self.options.exclusions, &needed, &dropped))
     }
 
     fn behind(&self, survey: &Survey) -> (Vec<String>, Vec<Blocker>) {

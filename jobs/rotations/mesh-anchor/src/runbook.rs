@@ -69,11 +69,15 @@ const STAGES: &[Stage<MeshAnchor>] = &[
         &[],
         &[Passed(PodsTrustNewCa)],
     ),
-    once(Complete, &[IssuerIsNew, Passed(ControlPlaneTrustNewCa), Passed(PodsTrustNewCa)], Change::Nothing),
+    once(
+        Complete,
+        &[IssuerIsNew, Passed(ControlPlaneTrustNewCa), Passed(PodsTrustNewCa), ControlPlaneIsReady],
+        Change::UpdateCopiesOfBundle,
+    ),
 ];
 
 /// A rollback to an anchor or an issuer with less time left than this would be an outage.
-const LEAST_LIFE: SignedDuration = SignedDuration::from_hours(1);
+pub const LEAST_LIFE: SignedDuration = SignedDuration::from_hours(1);
 
 const fn once(name: MeshStage, gate: &'static [Check], change: Change) -> Stage<MeshAnchor> {
     Stage { name, gate, prepare: &[], targets: Targets::Cluster, change, verify: &[], finish: &[] }
@@ -128,7 +132,8 @@ pub enum Change {
     /// It goes before the rest of the control plane, which gets its certificates from it.
     RestartIdentity,
     Restart,
-    Nothing,
+    /// A sync may have put the old anchor back in Linkerd's own settings.
+    UpdateCopiesOfBundle,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

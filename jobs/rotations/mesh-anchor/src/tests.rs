@@ -10,6 +10,7 @@ use crate::{
     MeshAnchor,
     MeshStage::*,
     install::{Owner, Signer},
+    issuer::issuer_trouble,
     keys::new_issuer,
     preflight,
     proxies::Evidence,
@@ -190,5 +191,32 @@ fn the_control_plane_cannot_be_excluded() {
     for (namespace, is_allowed) in [("shop", true), ("linkerd", false)] {
         let exclusions = Exclusions { namespaces: vec![namespace.into()], ..Exclusions::default() };
         assert_eq!(preflight::require_control_plane_included(&snapshot, &exclusions).is_ok(), is_allowed);
+    }
+}
+
+#[test]
+fn a_proxy_that_serves_an_expired_certificate_is_behind() {
+    let (old, new) = (anchor(999), anchor(999));
+    let served = [(String::new(), vec![issuer(&new)])].into();
+    let evidence =
+        Evidence { anchors: &between(&old, &new), bundle_changed: None, served, now: minutes(9_999) };
+    assert!(evidence.is_behind(&pod(1, Some(&[]), None), PodsUpdateCerts));
+}
+
+#[test]
+fn the_control_plane_needs_its_identity_service_and_the_issuer_its_key_and_some_life() {
+    let trouble = |component| {
+        let pods = vec![Pod { is_ready: true, ..pod(1, None, Some(component)) }];
+        preflight::control_plane_trouble(&WorkloadSnapshot { pods, ..WorkloadSnapshot::default() })
+    };
+    assert!(trouble("identity").is_none() && trouble("destination").is_some());
+
+    let (own, other) = (anchor(30), anchor(30));
+    for (key_of, needed_for, is_usable) in [(&own, 5, true), (&other, 5, false), (&own, 60, false)] {
+        let key = key_of.key().expose_pem();
+        assert_eq!(
+            issuer_trouble(own.certificate(), key.as_bytes(), minutes(needed_for)).is_none(),
+            is_usable
+        );
     }
 }

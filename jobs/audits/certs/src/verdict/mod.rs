@@ -7,6 +7,8 @@ mod dates;
 mod leftovers;
 pub mod locked_out;
 mod pairs;
+#[cfg(test)]
+mod tests;
 mod webhooks;
 
 use jiff::Timestamp;

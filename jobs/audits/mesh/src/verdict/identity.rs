@@ -303,3 +303,24 @@ fn expires_soon(own: &Certificate, at: Timestamp) -> Option<IdentityProblem> {
     (own.not_after.duration_since(at) < WARN_WITHIN)
         .then(|| (Severity::Warn, format!("expires within 60 days, on {}", time(own.not_after))))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_anchor_or_an_issuer_that_was_looked_for_and_is_missing_is_a_failure() {
+        let defaults = crate::MeshSettings::default().options(&Default::default());
+        let options = Options { linkerd_namespace: "linkerd".to_owned(), ..defaults };
+        for subject in
+            ["configmap/linkerd/linkerd-identity-trust-roots", "secret/linkerd/linkerd-identity-issuer"]
+        {
+            let mut objects = Objects { is_live: true, ..Objects::default() };
+            objects.measured.extend([subject.to_owned()]);
+            let mut findings = Vec::new();
+            judge(&objects, &Config::of(&Value::Null, &options), &options, Timestamp::now(), &mut findings);
+            let found = Vec::from_iter(findings.iter().map(|it| (it.severity, it.subject.as_str())));
+            assert_eq!(found, [(Severity::Fail, subject)]);
+        }
+    }
+}

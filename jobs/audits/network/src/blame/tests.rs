@@ -14,7 +14,7 @@ use super::{
     simulated::{SimulatedFault, lines, sweep},
 };
 use crate::{
-    model::{CLUSTER_DNS, Destinations, Edge, End, EndpointTarget, HostId, Job, Sweep},
+    model::{CLUSTER_DNS, Destinations, Edge, End, EndpointTarget, Gap, GapKind, HostId, Job, Sweep},
     tally::{Grade, State, Tally, Try},
 };
 
@@ -169,6 +169,19 @@ fn udp_that_fails_for_all_pods_is_a_note_only_if_it_fails_for_the_hosts_too() {
             }
             sweep.jobs.push(udp);
         }
+        assert_eq!(lines(&explain(&sweep)), [expected]);
+    }
+}
+
+#[test]
+fn nodes_whose_agents_did_not_run_never_pass() {
+    for (kind, hosts, expected) in [
+        (GapKind::Absent, 0..4, "unknown network.not-covered cluster"),
+        (GapKind::NoPodNetwork, 1..2, "fail network.no-pod-network node/n1"),
+    ] {
+        let mut sweep = sweep(6, 1, &[], 1);
+        let gap = |host| Gap { host: format!("n{host}"), network: None, kind, reason: "why".to_owned() };
+        sweep.gaps.extend(hosts.map(gap));
         assert_eq!(lines(&explain(&sweep)), [expected]);
     }
 }

@@ -173,6 +173,7 @@ fn a_fail_closed_webhook_must_spare_its_own_pods_and_kube_system() {
         );
         let service =
             "{kind: Service, metadata: {name: hook, namespace: policy}, spec: {selector: {app: hook}}}";
-        assert_eq!(severities(&[webhook, service.to_owned()]), expected, "{resources} {fields}");
+        let neighbour = deployment("{name: other, namespace: policy}", "{app: other}", "");
+        assert_eq!(severities(&[webhook, service.to_owned(), neighbour]), expected, "{resources} {fields}");
     }
 }

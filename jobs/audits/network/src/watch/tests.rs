@@ -211,6 +211,16 @@ fn a_silent_agent_is_a_gap_and_its_incident_does_not_close() {
 }
 
 #[test]
+fn many_silent_agents_or_a_node_list_that_cannot_be_read_put_the_whole_cluster_in_doubt() {
+    let silent = [1, 2, 3, 4].map(|host| (KubeletDown(host), 60..500));
+    assert_eq!(lines(&watch(6, &silent, 100, 4).outcome()), ["unknown network.not-covered cluster"]);
+
+    let mut world = watch(3, &[], 100, 4);
+    world.observer.api_problem = Some((0, "forbidden".to_owned()));
+    assert_eq!(lines(&world.outcome()), ["unknown network.not-covered cluster"]);
+}
+
+#[test]
 fn a_watch_that_has_not_warmed_up_is_no_pass_and_an_old_fault_has_no_known_start() {
     let world = watch(3, &[(PodsCutOff(1), 0..500)], 10, 5);
     assert_eq!(Status::of(&world.outcome().findings), Status::Unknown);

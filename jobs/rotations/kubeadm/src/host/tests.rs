@@ -371,6 +371,10 @@ fn the_gates_name_a_file_that_has_slipped_back() {
         let found = gates::shortfall(&facts_of(&host), &goal, Some(goal.stage)).unwrap();
         assert!(found.0 == stage && found.1.contains(reason), "{found:?}");
     }
+    fs::remove_file(lab.host("cp/etc/kubernetes/scheduler.conf")).unwrap();
+    assert!(
+        facts_of(&host).refusals.iter().any(|it| it.contains("there is no /etc/kubernetes/scheduler.conf"))
+    );
 }
 
 #[test]

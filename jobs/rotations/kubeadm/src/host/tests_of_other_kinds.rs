@@ -333,6 +333,7 @@ fn a_rescue_is_refused_for_a_wrong_clock_and_without_the_cas_key() {
         (later, later, Some(later), None),
         (later, later, Some(Timestamp::UNIX_EPOCH), None),
         (later, today, None, Some("from this machine's")),
+        (today, later, None, Some("from this machine's")),
         (later, later, Some(today), Some("its hardware clock says")),
         (today - days(9), today - days(9), None, Some("a certificate that starts on")),
     ] {
@@ -345,6 +346,9 @@ fn a_rescue_is_refused_for_a_wrong_clock_and_without_the_cas_key() {
             "{problem:?}"
         );
     }
+    let mut damaged = seen(&files, later);
+    damaged.state.problems.push("there is no ca.crt".to_owned());
+    assert!(RescuePlan::of(&[damaged]).unwrap_err().contains("there is no ca.crt"));
     let worker = seen(&hosts.files("worker", Credential::Leaves), later);
     assert!(RescuePlan::of(&[worker]).unwrap_err().contains("only a control-plane host can sign"));
     fs::remove_file(hosts.pki().join("etcd/ca.key")).unwrap();

@@ -51,3 +51,32 @@ fn keeps_old_trust(report: &HostReport, signers: &Signers) -> Option<String> {
         (report.key.as_ref() != Some(signers.to.key_id())).then(|| "its key file has the old key".to_owned());
     other.map(|signer| format!("it still trusts {}", signer.name())).or(wrong_key)
 }
+
+#[cfg(test)]
+mod tests {
+    use keelwatch_x509::{KeyType, PrivateKey};
+
+    use super::*;
+
+    #[test]
+    fn a_host_must_have_the_new_key_and_sign_with_it() {
+        let key = || Signer::Key(PrivateKey::generate(KeyType::Ecdsa(256)).unwrap().public_key().unwrap());
+        let [old, new] = [key(), key()];
+        let all = vec![old.clone(), new.clone()];
+        let signers = Signers { to: new.clone(), is_chosen: true, ..Signers::new(old.clone(), all.clone()) };
+        for (kept, in_use, expected) in
+            [(&new, &new, None), (&old, &new, Some(Phase::TrustBoth)), (&new, &old, Some(Phase::Switch))]
+        {
+            let report = HostReport {
+                trusted: all.clone(),
+                kept_keys: vec![kept.key_id().clone()],
+                key: Some(in_use.key_id().clone()),
+                ..HostReport::default()
+            };
+            assert_eq!(shortfall(&report, &signers, Phase::Switch, None).map(|(phase, _)| phase), expected);
+        }
+        let with_the_old_key =
+            HostReport { trusted: vec![new], key: Some(old.key_id().clone()), ..HostReport::default() };
+        assert!(keeps_old_trust(&with_the_old_key, &signers).is_some());
+    }
+}

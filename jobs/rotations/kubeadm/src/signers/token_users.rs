@@ -272,6 +272,9 @@ mod tests {
             subjects(&[api_server(usual), asking_for(""), asking_for(usual), asking_for("istio-ca")])
                 .is_empty()
         );
+        let published =
+            Pod { arguments: vec!["--service-account-jwks-uri=https://a".to_owned()], ..api_server(usual) };
+        assert_eq!(subjects(&[published]), ["verifier/issuer"]);
         let vault = Pod {
             namespace: "a".to_owned(),
             name: "b".to_owned(),

@@ -306,3 +306,47 @@ fn slow_an_expired_anchor_is_replaced_with_one_restart_by_the_charts_job() {
     assert!(kubectl("get namespace keelwatch-rotation --show-labels").contains("enforce=restricted"));
     install.rotate(json!({"id": ""}));
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn slow_the_last_stage_waits_for_a_mesh_that_works_and_repairs_what_a_sync_put_back() {
+    let mesh = with_cert_manager(3_000);
+    let (user, ssl) = (admin(), &mesh.ssl);
+    let run = |more: &str| rotate(&user, &format!("run mesh-anchor --id m6{more}")).ran();
+    let fails_with = |text: &str| assert!(run("").exits(1).stdout.contains(text), "{text}");
+
+    let anchors = json!([{"name": "LINKERD2_PROXY_IDENTITY_TRUST_ANCHORS", "value": bundle()}]);
+    let mut by_hand = pod("dormant", anchors);
+    by_hand["spec"]["containers"][0]["name"] = "linkerd-proxy".into();
+    let spec = json!({"replicas": 0, "selector": {"matchLabels": {"app": "dormant"}}, "template": by_hand});
+    apply(&[object("apps/v1", "Deployment", "shop", "dormant", json!({"spec": spec}))]);
+    fails_with("deployment/shop/dormant (its template");
+    kubectl("-n shop delete deployment dormant");
+    run(" --until pods-trust-new-ca").exits(0);
+
+    let issuer_key = secret_entry(ISSUER, "tls.key");
+    let set_entry = |secret: &str, key: &str, content: &str| {
+        user.write("patch.json", json!({"stringData": {key: content}}).to_string());
+        kubectl(&format!(
+            "-n linkerd patch secret {secret} --patch-file {}",
+            user.path("patch.json").display()
+        ));
+    };
+    set_entry(ISSUER, "tls.key", &ssl.text("old.key"));
+    fails_with("does not match the key");
+    set_entry(ISSUER, "tls.key", &issuer_key);
+    kubectl("-n linkerd scale deployment linkerd-proxy-injector --replicas 0");
+    fails_with("linkerd-proxy-injector has no pod");
+    kubectl("-n linkerd scale deployment linkerd-proxy-injector --replicas 1");
+
+    let anchor_key = secret_entry("linkerd-trust-anchor", "tls.key");
+    set_entry("linkerd-trust-anchor", "tls.key", &ssl.text("old.key"));
+    kubectl(
+        r#"-n linkerd patch configmap linkerd-config -p {"data":{"values":"{\"identityTrustAnchorsPEM\":\"old\"}"}}"#,
+    );
+    let done = data(run("").exits(0));
+    assert_eq!(secret_entry("linkerd-trust-anchor", "tls.key"), anchor_key);
+    let values = kubectl("-n linkerd get configmap linkerd-config -o jsonpath={.data.values}");
+    assert!(values.contains(bundle().lines().nth(2).unwrap()), "{values}");
+    assert_mesh_has_only(&mesh, &done["to_sha256"], "tls.crt");
+}

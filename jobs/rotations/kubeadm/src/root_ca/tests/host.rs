@@ -27,6 +27,7 @@ pub struct FakeHost {
     pub skips_probes: bool,
     pub holds_the_vip: bool,
     pub other_holders: Vec<Holder>,
+    pub unread_files: Vec<String>,
     /// When its certificate was last written.
     pub leaf_changed: Timestamp,
 }
@@ -53,6 +54,7 @@ impl FakeHost {
             skips_probes: false,
             holds_the_vip: false,
             other_holders: Vec::new(),
+            unread_files: Vec::new(),
             leaf_changed: Timestamp::UNIX_EPOCH,
         }
     }
@@ -143,6 +145,7 @@ impl FakeHost {
             inventory: Inventory { entries, ..Inventory::default() },
             holds_the_vip: self.holds_the_vip,
             other_holders: self.other_holders.clone(),
+            unread_files: self.unread_files.clone(),
             signs_with: self.signer.as_ref().map(|_| signs_with),
             ..HostFacts::default()
         }

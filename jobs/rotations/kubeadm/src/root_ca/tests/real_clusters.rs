@@ -80,7 +80,14 @@ async fn pods_are_restarted_when_their_bundle_is_recreated_or_has_no_managed_fie
 
 #[tokio::test(start_paused = true)]
 async fn a_gate_with_no_evidence_stays_closed_and_says_what_it_could_not_see() {
-    let cases: [(RootCaStage, Trouble, &str); 6] = [
+    let cases: [(RootCaStage, Trouble, &str); 7] = [
+        (
+            PodsTrustBothCas,
+            |world| {
+                world.hosts.get_mut("w1").unwrap().unread_files.push("/etc/cni/net.d/x: denied".to_owned())
+            },
+            "may hold the old CA, and cannot be read",
+        ),
         (PodsTrustBothCas, |world| world.forbids = Some("configmaps"), "cannot search the configmaps"),
         (PodsTrustBothCas, |world| world.forbids = Some("apiservices"), "--exclude 'apiservice/*'"),
         (
@@ -295,6 +302,16 @@ async fn a_restarted_pod_that_keeps_crashing_stops_the_last_stage() {
     harness.change(|world| _ = world.api.put("pods", "shop", "looping", pod));
     let failure = failure(harness.run(&forward(Complete)).await);
     assert!(failure.contains("keep crashing") && failure.contains("pod/shop/looping"), "{failure}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_is_not_ready_stops_the_start_unless_it_is_forced() {
+    let mut world = World::new();
+    world.api.put("pods", "shop", "unready", json!({"spec": {"containers": []}}));
+    let harness = Harness::new(world);
+    assert!(failure(harness.run(&forward(Start)).await).contains("shop/unready"));
+    harness.run_with(&forward(Start), |options| options.force = true).await.unwrap();
+    assert_eq!(harness.world().record()["done"], "start");
 }
 
 #[tokio::test(start_paused = true)]
