@@ -26,7 +26,7 @@ impl Replaced {
 
 impl Drop for Replaced {
     fn drop(&mut self) {
-        on_node(self.0, &format!("cat /run/kept >{}", self.1));
+        on_node(self.0, &format!("cat /run/kept >{0}; touch -r /run/kept {0}", self.1));
     }
 }
 
@@ -171,4 +171,23 @@ fn a_file_that_a_node_needs_at_its_next_start_must_be_there() {
         on_node(node, &format!("mv /etc/kubernetes/.kept {path}"));
         assert_eq!(ran.findings(), [format!("unknown certs.unreadable node/{node}/file{path}")]);
     }
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_rotation_does_not_start_while_the_api_server_differs_from_its_files() {
+    let ssl = OpenSsl::new();
+    ssl.run("genrsa -out other.key 2048");
+    let two_keys =
+        format!("{}\n{}", on_node("cp1", &format!("cat {PKI}/sa.pub")), ssl.run("rsa -in other.key -pubout"));
+    let another_certificate = on_node("cp1", &format!("cat {PKI}/apiserver-kubelet-client.crt"));
+    for (file, content, complaint) in [
+        ("sa.pub", two_keys, "does not list the keys of sa.pub"),
+        ("apiserver.crt", another_certificate, "the apiserver does not serve"),
+    ] {
+        let _fault = Replaced::with("cp1", file, &content);
+        let plan = admin().run(&format!("rotate plan service-account-key --hosts --image {IMAGE}"));
+        assert!(plan.stdout.contains(complaint), "{plan:?}");
+    }
+    kubectl("delete namespace keelwatch-rotation");
 }

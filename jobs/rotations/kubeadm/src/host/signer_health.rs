@@ -76,7 +76,7 @@ fn front_proxy(files: &Filesystem, api_server: &str) -> Result<(), String> {
     })
 }
 
-fn require_trust_as_on_disk(
+pub(super) fn require_trust_as_on_disk(
     files: &Filesystem,
     server: &str,
     ask: impl Fn(&Authority) -> Result<Answer, String>,

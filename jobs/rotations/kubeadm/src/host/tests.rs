@@ -503,3 +503,21 @@ fn what_a_step_could_not_reload_or_reach_is_refused_or_reported() {
     assert!(after(webhook).refusals[0].contains("--audit-webhook-config-file on the root CA"));
     assert!(after("ln -s loop.yaml loop.yaml").unread_files[0].starts_with("/etc/kubernetes/loop.yaml: "));
 }
+
+#[test]
+#[ignore = "needs kubeadm"]
+fn a_controller_manager_that_still_has_the_rotations_signer_closes_the_last_gate() {
+    let lab = Lab::new("ECDSA-P256");
+    let host = lab.host("cp");
+    let files = ["manifests/kube-controller-manager.yaml", "pki/keelwatch-signer.pem"];
+    let files = files.map(|name| host.join("etc/kubernetes").join(name));
+    lab.reach(&host, RootCaStage::HostsTrustBothCas, &lab.new);
+    lab.reach(&host, RootCaStage::HostsUpdateCerts, &lab.new);
+    let earlier = files.each_ref().map(|file| fs::read(file).unwrap());
+    lab.reach(&host, RootCaStage::HostsTrustNewCa, &lab.new);
+    files.iter().zip(earlier).for_each(|(file, content)| fs::write(file, content).unwrap());
+    let goal = lab.goal(RootCaStage::HostsTrustNewCa, &lab.new);
+    assert!(
+        gates::shortfall(&facts_of(&host), &goal, Some(goal.stage)).unwrap().1.contains("still signs with")
+    );
+}

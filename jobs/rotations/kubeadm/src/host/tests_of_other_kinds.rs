@@ -356,3 +356,39 @@ fn a_rescue_is_refused_for_a_wrong_clock_and_without_the_cas_key() {
         RescuePlan::of(&[seen(&files, later)]).unwrap_err().contains("does not have the key of CN=etcd-ca")
     );
 }
+
+#[test]
+#[ignore = "needs kubeadm"]
+fn a_server_must_accept_the_cas_on_disk_and_no_other() {
+    let hosts = Hosts::new("ECDSA-P256");
+    let files = hosts.files("cp", Credential::EtcdCa);
+    let on_disk = signer_changes::key_in_use(&files).unwrap();
+    let other = signer_changes::generate(&files, &CaWishes::default(), Timestamp::now()).unwrap();
+    for kept in [&on_disk, &other] {
+        Keyring(&files.root).keep(kept).unwrap();
+    }
+    for (accepted, expected) in
+        [(vec![&on_disk], ""), (vec![], "does not accept"), (vec![&on_disk, &other], "still accepts")]
+    {
+        let problem = signer_health::require_trust_as_on_disk(&files, "etcd", |ca| {
+            let is_accepted = accepted.iter().any(|it| it.signer.ca() == Some(ca.certificate()));
+            Ok(if is_accepted {
+                http::Answer::Status(200, Default::default())
+            } else {
+                http::Answer::Rejected
+            })
+        });
+        let problem = problem.err().unwrap_or_default();
+        assert!(problem.contains(expected) && problem.is_empty() == expected.is_empty(), "{problem}");
+    }
+}
+
+#[test]
+#[ignore = "needs kubeadm"]
+fn a_host_with_no_certificate_to_renew_has_not_been_renewed() {
+    let hosts = Hosts::new("ECDSA-P256");
+    let cas = all_cas(&inventory(&hosts.files("cp", Credential::Leaves)));
+    let renewal =
+        Renewal { not_before: Timestamp::now(), lifetime_seconds: None, old_end: None, new_end: None, cas };
+    assert!(due::shortfall(&HostReport::default(), &renewal, false).unwrap().contains("no certificate"));
+}
