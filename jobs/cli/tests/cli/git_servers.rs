@@ -168,8 +168,9 @@ fn a_signal_during_a_hanging_push_ends_it_with_the_result_printed() {
     let cluster = cluster();
     let hanging = TcpListener::bind("127.0.0.1:0").unwrap();
     let user = User::of(&cluster);
+    // With no --cluster, the first fetch would be the search for the cluster's folder, before the audit.
     let audit = user
-        .keelwatch(&format!("{AUDIT} --results http://{}/r.git", hanging.local_addr().unwrap()))
+        .keelwatch(&format!("{AUDIT} --cluster c --results http://{}/r.git", hanging.local_addr().unwrap()))
         .spawn()
         .unwrap();
     hanging.set_nonblocking(true).unwrap();

@@ -191,6 +191,8 @@ fn helmfile_keeps_its_environments_and_values() {
 #[test]
 fn the_pipelines_keep_their_steps_variables_and_substitutions() {
     let read = |path: &str| fs::read_to_string(source_root().join(path)).unwrap();
+    // The scripts pass their variables on to keelwatch.
+    let program = product_source();
     for pipeline in released::<Vec<ReleasedPipeline>>("pipelines") {
         let mut with_an_unknown_step = User::new().command("bash");
         with_an_unknown_step
@@ -206,6 +208,7 @@ fn the_pipelines_keep_their_steps_variables_and_substitutions() {
         let script = read(&pipeline.script) + &read("ci/pipeline/steps.sh");
         let is_read = |name: &&String| {
             [format!("${{{name}:"), format!("${name}\"")].iter().any(|usage| script.contains(usage))
+                || name.starts_with("KEELWATCH_") && program.contains(&format!("\"{name}\""))
         };
         assert_eq!(Vec::from_iter(pipeline.variables.iter().filter(|name| !is_read(name))), NONE);
 
