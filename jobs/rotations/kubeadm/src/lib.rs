@@ -8,6 +8,7 @@ mod client_cas;
 mod credential;
 mod files;
 mod flags;
+mod holder_search;
 pub mod host;
 mod host_client;
 mod hosts;

@@ -183,6 +183,7 @@ fn a_rotation_does_not_start_while_the_api_server_differs_from_its_files() {
     let another_certificate = on_node("cp1", &format!("cat {PKI}/apiserver-kubelet-client.crt"));
     for (file, content, complaint) in [
         ("sa.pub", two_keys, "does not list the keys of sa.pub"),
+        ("sa.key", ssl.text("other.key"), "does not sign tokens with sa.key"),
         ("apiserver.crt", another_certificate, "the apiserver does not serve"),
     ] {
         let _fault = Replaced::with("cp1", file, &content);
@@ -190,4 +191,20 @@ fn a_rotation_does_not_start_while_the_api_server_differs_from_its_files() {
         assert!(plan.stdout.contains(complaint), "{plan:?}");
     }
     kubectl("delete namespace keelwatch-rotation");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_client_of_etcd_that_shares_the_rotations_namespace_blocks_the_etcd_ca() {
+    let user = admin();
+    user.write("tls.crt", on_node("cp1", &format!("cat {PKI}/etcd/healthcheck-client.crt")));
+    kubectl("create namespace monitoring");
+    kubectl(&format!(
+        "-n monitoring create secret generic etcd --from-file={}",
+        user.path("tls.crt").display()
+    ));
+    let plan = user.run(&format!("rotate plan etcd-ca -n monitoring --hosts --image {IMAGE} -o json"));
+    kubectl("delete namespace monitoring");
+    let blocker = &plan.result()["data"]["plan"]["blockers"][0];
+    assert_eq!(blocker["subject"], "secret/monitoring/etcd", "{plan:?}");
 }

@@ -109,18 +109,12 @@ fn api_server(host: &ThisHost) -> Vec<String> {
     let (address, port) = pod.address(6443);
     let trusted = host.files.trusted();
     let status = |path: &str, client: &[u8]| tls::status_of((&address, port), path, &trusted, Some(client));
-    let mut health_problems = Vec::new();
-    // A handshake does not tell which CAs a server takes clients from. A client from each of them does.
-    for ca in cas {
-        let is_trusted = trusted.contains(ca.certificate());
-        let client = PROBE_SUBJECT.parse().and_then(|subject| probe_client(&ca, &subject));
-        let answer = client.and_then(|client| status("/api", client.as_bytes()));
-        if answer.as_ref().map(|code| *code != 401) != Ok(is_trusted) {
-            let verb = if is_trusted { "does not accept" } else { "still accepts" };
-            health_problems
-                .push(format!("the API server {verb} clients of {} ({answer:?})", ca.certificate().label()));
-        }
-    }
+    let accepts_clients_of = |ca: &Authority| {
+        let client = probe_client(ca, &PROBE_SUBJECT.parse()?)?;
+        Ok(status("/api", client.as_bytes())? != 401)
+    };
+    let mut health_problems =
+        Vec::from_iter(require_trust("the API server", &trusted, &cas, accepts_clients_of).err());
     let client_in = |path: &str| KubeconfigAccess::read(host, path).ok()?.client;
     let admin = client_in(ADMIN_KUBECONFIG);
     let mut requests = vec![("/readyz".to_owned(), admin.clone().or_else(|| client_in(KUBELET_KUBECONFIG)))];
@@ -141,6 +135,25 @@ fn api_server(host: &ThisHost) -> Vec<String> {
             .extend(expect(200, answer).err().map(|cause| format!("the API server's {path}: {cause}")));
     }
     health_problems
+}
+
+/// A handshake does not tell which CAs a server takes clients from. A client from each of the `cas` does.
+pub(super) fn require_trust(
+    server: &str,
+    trusted: &Bundle,
+    cas: &[Authority],
+    accepts_clients_of: impl Fn(&Authority) -> Result<bool, String>,
+) -> Result<(), String> {
+    for ca in cas {
+        let is_trusted = trusted.contains(ca.certificate());
+        let is_accepted =
+            accepts_clients_of(ca).map_err(|cause| format!("{server} does not answer: {cause}"))?;
+        if is_accepted != is_trusted {
+            let verb = if is_trusted { "does not accept" } else { "still accepts" };
+            return Err(format!("{server} {verb} clients of {}", ca.certificate().label()));
+        }
+    }
+    Ok(())
 }
 
 /// The CAs in the rotation's Secret that have not expired.

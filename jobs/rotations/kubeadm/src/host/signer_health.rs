@@ -11,7 +11,7 @@ use super::{
     Filesystem, ThisHost,
     changes::key_in,
     etcd::Etcd,
-    health::{PROBE_SUBJECT, admin_client, api_server_address},
+    health::{PROBE_SUBJECT, admin_client, api_server_address, require_trust},
     http::{Answer, Https},
     keyring::Keyring,
 };
@@ -82,14 +82,7 @@ pub(super) fn require_trust_as_on_disk(
     ask: impl Fn(&Authority) -> Result<Answer, String>,
 ) -> Result<(), String> {
     let trusted = cas_among(&files.trusted_signers()?);
-    for ca in kept_cas(files)? {
-        let is_trusted = trusted.contains(ca.certificate());
-        if ask(&ca)?.is_authenticated() != is_trusted {
-            let verb = if is_trusted { "does not accept" } else { "still accepts" };
-            return Err(format!("{server} {verb} clients of {}", ca.certificate().label()));
-        }
-    }
-    Ok(())
+    require_trust(server, &trusted, &kept_cas(files)?, |ca| Ok(ask(ca)?.is_authenticated()))
 }
 
 /// The token that this asks for is allowed nothing, and stays in this process.

@@ -400,6 +400,14 @@ fn a_worker_is_granted_only_its_own_identity() {
     );
     assert!(ask(&inventory.layout.file("apiserver.crt"), "n1", &lab.old).is_err());
     assert!(ask(paths::KUBELET_CLIENT, "n1", &lab.new).unwrap_err().contains("not from the cluster's CA"));
+
+    let node = inventory.file(paths::KUBELET_CLIENT).unwrap().leaf().unwrap();
+    let key = || PrivateKey::generate(node.key_type).unwrap();
+    let ca = lab.old.issue_intermediate(&node.subject, key(), [node.not_before, node.not_after]).unwrap();
+    let request = Request::new(&node.subject, &key()).unwrap();
+    let as_a_ca = SigningRequest { current: ca.certificate().clone(), request };
+    let refusal = gates::grant(&as_a_ca, "n1", &lab.old.certificate().into(), &lab.new, Timestamp::now());
+    assert!(refusal.unwrap_err().contains("not the identity of the node n1"));
 }
 
 #[test]

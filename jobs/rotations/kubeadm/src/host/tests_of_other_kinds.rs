@@ -381,6 +381,8 @@ fn a_server_must_accept_the_cas_on_disk_and_no_other() {
         let problem = problem.err().unwrap_or_default();
         assert!(problem.contains(expected) && problem.is_empty() == expected.is_empty(), "{problem}");
     }
+    let silent = signer_health::require_trust_as_on_disk(&files, "etcd", |_| Err("timed out".to_owned()));
+    assert_eq!(silent.unwrap_err(), "etcd does not answer: timed out");
 }
 
 #[test]

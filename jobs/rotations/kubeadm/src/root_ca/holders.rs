@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use keelwatch_ca_holders::{Dependence, Holder, Unsearched, search};
 use keelwatch_node_files::{Kubeconfig, paths};
-use keelwatch_rotation_driver::{Error, Record, Rotation, cannot, status::listed};
+use keelwatch_rotation_driver::{Error, Record, Rotation, status::listed};
 use keelwatch_x509::Bundle;
 
 use super::{runbook::RootCa, state::RootCaActions};
 use crate::{
+    holder_search::{file_subject, is_an_upload, require_a_whole_search, unread_files},
     hosts::{Hosts, Survey},
     protocol::RootCaStage,
 };
@@ -50,17 +51,7 @@ impl<H: Hosts> RootCaActions<H> {
         stage: RootCaStage,
     ) -> Result<(), Error> {
         let mut holders = self.holders_now(rotation).await?;
-        if let Some(Unsearched { kind, cause }) = holders.unsearched.pop() {
-            return Err(cannot(format!(
-                "search the {kind}s for the old CA, which `--exclude '{kind}/*'` would skip"
-            ))(cause));
-        }
-        if !holders.unread_files.is_empty() {
-            return Err(Error::Failed(format!(
-                "these files may hold the old CA, and cannot be read: {}",
-                listed(&holders.unread_files)
-            )));
-        }
+        require_a_whole_search("CA", holders.unsearched.pop(), &holders.unread_files)?;
         match holders.breaking_at(stage) {
             none if none.is_empty() => Ok(()),
             breaking => Err(Error::Failed(format!(
@@ -126,26 +117,15 @@ impl<H: Hosts> RootCaActions<H> {
         let mut search = search(&self.cluster, &old.with(new), &is_wanted).await;
         let mut holders = Holders { unsearched: search.unsearched, ..Holders::default() };
         for (node, facts) in survey {
-            let subject_of = |path: &str| format!("node/{node}/file{path}");
-            search.holders.extend(
-                facts
-                    .other_holders
-                    .iter()
-                    .map(|file| Holder { subject: subject_of(&file.subject), ..file.clone() }),
-            );
-            let unread = facts.unread_files.iter().map(|problem| subject_of(problem));
-            holders.unread_files.extend(
-                unread.filter(|problem| {
-                    !exclusions.has_subject(problem.split(": ").next().unwrap_or_default())
-                }),
-            );
+            let of_the_node =
+                |file: &Holder| Holder { subject: file_subject(node, &file.subject), ..file.clone() };
+            search.holders.extend(facts.other_holders.iter().map(of_the_node));
+            holders.unread_files.extend(unread_files(node, &facts.unread_files, exclusions));
         }
         for holder in search.holders {
-            // A rollback drops the CA that `--ca-secret` named, and nothing depends on that Secret.
-            let is_an_upload = holder.namespace == self.cluster.namespace()
-                && holder.field.as_deref() == Some("data.tls.crt")
-                && holder.certificates.iter().all(|own| own.is_ca);
-            if is_an_upload || exclusions.has_object(&holder.subject, &holder.namespace, &holder.labels) {
+            if is_an_upload(&holder, self.cluster.namespace())
+                || exclusions.has_object(&holder.subject, &holder.namespace, &holder.labels)
+            {
                 continue;
             }
             let Some(dependence) = holder.dependence(old, new, now) else { continue };

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     credential::{Credential, cas_among},
+    holder_search::{file_subject, is_an_upload, require_a_whole_search, unread_files},
     host_client::Reports,
     task::Phase,
 };
@@ -55,17 +56,7 @@ impl<R: Runbook> SignerActions<R> {
         phase: Phase,
     ) -> Result<(), Error> {
         let mut holders = self.holders_now(rotation).await?;
-        let noun = R::CREDENTIAL.noun();
-        if let Some(Unsearched { kind, cause }) = holders.unsearched.pop() {
-            return Err(cannot(format!(
-                "search the {kind}s for the old {noun}, which `--exclude '{kind}/*'` would skip"
-            ))(cause));
-        } else if !holders.unread_files.is_empty() {
-            return Err(Error::Failed(format!(
-                "these files may depend on the old {noun}, and cannot be read: {}",
-                listed(&holders.unread_files)
-            )));
-        }
+        require_a_whole_search(R::CREDENTIAL.noun(), holders.unsearched.pop(), &holders.unread_files)?;
         match holders.breaking_at(phase) {
             none if none.is_empty() => rotation.amend(|record| record.blockers.clear()),
             breaking => Err(self.stop_for(rotation, breaking).await),
@@ -146,8 +137,7 @@ impl<R: Runbook> SignerActions<R> {
             let old = cas_among(&signers.old());
             let new = Vec::from_iter(signers.new_one().and_then(|new| new.ca()).cloned());
             let mut search = search(cluster, &old.with(&new), &is_wanted).await;
-            // A rollback drops the CA that `--ca-secret` named, and nothing depends on that Secret.
-            search.holders.retain(|holder| holder.namespace != cluster.namespace());
+            search.holders.retain(|holder| !is_an_upload(holder, cluster.namespace()));
             for (node, report) in reports {
                 let of_the_node =
                     |file: &Holder| Holder { subject: file_subject(node, &file.subject), ..file.clone() };
@@ -172,16 +162,9 @@ impl<R: Runbook> SignerActions<R> {
         }
         holders.found.retain(|dependant| !exclusions.has_subject(&dependant.subject));
         holders.found.dedup();
-        let unread = reports
-            .iter()
-            .flat_map(|(node, report)| report.unread_files.iter().map(|problem| file_subject(node, problem)));
-        holders.unread_files = unread
-            .filter(|problem| !exclusions.has_subject(problem.split(": ").next().unwrap_or_default()))
-            .collect();
+        for (node, report) in reports {
+            holders.unread_files.extend(unread_files(node, &report.unread_files, exclusions));
+        }
         Ok(holders)
     }
-}
-
-pub fn file_subject(node: &str, path: &str) -> String {
-    format!("node/{node}/file{path}")
 }

@@ -17,13 +17,14 @@ use serde_json::Value;
 use super::{
     SignerActions,
     actions::SignerRotation,
-    holders::{Dependant, Holders, file_subject},
+    holders::{Dependant, Holders},
     record::Signers,
     runbooks::Runbook,
 };
 use crate::{
     credential::{Credential, Signer},
     flags::API_SERVER,
+    holder_search::file_subject,
     host_client::Reports,
     task::Phase,
     tokens::TokenFacts,
@@ -253,6 +254,19 @@ mod tests {
                 "{content}"
             );
             assert!(found.iter().all(|it| !it.reason.contains("eyJ")));
+        }
+    }
+
+    #[test]
+    fn only_the_record_and_what_was_excluded_may_keep_an_old_token() {
+        let old = [key()];
+        let token = unsigned_token(&old[0].id(), json!({"sub": "system:serviceaccount:ci:deployer"}));
+        let exclusions = Exclusions { namespaces: vec!["excluded".to_owned()], ..Exclusions::default() };
+        for (namespace, name, expected) in [("ci", "a", 1), ("excluded", "a", 0), ("ci", ROTATION_RECORD, 0)]
+        {
+            let object = json!({"metadata": {"namespace": namespace, "name": name}, "data": {"x": token}});
+            let found = in_object("configmap", &object, &old, None, &exclusions, Timestamp::now());
+            assert_eq!(found.len(), expected, "{namespace}/{name}");
         }
     }
 

@@ -86,7 +86,7 @@ async fn a_gate_with_no_evidence_stays_closed_and_says_what_it_could_not_see() {
             |world| {
                 world.hosts.get_mut("w1").unwrap().unread_files.push("/etc/cni/net.d/x: denied".to_owned())
             },
-            "may hold the old CA, and cannot be read",
+            "may depend on the old CA, and cannot be read",
         ),
         (PodsTrustBothCas, |world| world.forbids = Some("configmaps"), "cannot search the configmaps"),
         (PodsTrustBothCas, |world| world.forbids = Some("apiservices"), "--exclude 'apiservice/*'"),
@@ -244,6 +244,27 @@ async fn each_holder_is_in_the_plan_and_blocks_the_stage_that_would_break_it_unl
         };
         assert_eq!(harness.run_with(&forward(Complete), excluding).await.unwrap().ending, Ending::Reached);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_ca_in_a_tls_secret_of_the_rotations_namespace_passes_for_an_upload() {
+    const OWN: &str = "keelwatch-rotation";
+    let mut world = World::new();
+    let ca = encoded(&[world.old_ca.clone()]);
+    let chain = encoded(&[client_certificate(&old_ca(&world), "CN=user", &new_key()), world.old_ca.clone()]);
+    for (resource, namespace, name, data) in [
+        ("secrets", OWN, "upload", json!({"tls.crt": ca})),
+        ("secrets", OWN, "client", json!({"tls.crt": chain})),
+        ("secrets", OWN, "trust", json!({"ca.crt": ca})),
+        ("secrets", "other", "issuer", json!({"tls.crt": ca})),
+        ("configmaps", OWN, "copy", json!({"tls.crt": world.old_ca.to_pem()})),
+    ] {
+        world.api.put(resource, namespace, name, json!({"data": data}));
+    }
+    let (plan, _) = Harness::new(world).plan(false, with_secrets).await.unwrap();
+    let mut names = Vec::from_iter(plan.blockers.iter().filter_map(|it| it.subject.rsplit('/').next()));
+    names.sort();
+    assert_eq!(names, ["client", "copy", "issuer", "trust"]);
 }
 
 #[tokio::test(start_paused = true)]
