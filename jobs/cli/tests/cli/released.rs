@@ -7,6 +7,7 @@ use keelwatch_kubeadm::{
     root_ca::RootCa,
     signers::{EtcdCa, FrontProxyCa, ServiceAccountKey},
 };
+use keelwatch_mesh_anchor::MeshAnchor;
 use keelwatch_rotation_driver::{Kind, Record};
 use keelwatch_testkit::process::stdout_of;
 use serde_json::{Value, json};
@@ -81,4 +82,5 @@ fn the_record_of_every_released_rotation_keeps_every_field() {
     assert_keeps_every_field::<EtcdCa>("0.2.0/records/etcd-ca.json");
     assert_keeps_every_field::<FrontProxyCa>("0.2.0/records/front-proxy-ca.json");
     assert_keeps_every_field::<ServiceAccountKey>("0.2.0/records/service-account-key.json");
+    assert_keeps_every_field::<MeshAnchor>("0.2.0/records/mesh-anchor.json");
 }

@@ -19,14 +19,20 @@ struct Replaced(&'static str, String);
 impl Replaced {
     fn with(node: &'static str, file: &str, content: &str) -> Self {
         let path = format!("{PKI}/{file}");
-        on_node(node, &format!("cp -p {path} /run/kept; printf '%s\\n' '{content}' >{path}"));
+        on_node(
+            node,
+            &format!("cp -p {path} /run/kept-$(basename {path}); printf '%s\\n' '{content}' >{path}"),
+        );
         Self(node, path)
     }
 }
 
 impl Drop for Replaced {
     fn drop(&mut self) {
-        on_node(self.0, &format!("cat /run/kept >{0}; touch -r /run/kept {0}", self.1));
+        on_node(
+            self.0,
+            &format!("kept=/run/kept-$(basename {0}); cat $kept >{0}; touch -r $kept {0}", self.1),
+        );
     }
 }
 
@@ -183,7 +189,6 @@ fn a_rotation_does_not_start_while_the_api_server_differs_from_its_files() {
     let another_certificate = on_node("cp1", &format!("cat {PKI}/apiserver-kubelet-client.crt"));
     for (file, content, complaint) in [
         ("sa.pub", two_keys, "does not list the keys of sa.pub"),
-        ("sa.key", ssl.text("other.key"), "does not sign tokens with sa.key"),
         ("apiserver.crt", another_certificate, "the apiserver does not serve"),
     ] {
         let _fault = Replaced::with("cp1", file, &content);
@@ -191,6 +196,34 @@ fn a_rotation_does_not_start_while_the_api_server_differs_from_its_files() {
         assert!(plan.stdout.contains(complaint), "{plan:?}");
     }
     kubectl("delete namespace keelwatch-rotation");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn slow_last_a_rotation_does_not_start_while_the_api_server_signs_with_another_key_of_sa_pub() {
+    let restart_the_api_server = || {
+        on_node("cp1", "pkill -KILL -x kube-apiserver; sleep 1
+            for _ in $(seq 120); do curl -fsk --noproxy '*' https://127.0.0.1:6443/readyz && exit; sleep 1; done; false");
+        wait_for("the control plane's pods", 180, || {
+            let ready = kubectl(
+                "-n kube-system get pods -l tier=control-plane -o jsonpath={..containerStatuses[*].ready}",
+            );
+            (!ready.contains("false")).then_some(())
+        });
+    };
+    let ssl = OpenSsl::new();
+    ssl.run("genrsa -out other.key 2048");
+    let two_keys =
+        format!("{}\n{}", on_node("cp1", &format!("cat {PKI}/sa.pub")), ssl.run("rsa -in other.key -pubout"));
+    let plan = {
+        let _trusted = Replaced::with("cp1", "sa.pub", &two_keys);
+        restart_the_api_server();
+        let _unused = Replaced::with("cp1", "sa.key", &ssl.text("other.key"));
+        admin().run(&format!("rotate plan service-account-key --hosts --image {IMAGE}"))
+    };
+    restart_the_api_server();
+    kubectl("delete namespace keelwatch-rotation");
+    assert!(plan.stdout.contains("does not sign tokens with sa.key"), "{plan:?}");
 }
 
 #[test]
