@@ -204,11 +204,10 @@ fn slow_last_a_rotation_does_not_start_while_the_api_server_signs_with_another_k
     let restart_the_api_server = || {
         on_node("cp1", "pkill -KILL -x kube-apiserver; sleep 1
             for _ in $(seq 120); do curl -fsk --noproxy '*' https://127.0.0.1:6443/readyz && exit; sleep 1; done; false");
-        wait_for("the control plane's pods", 180, || {
-            let ready = kubectl(
-                "-n kube-system get pods -l tier=control-plane -o jsonpath={..containerStatuses[*].ready}",
-            );
-            (!ready.contains("false")).then_some(())
+        // The kubelet and the controllers come back later than the API server.
+        wait_for("a host's pod to run", 300, || {
+            (admin().run(&format!("audit certs --hosts --image {IMAGE} --fail-on unknown")).code == Some(0))
+                .then_some(())
         });
     };
     let ssl = OpenSsl::new();

@@ -99,6 +99,8 @@ fn slow_last_a_dead_node_is_one_failure_and_its_return_is_reported_once() {
     assert!(comment.contains("1 failure\n") && comment.contains("<br>Also `clock."), "{comment}");
 
     drop(fault);
+    // Times are in whole seconds, so a return in the second that a run begins in is reported by the next run too.
+    sleep(Duration::from_secs(1));
     let back = audit("network").exits(0);
     assert_finds(&back, "warn network.node-down node/w1", "was not Ready from");
     assert!(back.result()["findings"][0]["until"].as_str() > Some(&marked));
