@@ -208,6 +208,10 @@ fn a_restart_or_a_signal_at_any_moment_gives_no_false_finding_and_leaves_nothing
             });
             assert!(ran.code != Some(1), "{ran:?}");
         }
+        // A plan's Jobs wait for the next runner, so that no step runs twice.
+        if job.starts_with("stages") {
+            api.try_job(job, "none, after the kill", |_| {}).exits(0);
+        }
     }
     wait_until_no_job_is_left();
     api.user.run("report").exits(0).never_shows("skipped");
