@@ -235,6 +235,16 @@ fn undirected(subject: &str) -> BTreeSet<String> {
     subject.split('/').map(str::to_owned).collect()
 }
 
+/// Two partitions cut off the nodes between them from both sides. One that probes none of the others reaches nobody.
+fn between_partitions(faults: &[SimulatedFault]) -> Vec<String> {
+    let cuts = faults.iter().filter_map(|fault| match fault {
+        SimulatedFault::Partition(cut) => Some(*cut),
+        _ => None,
+    });
+    let between = cuts.clone().min().unwrap_or(0)..cuts.max().unwrap_or(0);
+    between.map(|host| SimulatedFault::NodeDown(host).subject()).collect()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 500 / keelwatch_testkit::effort::stride() as u32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -242,10 +252,12 @@ proptest! {
     fn planted_faults_are_explained_by_no_more_causes_and_by_themselves_unless_it_says_so((hosts, faults, seed) in planted()) {
         let zones = if hosts >= 12 { 3 } else { 1 };
         let sweep = sweep(hosts, zones, &faults, seed);
-        let verdict = explain(&sweep);
+        let mut verdict = explain(&sweep);
 
         let explained: HashSet<_> = verdict.iter().flat_map(|explained| explained.edges.iter().copied()).collect();
         prop_assert!(sweep.edges().all(|(at, _, edge)| (edge.tally.state == State::Failed) == explained.contains(&at)));
+        let may_seem_alone = between_partitions(&faults);
+        verdict.retain(|explained| !may_seem_alone.contains(&explained.finding.subject));
 
         let planted: BTreeSet<_> = faults.iter().map(|fault| (matches!(fault, SimulatedFault::Mtu(_)), undirected(&fault.subject()))).collect();
         let found: BTreeSet<_> = verdict.iter().map(|e| (e.finding.code == "network.mtu", undirected(&e.finding.subject))).collect();

@@ -15,6 +15,13 @@ fn for_every_cronjob(own: Value) -> Value {
     Value::from_iter(AUDITS.into_iter().chain(["review", "prune"]).map(|job| (job, own.clone())))
 }
 
+fn suspend_the_sweep(suspend: bool) {
+    kubectl(&format!(
+        "-n keelwatch patch cronjob keelwatch-network -p {}",
+        json!({"spec": {"suspend": suspend}})
+    ));
+}
+
 #[test]
 #[ignore = "needs the lab"]
 fn half_an_hour_of_runs_is_all_in_git_with_no_finding_and_nothing_left() {
@@ -25,8 +32,10 @@ fn half_an_hour_of_runs_is_all_in_git_with_no_finding_and_nothing_left() {
     }));
     install.set(for_every_cronjob(json!({"schedule": "* * * * *", "suspend": false})));
     // The chart suspends the sweep while the watch is on, but people still run sweeps by hand.
-    kubectl(r#"-n keelwatch patch cronjob keelwatch-network -p {"spec":{"suspend":false}}"#);
+    suspend_the_sweep(false);
     sleep(Duration::from_secs(MINUTES * 60));
+    // Helm refuses to overwrite a field that kubectl has changed.
+    suspend_the_sweep(true);
     let mut suspended = for_every_cronjob(json!({"suspend": true}));
     suspended["network"]["watch"] = json!({"suspend": true});
     install.set(suspended);
