@@ -87,7 +87,7 @@ pub fn continued(mut blank: StagesData, earlier: StagesData) -> StagesData {
     StagesData { steps: earlier.steps, ..blank }
 }
 
-/// A runner that is still at work stops at its next commit, because the journal is no longer its own.
+/// A runner that is still running stops at its next commit, because it no longer owns the journal.
 pub fn dismissed(journal: StagesData, reason: &str) -> StagesData {
     let state = if journal.due.is_some() { RunState::Stopped } else { journal.state };
     StagesData { state, due: None, runner: String::new(), dismissed: Some(reason.to_owned()), ..journal }

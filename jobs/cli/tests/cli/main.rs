@@ -9,6 +9,7 @@ mod clock;
 mod comment;
 mod compare;
 mod contexts;
+mod demo;
 mod deploy;
 mod deploy_gates;
 mod faults;

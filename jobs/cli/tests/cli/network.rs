@@ -422,51 +422,6 @@ fn with_no_image_the_network_audit_is_left_out_unless_it_is_named() {
 }
 
 #[test]
-fn the_demo_finds_what_it_planted_and_writes_only_under_its_folder() {
-    let user = User::new();
-    let ran = user
-        .keelwatch("demo -o json")
-        .env("KEELWATCH_RESULTS", "elsewhere")
-        .ran()
-        .exits(0)
-        .says("keelwatch-demo/report/index.html");
-    let [sweep, certs, mesh, clock]: [serde_json::Value; 4] = serde_json::from_str(&ran.stdout).unwrap();
-    assert_eq!(crate::support::findings(&clock), ["fail clock.node-skew node/node-6"]);
-    let page = user.read("keelwatch-demo/report/index.html").replace("&#x2f;", "/");
-    assert!(page.contains("node/node-4") && page.contains("node/node-8"), "the timeline lacks an incident");
-    assert_eq!(
-        crate::support::findings(&mesh),
-        [
-            "fail mesh.annotation deployment/finance/billing",
-            "fail mesh.job-sidecar cronjob/shop/nightly-export",
-            "fail mesh.protocol-port statefulset/shop/orders-db"
-        ]
-    );
-    assert_eq!(
-        crate::support::findings(&certs),
-        [
-            "fail certs.expiring file/keelwatch-demo/pki/apiserver.crt",
-            "fail certs.key-mismatch file/keelwatch-demo/pki/front-proxy-client.crt"
-        ]
-    );
-    assert_eq!(
-        crate::support::findings(&sweep),
-        [
-            "fail network.link link/node-2/node-7",
-            "fail network.mtu node/node-5",
-            "fail network.node-unreachable node/node-3"
-        ]
-    );
-    assert_eq!(std::fs::read_dir(user.path("")).unwrap().count(), 1);
-    let page = user.read("keelwatch-demo/report/index.html");
-    assert!(
-        page.contains("class=\"cells failed\"")
-            && page.contains("class=\"legend\"")
-            && page.matches("Evidence from ").count() == 3
-    );
-}
-
-#[test]
 #[ignore = "needs promtool"]
 fn promtool_accepts_the_metrics_but_for_the_names_that_are_nwpds() {
     let hosts = Hosts::start(3).plant(0, Faults { drop_from: vec![1], ..Default::default() });

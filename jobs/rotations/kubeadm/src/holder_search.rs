@@ -8,6 +8,11 @@ pub fn file_subject(node: &str, path: &str) -> String {
     format!("node/{node}/file{path}")
 }
 
+/// A host knows its files by their paths alone.
+pub fn holders_on(node: &str, files: &[Holder]) -> impl Iterator<Item = Holder> {
+    files.iter().map(|file| Holder { subject: file_subject(node, &file.subject), ..file.clone() })
+}
+
 /// A rollback drops the CA that `--ca-secret` named, and nothing depends on that Secret. Whatever else shares the
 /// rotation's namespace is a holder like any other.
 pub fn is_an_upload(holder: &Holder, rotations_namespace: &str) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use keelwatch_ca_holders::{Holder, search};
+use keelwatch_ca_holders::search;
 use keelwatch_results::text::time;
 use keelwatch_rotation_driver::{Error, cannot, status::listed};
 use keelwatch_workloads::{Pod, pods};
@@ -12,6 +12,7 @@ use super::due;
 use crate::{
     credential::Credential,
     files::{RotatedFile, files_of},
+    holder_search::holders_on,
     host_client::{HostClient, Reports},
 };
 
@@ -75,9 +76,7 @@ pub async fn copies(
     let is_wanted = |kind: &str| kind == "configmap" || kind == "secret" && options.search_secrets;
     let mut search = search(client.cluster(), cas, &is_wanted).await;
     for (node, report) in reports {
-        let of_the_node =
-            |file: &Holder| Holder { subject: format!("node/{node}/file{}", file.subject), ..file.clone() };
-        search.holders.extend(report.other_holders.iter().map(of_the_node));
+        search.holders.extend(holders_on(node, &report.other_holders));
     }
     let holders = search
         .holders

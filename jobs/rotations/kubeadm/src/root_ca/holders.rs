@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use keelwatch_ca_holders::{Dependence, Holder, Unsearched, search};
+use keelwatch_ca_holders::{Dependence, Unsearched, search};
 use keelwatch_node_files::{Kubeconfig, paths};
 use keelwatch_rotation_driver::{Error, Record, Rotation, status::listed};
 use keelwatch_x509::Bundle;
 
 use super::{runbook::RootCa, state::RootCaActions};
 use crate::{
-    holder_search::{file_subject, is_an_upload, require_a_whole_search, unread_files},
+    holder_search::{holders_on, is_an_upload, require_a_whole_search, unread_files},
     hosts::{Hosts, Survey},
     protocol::RootCaStage,
 };
@@ -117,9 +117,7 @@ impl<H: Hosts> RootCaActions<H> {
         let mut search = search(&self.cluster, &old.with(new), &is_wanted).await;
         let mut holders = Holders { unsearched: search.unsearched, ..Holders::default() };
         for (node, facts) in survey {
-            let of_the_node =
-                |file: &Holder| Holder { subject: file_subject(node, &file.subject), ..file.clone() };
-            search.holders.extend(facts.other_holders.iter().map(of_the_node));
+            search.holders.extend(holders_on(node, &facts.other_holders));
             holders.unread_files.extend(unread_files(node, &facts.unread_files, exclusions));
         }
         for holder in search.holders {

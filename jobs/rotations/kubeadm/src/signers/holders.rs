@@ -1,7 +1,7 @@
 //! What depends on the old signer, and only its owner can update.
 
 use jiff::Timestamp;
-use keelwatch_ca_holders::{Dependence, Holder, Unsearched, search};
+use keelwatch_ca_holders::{Dependence, Unsearched, search};
 use keelwatch_rotation_driver::{Error, cannot, status::listed};
 use keelwatch_workloads::{Blocker, pods};
 
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     credential::{Credential, cas_among},
-    holder_search::{file_subject, is_an_upload, require_a_whole_search, unread_files},
+    holder_search::{holders_on, is_an_upload, require_a_whole_search, unread_files},
     host_client::Reports,
     task::Phase,
 };
@@ -139,9 +139,7 @@ impl<R: Runbook> SignerActions<R> {
             let mut search = search(cluster, &old.with(&new), &is_wanted).await;
             search.holders.retain(|holder| !is_an_upload(holder, cluster.namespace()));
             for (node, report) in reports {
-                let of_the_node =
-                    |file: &Holder| Holder { subject: file_subject(node, &file.subject), ..file.clone() };
-                search.holders.extend(report.other_holders.iter().map(of_the_node));
+                search.holders.extend(holders_on(node, &report.other_holders));
             }
             search
                 .holders
