@@ -13,13 +13,10 @@ pub fn holders_on(node: &str, files: &[Holder]) -> impl Iterator<Item = Holder> 
     files.iter().map(|file| Holder { subject: file_subject(node, &file.subject), ..file.clone() })
 }
 
-/// A rollback drops the CA that `--ca-secret` named, and nothing depends on that Secret. Whatever else shares the
+/// A rollback drops the CA that `--ca-secret` supplied, and that Secret must not stop it. Whatever else shares the
 /// rotation's namespace is a holder like any other.
-pub fn is_an_upload(holder: &Holder, rotations_namespace: &str) -> bool {
-    holder.subject.starts_with("secret/")
-        && holder.namespace == rotations_namespace
-        && holder.field.as_deref() == Some("data.tls.crt")
-        && holder.certificates.iter().all(|own| own.is_ca)
+pub fn is_the_upload(holder: &Holder, rotations_namespace: &str, ca_secret: Option<&str>) -> bool {
+    ca_secret.is_some_and(|name| holder.subject == format!("secret/{rotations_namespace}/{name}"))
 }
 
 /// Turns a host's `PATH: cause` into `SUBJECT: cause`, and leaves out what the user has excluded.

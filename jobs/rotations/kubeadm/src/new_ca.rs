@@ -35,6 +35,11 @@ impl NewCa {
         Some(CaWishes { expiry: *expiry, subject: subject.clone() })
     }
 
+    pub(crate) fn secret_name(&self) -> Option<String> {
+        let Self::Secret(name) = self else { return None };
+        Some(name.clone())
+    }
+
     /// `None` for one that is to be generated. All that can be refused without a cluster's CA is refused here.
     pub(crate) async fn uploaded(
         &self,

@@ -26,6 +26,9 @@ pub struct RootCas {
     /// So does `--secrets`. Leaving it out later must not open a gate.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub search_secrets: bool,
+    /// The Secret that the new CA came from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca_secret: Option<String>,
     /// Workloads whose restart has begun, and whose new pods have not been seen ready.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub restarting: BTreeSet<String>,
@@ -44,6 +47,7 @@ impl RootCas {
             untouched_before: None,
             new_keys: false,
             search_secrets: false,
+            ca_secret: None,
             restarting: BTreeSet::new(),
             bundle_seen: None,
         }

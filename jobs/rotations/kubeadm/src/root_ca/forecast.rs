@@ -193,7 +193,9 @@ impl<H: Hosts> RootCaActions<H> {
             observed.record.map_or((observed.snapshot.root_cas(), Bundle::default()), |record| {
                 record.credentials.old_and_new()
             });
-        let holders = self.find_holders(&observed.survey, &old_and_new, with_secrets, observed.now).await;
+        let ca_secret = observed.record.and_then(|record| record.credentials.ca_secret.as_deref());
+        let holders =
+            self.find_holders(&observed.survey, &old_and_new, with_secrets, ca_secret, observed.now).await;
         for holder in holders.found {
             if let Some(stage) = holder.breaks_at.filter(|stage| Some(*stage) > observed.done()) {
                 block(plan, holder.subject, holder.reason, stage);

@@ -10,7 +10,7 @@ use keelwatch_x509::Bundle;
 
 use super::{runbook::RootCa, state::RootCaActions};
 use crate::{
-    holder_search::{holders_on, is_an_upload, require_a_whole_search, unread_files},
+    holder_search::{holders_on, is_the_upload, require_a_whole_search, unread_files},
     hosts::{Hosts, Survey},
     protocol::RootCaStage,
 };
@@ -101,7 +101,10 @@ impl<H: Hosts> RootCaActions<H> {
     async fn holders_now(&self, rotation: &Rotation<'_, RootCa>) -> Result<Holders, Error> {
         let survey = self.read_hosts(rotation).await?;
         let cas = rotation.credentials()?;
-        Ok(self.find_holders(&survey, &cas.old_and_new(), cas.search_secrets, rotation.now()).await)
+        let ca_secret = cas.ca_secret.as_deref();
+        Ok(self
+            .find_holders(&survey, &cas.old_and_new(), cas.search_secrets, ca_secret, rotation.now())
+            .await)
     }
 
     pub(super) async fn find_holders(
@@ -109,6 +112,7 @@ impl<H: Hosts> RootCaActions<H> {
         survey: &Survey,
         (old, new): &(Bundle, Bundle),
         with_secrets: bool,
+        ca_secret: Option<&str>,
         now: Timestamp,
     ) -> Holders {
         let exclusions = &self.options.exclusions;
@@ -121,7 +125,7 @@ impl<H: Hosts> RootCaActions<H> {
             holders.unread_files.extend(unread_files(node, &facts.unread_files, exclusions));
         }
         for holder in search.holders {
-            if is_an_upload(&holder, self.cluster.namespace())
+            if is_the_upload(&holder, self.cluster.namespace(), ca_secret)
                 || exclusions.has_object(&holder.subject, &holder.namespace, &holder.labels)
             {
                 continue;

@@ -168,6 +168,7 @@ impl<H: Hosts> RootCaActions<H> {
         rotation.amend(|record| {
             record.credentials.to = authority.certificate().clone();
             record.credentials.all = cas.all.with(std::slice::from_ref(authority.certificate()));
+            record.credentials.ca_secret = new_ca.secret_name();
             record.state = state;
         })
     }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     credential::{Credential, cas_among},
-    holder_search::{holders_on, is_an_upload, require_a_whole_search, unread_files},
+    holder_search::{holders_on, is_the_upload, require_a_whole_search, unread_files},
     host_client::Reports,
     task::Phase,
 };
@@ -137,7 +137,8 @@ impl<R: Runbook> SignerActions<R> {
             let old = cas_among(&signers.old());
             let new = Vec::from_iter(signers.new_one().and_then(|new| new.ca()).cloned());
             let mut search = search(cluster, &old.with(&new), &is_wanted).await;
-            search.holders.retain(|holder| !is_an_upload(holder, cluster.namespace()));
+            let ca_secret = signers.ca_secret.as_deref();
+            search.holders.retain(|holder| !is_the_upload(holder, cluster.namespace(), ca_secret));
             for (node, report) in reports {
                 search.holders.extend(holders_on(node, &report.other_holders));
             }

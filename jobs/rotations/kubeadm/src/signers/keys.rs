@@ -58,6 +58,7 @@ impl<R: Runbook> SignerActions<R> {
                 signers.all = union(signers.all.iter().chain([&new]));
                 signers.to = new.clone();
                 signers.is_chosen = true;
+                signers.ca_secret = new_ca.secret_name();
                 self.client.sought_cas.replace(cas_among(&signers.all));
                 record.state = state;
             };

@@ -23,6 +23,9 @@ pub struct Signers {
     /// Every signer that has been seen or made.
     pub all: Vec<Signer>,
     pub new_keys: bool,
+    /// The Secret that the new CA came from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca_secret: Option<String>,
     /// Where the snapshot of etcd is, for people.
     pub snapshot: Option<String>,
     /// Whether a key that is to be dropped has signed tokens. In an early rollback, none has.
@@ -41,6 +44,7 @@ impl Signers {
             is_chosen: false,
             all,
             new_keys: false,
+            ca_secret: None,
             snapshot: None,
             has_old_tokens: true,
             switched: None,

@@ -12,7 +12,9 @@ use super::{
     world::api_server_with,
     *,
 };
-use crate::{RotationOptions, root_ca::RootCaStage};
+use crate::{NewCa, RotationOptions, root_ca::RootCaStage};
+
+const OWN_NAMESPACE: &str = "keelwatch-rotation";
 
 type Trouble = fn(&mut World);
 
@@ -247,24 +249,36 @@ async fn each_holder_is_in_the_plan_and_blocks_the_stage_that_would_break_it_unl
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_a_ca_in_a_tls_secret_of_the_rotations_namespace_passes_for_an_upload() {
-    const OWN: &str = "keelwatch-rotation";
+async fn a_ca_in_a_tls_secret_of_the_rotations_namespace_is_a_holder() {
     let mut world = World::new();
-    let ca = encoded(&[world.old_ca.clone()]);
-    let chain = encoded(&[client_certificate(&old_ca(&world), "CN=user", &new_key()), world.old_ca.clone()]);
-    for (resource, namespace, name, data) in [
-        ("secrets", OWN, "upload", json!({"tls.crt": ca})),
-        ("secrets", OWN, "client", json!({"tls.crt": chain})),
-        ("secrets", OWN, "trust", json!({"ca.crt": ca})),
-        ("secrets", "other", "issuer", json!({"tls.crt": ca})),
-        ("configmaps", OWN, "copy", json!({"tls.crt": world.old_ca.to_pem()})),
-    ] {
-        world.api.put(resource, namespace, name, json!({"data": data}));
+    let data = json!({"tls.crt": encoded(&[world.old_ca.clone()])});
+    world.api.put("secrets", OWN_NAMESPACE, "issuer", json!({"data": data}));
+    let failure = failure(Harness::new(world).run_with(&forward(Complete), with_secrets).await);
+    assert!(failure.contains("secret/keelwatch-rotation/issuer"), "{failure}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollback_passes_over_the_secret_that_the_ca_came_from_and_no_other() {
+    let mut world = World::new();
+    let (from, until) = (world.old_ca.not_before, world.old_ca.not_after);
+    let new = Authority::create(&"CN=new".parse().unwrap(), new_key(), from, until).unwrap();
+    let data = json!({"tls.crt": encoded(&[new.certificate().clone()]), "tls.key": STANDARD.encode(new.key().expose_pem())});
+    for (namespace, name) in [(OWN_NAMESPACE, "upload"), (OWN_NAMESPACE, "issuer"), ("other", "upload")] {
+        world.api.put("secrets", namespace, name, json!({"data": data}));
     }
-    let (plan, _) = Harness::new(world).plan(false, with_secrets).await.unwrap();
-    let mut names = Vec::from_iter(plan.blockers.iter().filter_map(|it| it.subject.rsplit('/').next()));
-    names.sort();
-    assert_eq!(names, ["client", "copy", "issuer", "trust"]);
+    let harness = Harness::new(world);
+    let uploading = |options: &mut RotationOptions| options.new_ca = NewCa::Secret("upload".to_owned());
+    assert_eq!(
+        harness.run_with(&forward(HostsUpdateCerts), uploading).await.unwrap().ending,
+        Ending::Reached
+    );
+
+    let others = ["secret/keelwatch-rotation/issuer", "secret/other/upload"];
+    let failure = failure(harness.run_with(&rollback(), with_secrets).await);
+    assert!(others.iter().all(|subject| failure.contains(subject)), "{failure}");
+    let excluding =
+        |options: &mut RotationOptions| options.exclusions.subjects = others.map(str::to_owned).into();
+    assert_eq!(harness.run_with(&rollback(), excluding).await.unwrap().ending, Ending::Reached);
 }
 
 #[tokio::test(start_paused = true)]
