@@ -235,14 +235,19 @@ fn undirected(subject: &str) -> BTreeSet<String> {
     subject.split('/').map(str::to_owned).collect()
 }
 
-/// Two partitions cut off the nodes between them from both sides. One that probes none of the others reaches nobody.
-fn between_partitions(faults: &[SimulatedFault]) -> Vec<String> {
+/// Two partitions cut off the nodes between them from both sides. One that is paired with none of the others has
+/// no working probe in that direction, and is rightly named.
+fn alone_between_partitions(sweep: &Sweep, faults: &[SimulatedFault]) -> Vec<String> {
     let cuts = faults.iter().filter_map(|fault| match fault {
         SimulatedFault::Partition(cut) => Some(*cut),
         _ => None,
     });
+    let working = sweep.edges().filter(|(_, _, edge)| edge.tally.state == State::Ok && edge.src != edge.dest);
+    let (reaching, reached): (HashSet<_>, HashSet<_>) =
+        working.map(|(_, _, edge)| (edge.src, edge.dest)).unzip();
     let between = cuts.clone().min().unwrap_or(0)..cuts.max().unwrap_or(0);
-    between.map(|host| SimulatedFault::NodeDown(host).subject()).collect()
+    let alone = between.filter(|host| !reaching.contains(host) || !reached.contains(host));
+    alone.map(|host| SimulatedFault::NodeDown(host).subject()).collect()
 }
 
 proptest! {
@@ -256,8 +261,8 @@ proptest! {
 
         let explained: HashSet<_> = verdict.iter().flat_map(|explained| explained.edges.iter().copied()).collect();
         prop_assert!(sweep.edges().all(|(at, _, edge)| (edge.tally.state == State::Failed) == explained.contains(&at)));
-        let may_seem_alone = between_partitions(&faults);
-        verdict.retain(|explained| !may_seem_alone.contains(&explained.finding.subject));
+        let alone = alone_between_partitions(&sweep, &faults);
+        verdict.retain(|explained| !alone.contains(&explained.finding.subject));
 
         let planted: BTreeSet<_> = faults.iter().map(|fault| (matches!(fault, SimulatedFault::Mtu(_)), undirected(&fault.subject()))).collect();
         let found: BTreeSet<_> = verdict.iter().map(|e| (e.finding.code == "network.mtu", undirected(&e.finding.subject))).collect();
