@@ -6,9 +6,12 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_RSA_SHA256};
 use serde_json::{Value, json};
 
+/// It is a TLS Secret if it has both of the entries that the API server then requires.
 pub fn secret(namespace: &str, name: &str, files: &[(&str, &str)]) -> Value {
     let data: Value = files.iter().map(|(key, text)| (*key, STANDARD.encode(text))).collect();
-    json!({"apiVersion": "v1", "kind": "Secret", "type": "kubernetes.io/tls", "metadata": {"namespace": namespace, "name": name}, "data": data})
+    let is_a_pair = ["tls.crt", "tls.key"].iter().all(|key| data.get(key).is_some());
+    let secret_type = if is_a_pair { "kubernetes.io/tls" } else { "Opaque" };
+    json!({"apiVersion": "v1", "kind": "Secret", "type": secret_type, "metadata": {"namespace": namespace, "name": name}, "data": data})
 }
 
 /// Each has a certificate of its own, an RSA key and the CA. The first has expired.

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use keelwatch_ca_holders::Holder;
-use keelwatch_node_files::Entry;
+use keelwatch_node_files::{Entry, KeyFile, TokenKeys};
 use keelwatch_results::{Finding, Location, Severity, Skipped};
 use keelwatch_x509::{Bundle, Certificate, KeyId};
 
@@ -25,6 +25,18 @@ pub struct Observation {
     /// What holds a CA that such a rotation dropped, or a certificate from it.
     pub holders: Vec<Holder>,
     pub processes: Vec<RunningProcess>,
+    pub token_issuers: Vec<TokenIssuer>,
+}
+
+/// An API server's keys for ServiceAccount tokens.
+pub struct TokenIssuer {
+    /// As in `CaGroup`.
+    pub copy_folder: String,
+    pub signing_file: CertLocation,
+    pub signs_with: KeyId,
+    /// The first, if it has several.
+    pub verifying_file: CertLocation,
+    pub accepts: Vec<KeyId>,
 }
 
 /// A process that reads its certificates only when it starts.
@@ -82,6 +94,14 @@ pub struct CertSource {
     pub on_disk: Option<(String, Certificate)>,
     /// For a caBundle, the name of the Service that it must verify, such as `webhook.shop.svc`.
     pub trusts_service: Option<String>,
+    /// It is empty if that is not known.
+    pub used_as: &'static [TlsSide],
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TlsSide {
+    Server,
+    Client,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -135,6 +155,28 @@ impl Observation {
         cert_source.certificates = Bundle::from_iter(leaf.into_iter().chain(entry.certificates)).to_vec();
         cert_source.key = entry.key;
         self.cert_sources.extend((!cert_source.certificates.is_empty()).then_some(cert_source));
+    }
+
+    pub fn add_token_keys(
+        &mut self,
+        keys: &TokenKeys,
+        copy_folder: &str,
+        place_of: impl Fn(&str) -> CertLocation,
+    ) {
+        let mut read = |file: &KeyFile| {
+            file.keys.clone().inspect_err(|problem| self.unreadable(&place_of(&file.path), problem)).ok()
+        };
+        let signing = read(&keys.signing).and_then(|keys| keys.into_iter().next());
+        let accepted: Option<Vec<_>> = keys.verifying.iter().map(read).collect();
+        if let (Some(signs_with), Some(accepted), Some(first)) = (signing, accepted, keys.verifying.first()) {
+            self.token_issuers.push(TokenIssuer {
+                copy_folder: copy_folder.to_owned(),
+                signing_file: place_of(&keys.signing.path),
+                signs_with,
+                verifying_file: place_of(&first.path),
+                accepts: accepted.concat(),
+            });
+        }
     }
 
     /// A CA that the cluster still publishes is not retired, whatever a record says.
@@ -221,6 +263,10 @@ impl std::fmt::Display for CertLocation {
 impl CertSource {
     pub fn new(place: CertLocation, role: Role, ca_group: Option<CaGroup>) -> Self {
         Self { place, role, ca_group, ..Self::default() }
+    }
+
+    pub fn used_as(self, used_as: &'static [TlsSide]) -> Self {
+        Self { used_as, ..self }
     }
 
     pub fn leaf(&self) -> Option<&Certificate> {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use keelwatch_x509::Certificate;
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, EntryPart, Kubeconfig, Layout, Root, StaticPod, paths, tls};
+use crate::{Entry, EntryPart, Kubeconfig, Layout, Root, StaticPod, TokenKeys, paths, tls};
 
 pub const KUBELET_PORT: u16 = 10250;
 
@@ -20,6 +20,9 @@ pub struct Inventory {
     /// It is known only where the folder of the kubelet's socket is mounted.
     #[serde(default)]
     pub kubelet_started: Option<Timestamp>,
+    /// Only the certificate audit reads them.
+    #[serde(default)]
+    pub token_keys: Option<TokenKeys>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -45,7 +48,7 @@ impl Inventory {
             entry.stored_in = entry.stored_in.as_deref().map(|path| layout.own_name(root, path));
         }
         let kubelet_started = root.changed(&format!("{}/kubelet.sock", paths::KUBELET_SOCKETS));
-        Self { entries, served: Vec::new(), layout: layout.clone(), kubelet_started, pki_links_to: None }
+        Self { entries, layout: layout.clone(), kubelet_started, ..Self::default() }
     }
 
     /// Reads the files, and makes a new TLS handshake with the node's kubelet and, if it has one, its API
@@ -99,7 +102,7 @@ impl Inventory {
 }
 
 /// A key is reported with the certificate of the same name. A key with no certificate, such as `sa.key`, is
-/// not read.
+/// not read here.
 pub(crate) fn entries_of(root: &Root, path: &str) -> Vec<Entry> {
     let read = |path: &str| root.read(path).map_err(|error| error.to_string());
     match path.rsplit_once('.') {

@@ -13,6 +13,7 @@ pub mod paths;
 mod root;
 mod static_pod;
 pub mod tls;
+mod token_keys;
 
 pub use distribution::Distribution;
 pub use entry::{Entry, EntryPart};
@@ -21,3 +22,4 @@ pub use kubeconfig::Kubeconfig;
 pub use layout::Layout;
 pub use root::{Root, read_limited};
 pub use static_pod::{Flags, StaticPod};
+pub use token_keys::{KeyFile, TokenKeys};

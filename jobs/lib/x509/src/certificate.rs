@@ -37,6 +37,8 @@ pub struct Facts {
     pub has_name_constraints: bool,
     /// Its extended key usage, if it has one, allows a TLS server.
     pub may_serve: bool,
+    /// The same, for a TLS client.
+    pub may_be_a_client: bool,
     pub signature_oid: String,
     /// The hash that it is signed with, if that one is broken.
     pub broken_hash: Option<&'static str>,
@@ -68,6 +70,7 @@ impl Certificate {
             path_length: None,
             has_name_constraints: false,
             may_serve: true,
+            may_be_a_client: true,
             signature_oid: parsed.signature_algorithm.algorithm.to_id_string(),
             broken_hash: signature::broken_hash(&parsed.signature_algorithm),
             subject_key_identifier: None,
@@ -164,7 +167,10 @@ impl Facts {
                 self.path_length = limits.path_len_constraint.map(u64::from)
             }
             ParsedExtension::NameConstraints(_) => self.has_name_constraints = true,
-            ParsedExtension::ExtendedKeyUsage(usage) => self.may_serve = usage.any || usage.server_auth,
+            ParsedExtension::ExtendedKeyUsage(usage) => {
+                self.may_serve = usage.any || usage.server_auth;
+                self.may_be_a_client = usage.any || usage.client_auth;
+            }
             ParsedExtension::SubjectKeyIdentifier(id) => self.subject_key_identifier = Some(id.0.to_vec()),
             ParsedExtension::AuthorityKeyIdentifier(authority) => {
                 self.authority_key_identifier = authority.key_identifier.as_ref().map(|id| id.0.to_vec());

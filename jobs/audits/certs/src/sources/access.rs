@@ -10,7 +10,7 @@ use keelwatch_node_files::Entry;
 use keelwatch_x509::Certificate;
 
 use super::endpoints::HANDSHAKES;
-use crate::observation::{CaGroup, CaKind, CertLocation, CertSource, Observation, Rank, Role};
+use crate::observation::{CaGroup, CaKind, CertLocation, CertSource, Observation, Rank, Role, TlsSide};
 
 const KUBECONFIG: &str = "kubeconfig";
 pub const API_SERVER: &str = "apiserver";
@@ -29,7 +29,8 @@ pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Er
     };
     let place = CertLocation::new(Rank::Served, KUBECONFIG);
     let cas = cluster.trusted();
-    let mut served = CertSource::new(CertLocation::new(Rank::Served, API_SERVER), Role::Identity, None);
+    let mut served = CertSource::new(CertLocation::new(Rank::Served, API_SERVER), Role::Identity, None)
+        .used_as(&[TlsSide::Server]);
     // A proxy in front of the API server has its own CA, so this chain is checked only against the
     // kubeconfig.
     served.given_cas = (!cas.is_empty()).then(|| (cas.clone(), true));
@@ -48,7 +49,10 @@ pub async fn read(cluster: &Cluster, seen: &mut Observation) -> Result<Option<Er
     }
     if let Some(client) = cluster.expose_client_certificate() {
         let client = Entry::of("", client.certificate).with_key(client.key);
-        seen.add(client, CertSource::new(place.at("client-certificate"), Role::Identity, None));
+        seen.add(
+            client,
+            CertSource::new(place.at("client-certificate"), Role::Identity, None).used_as(&[TlsSide::Client]),
+        );
     }
     seen.measured.extend([KUBECONFIG, API_SERVER].map(str::to_owned));
     seen.notes.extend(refusal.as_ref().map(|error| format!("Nothing was read through the API: {error}")));

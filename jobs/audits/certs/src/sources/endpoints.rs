@@ -16,7 +16,7 @@ use keelwatch_results::Skipped;
 use keelwatch_x509::{AcceptedKeys, Certificate};
 use tokio::{task::spawn_blocking, time::timeout};
 
-use crate::observation::{CertLocation, CertSource, Observation, Rank, Role};
+use crate::observation::{CertLocation, CertSource, Observation, Rank, Role, TlsSide};
 
 /// A load balancer that picks one of three servers at random hides one from fewer than 1% of audits.
 pub const HANDSHAKES: usize = 12;
@@ -129,7 +129,8 @@ impl Sample {
         let what = format!("an address of {}", place.subject);
         seen.skipped.extend(self.unreachable.iter().map(|cause| Skipped::one("address", &what, cause)));
         for certificates in self.chains {
-            let cert_source = CertSource::new(place.clone(), Role::Identity, None);
+            let cert_source =
+                CertSource::new(place.clone(), Role::Identity, None).used_as(&[TlsSide::Server]);
             seen.add(Entry { certificates, ..Entry::default() }, cert_source);
         }
     }

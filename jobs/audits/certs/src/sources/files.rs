@@ -16,6 +16,7 @@ use walkdir::{DirEntry, WalkDir};
 
 use super::{
     kubeadm::KubeadmLayout,
+    kubeadm_copy,
     manifests::ManifestReader,
     nested::{self, Search},
     pairing,
@@ -68,6 +69,7 @@ pub fn read(given: &Input, passwords: &[String]) -> Result<Observation, String> 
     }
     for (pki, entries) in by_layout {
         let pki = pki.copied();
+        pki.iter().for_each(|pki| kubeadm_copy::add(pki, &mut seen));
         KubeadmLayout { copy_folder: pki.unwrap_or_default(), node: None, pki }.add(
             &entries,
             |path| place(path, None),
@@ -195,7 +197,7 @@ fn entries_of(
 }
 
 /// For a file of which nothing can be read: one from git-crypt, or variables from SOPS.
-fn encryption_of(bytes: &[u8]) -> Option<&'static str> {
+pub(super) fn encryption_of(bytes: &[u8]) -> Option<&'static str> {
     let has_sops_variables = || str::from_utf8(bytes).is_ok_and(|text| text.contains("\nsops_mac=ENC["));
     if bytes.starts_with(GIT_CRYPT_HEADER) {
         Some("git-crypt")
@@ -205,7 +207,7 @@ fn encryption_of(bytes: &[u8]) -> Option<&'static str> {
 }
 
 /// SOPS wraps a file that is not YAML or JSON in a JSON object.
-fn whole_file_placeholder(text: &str) -> Option<&'static str> {
+pub(super) fn whole_file_placeholder(text: &str) -> Option<&'static str> {
     if text.contains("ENC[") { Some(manifests::ENCRYPTED) } else { manifests::placeholder(text) }
 }
 
@@ -344,7 +346,7 @@ fn belongs_to(path: &str, pki: &str) -> bool {
         || parent == kubelet.as_ref().map(Path::new)
 }
 
-fn place(path: &str, line: Option<usize>) -> CertLocation {
+pub(super) fn place(path: &str, line: Option<usize>) -> CertLocation {
     let location = Location { line, ..Location::of(path) };
     let subject = format!("file/{}", location.file.trim_start_matches('/'));
     CertLocation { location: Some(location), ..CertLocation::new(Rank::File, subject) }

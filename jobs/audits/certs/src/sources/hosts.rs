@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use keelwatch_ca_holders::Holder;
 use keelwatch_kube::{Cluster, Node};
-use keelwatch_node_files::{Distribution, Entry, Inventory, Layout, Root, Served, paths};
+use keelwatch_node_files::{Distribution, Entry, Inventory, Layout, Root, Served, TokenKeys, paths};
 use keelwatch_node_jobs::{Fleet, HOST_MOUNT, NodeTask, OnNode};
 use keelwatch_results::{
     Skipped,
@@ -13,7 +13,7 @@ use keelwatch_results::{
 use keelwatch_x509::Bundle;
 
 use super::kubeadm::{KubeadmLayout, is_kubelet_self_signed};
-use crate::observation::{CaKind, CertLocation, CertSource, Observation, Rank, Renewal, Role};
+use crate::observation::{CaKind, CertLocation, CertSource, Observation, Rank, Renewal, Role, TlsSide};
 
 const TASK: &str = "certs";
 /// If more nodes than this fail for the same reason, they are reported in one finding.
@@ -29,6 +29,7 @@ pub fn answer_on_node(node: &OnNode) -> anyhow::Result<()> {
     let real = Layout::read(&root, None);
     let mut inventory = Inventory::take(&root, &real.clone().by_kubeadms_name(&root), &node.address);
     inventory.add_named_files(&root);
+    inventory.token_keys = TokenKeys::read(&root, &inventory.layout);
     inventory.pki_links_to = (real != inventory.layout).then_some(real.pki);
     Ok(node.answer(&serde_json::to_string(&inventory)?)?)
 }
@@ -117,6 +118,7 @@ fn add(node: &str, inventory: &Inventory, seen: &mut Observation) {
     let layout = KubeadmLayout { copy_folder: "", node: Some(node), pki: Some(&inventory.layout.pki) };
     let place_of = |path: &str| CertLocation::new(Rank::File, format!("node/{node}/file{path}"));
     layout.add(&inventory.entries, place_of, seen);
+    inventory.token_keys.iter().for_each(|keys| seen.add_token_keys(keys, "", place_of));
     let retired = seen.retired_cas();
     for entry in inventory.entries.iter().filter(|_| !retired.is_empty()) {
         let holder = Holder { subject: place_of(&entry.path).subject, ..Holder::default() };
@@ -129,7 +131,8 @@ fn add(node: &str, inventory: &Inventory, seen: &mut Observation) {
             CertLocation::new(Rank::Served, format!("node/{node}/{by}")),
             Role::Identity,
             None,
-        );
+        )
+        .used_as(&[TlsSide::Server]);
         cert_source.on_disk =
             inventory.file(from).and_then(Entry::leaf).map(|leaf| (from.clone(), leaf.clone()));
         match chain {

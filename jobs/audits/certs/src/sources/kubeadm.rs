@@ -4,7 +4,7 @@ use keelwatch_node_files::{Entry, EntryPart, Kubeconfig, paths};
 use keelwatch_x509::{Bundle, Certificate};
 
 use crate::observation::{
-    CaGroup, CaKind, CertLocation, CertSource, Observation, Rank, Renewal, Role, UnfinishedRotation,
+    CaGroup, CaKind, CertLocation, CertSource, Observation, Rank, Renewal, Role, TlsSide, UnfinishedRotation,
 };
 
 /// One node's files, or a copy of them.
@@ -32,7 +32,7 @@ impl KubeadmLayout<'_> {
             .iter()
             .filter(|entry| self.pki.is_none() || !entry.stored_in.as_ref().is_some_and(is_listed))
         {
-            let mut cert_source = self.cert_source(entry, place_of(&entry.path));
+            let mut cert_source = self.cert_source(entry, place_of(&entry.path)).used_as(self.use_of(entry));
             if cert_source.role == Role::Issuer && !is_control_plane {
                 cert_source.role = Role::Trust;
                 cert_source.place.rank = Rank::Copy;
@@ -92,6 +92,20 @@ impl KubeadmLayout<'_> {
                 CertSource { renewal: Renewal::NotNeeded, ..CertSource::new(place, Role::Identity, None) }
             }
             _ => CertSource::new(place, role_by_content(entry), None),
+        }
+    }
+
+    fn use_of(&self, entry: &Entry) -> &'static [TlsSide] {
+        let is_called = |path| paths::file_name(path) == paths::file_name(&entry.path);
+        match (self.within_pki(&entry.path), self.purpose_of(entry)) {
+            (Some("apiserver.crt" | "etcd/server.crt"), _) => &[TlsSide::Server],
+            (Some("etcd/peer.crt"), _) => &[TlsSide::Server, TlsSide::Client],
+            (_, Some((Role::Identity, _))) => &[TlsSide::Client],
+            _ if matches!(entry.part, EntryPart::User(_)) || is_called(paths::KUBELET_CLIENT) => {
+                &[TlsSide::Client]
+            }
+            _ if is_called(paths::KUBELET_SERVER) => &[TlsSide::Server],
+            _ => &[],
         }
     }
 

@@ -6,6 +6,7 @@ pub mod endpoints;
 pub mod files;
 pub mod hosts;
 mod kubeadm;
+mod kubeadm_copy;
 pub mod left_behind;
 mod manifests;
 mod nested;

@@ -207,6 +207,14 @@ fn add_secret(object: &Value, place: &CertLocation, origin: &Origin, search: &mu
         }
         None => {}
     }
+    if object["type"] == "kubernetes.io/tls"
+        && let Some(missing) = ["tls.crt", "tls.key"].into_iter().find(|key| !keys.contains(key))
+    {
+        search.seen.unreadable(
+            place,
+            &format!("it has no {missing}, and Kubernetes refuses a TLS Secret without one"),
+        );
+    }
     let content = |key: &str| secret_entry(object, key).filter(|_| unresolved(key).is_none());
     let mut others = keys.clone();
     // An empty half of a pair is a fault. One that is filled in later is not.

@@ -9,6 +9,7 @@ pub mod locked_out;
 mod pairs;
 #[cfg(test)]
 mod tests;
+mod token_keys;
 mod webhooks;
 
 use jiff::Timestamp;
@@ -36,6 +37,8 @@ pub fn decide(seen: &Observation, options: &Options, now: Timestamp) -> (Vec<Fin
         seen.findings.clone(),
         dates::findings(&catalogue, &dates),
         pairs::wrong_keys(&seen.cert_sources, &agreement.swapped),
+        pairs::wrong_usages(&seen.cert_sources),
+        token_keys::judge(&seen.token_issuers),
         pairs::wrong_chains(&seen.cert_sources),
         constraints::judge(&catalogue),
         webhooks::wrong_ca_bundles(&seen.cert_sources),

@@ -4,7 +4,10 @@ use keelwatch_results::{Finding, Severity};
 use keelwatch_x509::Bundle;
 
 use super::catalogue::{Catalogue, CatalogueEntry};
-use crate::{observation::CertSource, sources::access::API_SERVER};
+use crate::{
+    observation::{CertSource, TlsSide},
+    sources::access::API_SERVER,
+};
 
 /// Skips the `swapped` CAs. They do not match their keys either, but already have a finding.
 pub fn wrong_keys(cert_sources: &[CertSource], swapped: &[String]) -> Vec<Finding> {
@@ -22,6 +25,24 @@ pub fn wrong_keys(cert_sources: &[CertSource], swapped: &[String]) -> Vec<Findin
         .filter(|cert_source| cert_source.has_wrong_key() && !swapped.contains(&cert_source.place.subject))
         .map(finding)
         .collect()
+}
+
+pub fn wrong_usages(cert_sources: &[CertSource]) -> Vec<Finding> {
+    let finding = |cert_source: &CertSource| {
+        let leaf = cert_source.leaf()?;
+        let (side, usage) = cert_source.used_as.iter().find_map(|side| match side {
+            TlsSide::Server => (!leaf.may_serve).then_some(("server", "serverAuth")),
+            TlsSide::Client => (!leaf.may_be_a_client).then_some(("client", "clientAuth")),
+        })?;
+        let message = format!(
+            "{}, in {}, is used by a TLS {side}, but its extended key usage lacks {usage}",
+            leaf.label(),
+            cert_source.place
+        );
+        let remedy = format!("Reissue it with `{usage}`. Until then, its peers reject it.");
+        Some(cert_source.place.finding("certs.wrong-usage", Severity::Fail, message, &remedy))
+    };
+    cert_sources.iter().filter_map(finding).collect()
 }
 
 /// Verifies each certificate against the CAs stored with it or, if there are none, against its own chain.

@@ -3,6 +3,7 @@
 mod cluster;
 mod files;
 mod hidden;
+mod kubeadm_copies;
 mod partial;
 
 use std::path::Path;

@@ -1,14 +1,12 @@
 //! Faults that only some connections or some clients meet, and evidence that is partly missing.
 
 use std::{
-    fs,
     io::{BufRead, BufReader},
     process::{Child, Command, Stdio},
 };
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use keelwatch_testkit::{
-    kubeadm,
     openssl::{EC, OpenSsl},
     secrets::secret,
 };
@@ -161,18 +159,14 @@ fn where_go_needs_pem_no_other_form_passes() {
 }
 
 #[test]
-#[ignore = "needs kubeadm"]
-fn a_kubeadm_host_that_lacks_a_ca_or_a_key_says_so() {
-    let ssl = OpenSsl::new();
-    kubeadm::control_plane(&ssl.path("host"), "cp1", "10.0.0.1", "ECDSA-P256");
-    let remove = |file: &str| fs::remove_file(ssl.path("host/etc/kubernetes/pki").join(file)).unwrap();
-    assert_eq!(audit(&ssl, "-f host").result()["skipped"].as_array().map_or(0, Vec::len), 0);
-    remove("front-proxy-ca.crt");
-    remove("apiserver.key");
-    let ran = audit(&ssl, "-f host");
-    assert_eq!(ran.findings(), ["unknown certs.unreadable file/host/etc/kubernetes/pki/apiserver.crt"]);
-    assert_eq!(
-        ran.result()["skipped"][0]["what"],
-        "the chain of file/host/etc/kubernetes/pki/front-proxy-client.crt"
-    );
+fn a_tls_secret_needs_both_its_certificate_and_its_key() {
+    let ssl = certificates();
+    let whole = secret("a", "s", &[("tls.crt", &ssl.text("good.crt")), ("tls.key", &ssl.text("good.key"))]);
+    assert_eq!(findings_in(&ssl, std::slice::from_ref(&whole)), NONE);
+    for removed in ["tls.crt", "tls.key"] {
+        let mut half = whole.clone();
+        half["data"].as_object_mut().unwrap().remove(removed);
+        let beside = secret("a", "other", &[("ca.crt", &ssl.text("ca.crt"))]);
+        assert_eq!(findings_in(&ssl, &[half, beside]), ["unknown certs.unreadable secret/a/s"]);
+    }
 }

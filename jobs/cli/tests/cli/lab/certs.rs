@@ -102,6 +102,12 @@ fn hosts_hold_what_kubeadm_lists_and_each_fault_gives_its_finding() {
             ssl.text("other.key"),
             "fail certs.key-mismatch node/cp1/file/etc/kubernetes/pki/apiserver.crt",
         ),
+        (
+            "cp1",
+            "sa.key",
+            ssl.text("other.key"),
+            "fail certs.key-mismatch node/cp1/file/etc/kubernetes/pki/sa.key",
+        ),
         ("w1", "ca.crt", both, "warn certs.ca-disagreement node/w1/file/etc/kubernetes/pki/ca.crt"),
     ] {
         let _fault = Replaced::with(node, file, &content);
