@@ -24,7 +24,10 @@ const FAMILIES: [(Pair, &[Pair]); 3] = [
         &[("apiserver", "kube-apiserver", 5), ("apiserver-kubelet-client", "kubelet-client", 290)],
     ),
     (("front-proxy-ca", "front-proxy-ca", 3_650), &[("front-proxy-client", "front-proxy-client", 290)]),
-    (("etcd/ca", "etcd-ca", 1_200), &[("etcd/server", "etcd", 95), ("etcd/peer", "etcd-peer", 95)]),
+    (
+        ("etcd/ca", "etcd-ca", 1_200),
+        &[("apiserver-etcd-client", "etcd-client", 95), ("etcd/healthcheck-client", "etcd-healthcheck", 95)],
+    ),
 ];
 
 pub fn write(folder: &Path) -> Result<()> {
@@ -41,7 +44,9 @@ pub fn write(folder: &Path) -> Result<()> {
         save(file, ca.certificate().to_pem(), ca.key())?;
         for (file, name, days) in leaves {
             let key = new_key()?;
-            let leaf = ca.issue(&subject(name)?, Usage::Server { dns_name: name }, &key, [now, after(*days)]);
+            let usage =
+                if file.ends_with("-client") { Usage::Client } else { Usage::Server { dns_name: name } };
+            let leaf = ca.issue(&subject(name)?, usage, &key, [now, after(*days)]);
             let kept_key = if *file == "front-proxy-client" { new_key()? } else { key };
             save(file, leaf.map_err(Error::msg)?.to_pem(), &kept_key)?;
         }
