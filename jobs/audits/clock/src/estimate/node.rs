@@ -120,6 +120,7 @@ fn from_renewals(lease: &Lease, api: &ApiClock) -> Option<Measurement> {
     let with_delay = |bounds: Bounds| Bounds::new(bounds.low, bounds.high + delay);
     let mut by_stamp = current.iter().map(|reading| with_delay(reading.by_stamp));
     let newest_by_stamp = by_stamp.clone().next_back()?;
+    let quickest_by_stamp = by_stamp.clone().max_by_key(|bounds| bounds.low)?;
     let arrivals = || current.iter().filter_map(|reading| reading.by_arrival);
     // A single arrival may have been slow, and there is no second one to compare it with.
     let doubt = if arrivals().count() == 1 { wait_jitter(lease) } else { 0 };
@@ -134,6 +135,8 @@ fn from_renewals(lease: &Lease, api: &ApiClock) -> Option<Measurement> {
         // The watch lags, or another replica took the writes. Either reading may be the true one.
         Some(by_arrival) => (by_arrival.span(newest_by_stamp), Method::Watch),
     };
+    // A quicker write shows that this one was slow, as while the API server restarts, or that the clock went back.
+    let offset = if quickest_by_stamp.low > offset.high { offset.span(quickest_by_stamp) } else { offset };
     let proven_high = current.iter().map(|reading| reading.proven_high).min()?;
     Some(Measurement { offset, proven_high, method, step })
 }

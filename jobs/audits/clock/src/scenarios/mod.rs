@@ -10,7 +10,10 @@ use keelwatch_kube::ServedCertificate;
 use keelwatch_results::{Severity, clock::Method};
 
 use self::world::{Clock, START, World};
-use crate::bounds::{MILLISECOND, Micros, SECOND};
+use crate::{
+    bounds::{MILLISECOND, Micros, SECOND},
+    observation::Renewal,
+};
 
 const HOUR: Micros = 3_600 * SECOND;
 const NONE: [&str; 0] = [];
@@ -177,6 +180,28 @@ fn leases_without_the_api_servers_stamp_are_still_measured() {
         let audit = world.decide(&observation);
         assert_eq!(audit.findings(), ["fail clock.node-skew node/w1"]);
         assert_eq!(audit.data.nodes[1].method, Some(method));
+    }
+}
+
+#[test]
+fn one_slow_write_after_a_quick_one_is_not_skew_and_hides_no_step_back() {
+    let world = World::healthy(1);
+    // The API server is away for over ten seconds, and the node renews only once more.
+    let audit_with = |behind_by: Micros, live: bool| {
+        let mut observation = world.observe();
+        let renewals = &mut observation.nodes[1].lease.as_mut().unwrap().renewals;
+        let written = renewals[0].stamped + 24 * SECOND;
+        renewals.truncate(1);
+        let stamped = written - behind_by;
+        renewals.push(Renewal { stamped, written: Some(written / SECOND * SECOND), seen: written, live });
+        world.decide(&observation)
+    };
+    for live in [false, true] {
+        let slow = audit_with(2_500 * MILLISECOND, live);
+        assert_eq!(slow.findings(), NONE);
+        let offset = slow.data.nodes[1].offset;
+        assert!(offset.offset_ms.abs() <= offset.uncertainty_ms, "{offset:?}");
+        assert_ne!(audit_with(10_500 * MILLISECOND, live).findings(), NONE);
     }
 }
 
