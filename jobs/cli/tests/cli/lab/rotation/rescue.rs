@@ -15,6 +15,7 @@ fn nodes() -> Vec<String> {
 fn rescue(user: &User, nodes: &[String], flags: &str) -> Command {
     let mut command = user.keelwatch(&format!("rescue --host {} {flags}", nodes.join(" ")));
     command.arg("--via").arg(format!("{} node {{host}}", source_root().join("ci/lab").display()));
+    command.envs(env::var("LAB_NAME").map(|name| ("LAB_NAME", name)));
     command
 }
 
