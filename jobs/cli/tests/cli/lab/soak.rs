@@ -68,7 +68,10 @@ fn half_an_hour_of_runs_is_all_in_git_with_no_finding_and_nothing_left() {
     assert!(watches as u64 >= MINUTES / 5 - 1, "{watches} watches");
     assert_eq!(
         Vec::from_iter(
-            stored.iter().filter(|run| !findings(run).is_empty()).map(|run| run["findings"].to_string())
+            stored
+                .iter()
+                .filter(|run| !findings(run).is_empty())
+                .map(|run| format!("{}: {}", run["run"], run["findings"]))
         ),
         NONE
     );
