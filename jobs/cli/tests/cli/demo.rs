@@ -39,7 +39,6 @@ fn the_demo_finds_what_it_planted_and_writes_only_under_its_folder() {
         ]
     );
     assert_eq!(std::fs::read_dir(user.path("")).unwrap().count(), 1);
-    let page = user.read("keelwatch-demo/report/index.html");
     assert!(
         page.contains("class=\"cells failed\"")
             && page.contains("class=\"legend\"")

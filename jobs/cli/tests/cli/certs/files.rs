@@ -2,7 +2,6 @@ use std::{fs, os::unix::fs::symlink};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use keelwatch_testkit::{
-    kubeadm,
     openssl::{EC, OpenSsl},
     secrets::secret,
 };
@@ -169,59 +168,6 @@ fn a_secret_that_no_server_could_load_does_not_pass_even_with_no_audit_named() {
         2
     );
     assert_eq!(audit(&ssl, "-f leaf.key").exits(2).findings(), ["unknown certs.unreadable source/files"]);
-}
-
-#[test]
-#[ignore = "needs kubeadm"]
-fn a_copy_of_a_kubeadm_host_is_quiet_and_each_fault_in_it_is_one_finding() {
-    const PKI: &str = "host/etc/kubernetes/pki";
-    let ssl = OpenSsl::new();
-    kubeadm::control_plane(&ssl.path("host"), "cp1", "10.0.0.1", "ECDSA-P256");
-    ssl.ca("other", "/CN=kubernetes", 4000, EC);
-    ssl.leaf("stray", "other", "/CN=stray", 100, "");
-    let clean = audit(&ssl, "-f host").exits(0);
-    assert_eq!(
-        (clean.findings(), clean.result()["data"]["certificates"].as_array().unwrap().len()),
-        (vec![], 15)
-    );
-    assert_eq!(audit(&ssl, "-f host/etc/kubernetes").exits(0).findings(), NONE);
-
-    let with = |changes: &[(&str, String)]| {
-        let before: Vec<_> = changes.iter().map(|(file, _)| ssl.read(&format!("{PKI}/{file}"))).collect();
-        changes.iter().for_each(|(file, content)| ssl.write(&format!("{PKI}/{file}"), content));
-        let findings = audit(&ssl, "-f host").findings().join("; ").replace("file/host/etc/kubernetes/", "");
-        changes
-            .iter()
-            .zip(before)
-            .for_each(|((file, _), content)| ssl.write(&format!("{PKI}/{file}"), content));
-        findings
-    };
-    let pair = |of: &str, certificate, key| {
-        [(certificate, ssl.text(&format!("{of}.crt"))), (key, ssl.text(&format!("{of}.key")))]
-    };
-    let ca = ssl.text(&format!("{PKI}/ca.crt"));
-    let stale = ssl
-        .text("host/etc/kubernetes/admin.conf")
-        .replace(&STANDARD.encode(&ca), &STANDARD.encode(ssl.text("other.crt")));
-    assert_eq!(with(&[("ca.crt", ssl.text("other.crt"))]), "fail certs.chain pki/ca.crt");
-    assert_eq!(with(&pair("other", "ca.crt", "ca.key")), "fail certs.chain pki/ca.crt");
-    assert_eq!(with(&pair("other", "etcd/ca.crt", "etcd/ca.key")), "fail certs.chain pki/etcd/ca.crt");
-    assert_eq!(
-        with(&[("front-proxy-ca.crt", ssl.text("other.crt"))]),
-        "fail certs.chain pki/front-proxy-ca.crt"
-    );
-    assert_eq!(with(&pair("stray", "apiserver.crt", "apiserver.key")), "fail certs.chain pki/apiserver.crt");
-    assert_eq!(
-        with(&[("apiserver.key", ssl.text("stray.key"))]),
-        "fail certs.key-mismatch pki/apiserver.crt"
-    );
-    assert_eq!(with(&[("../admin.conf", stale)]), "fail certs.ca-disagreement admin.conf");
-    assert_eq!(
-        with(&[("ca.crt", ca.clone() + &ssl.text("other.crt"))]),
-        "warn certs.ca-disagreement pki/ca.crt"
-    );
-    ssl.write(&format!("{PKI}/keelwatch-signer.pem"), &ca);
-    assert_eq!(with(&[("ca.crt", ca + &ssl.text("other.crt"))]), "warn certs.rotation-incomplete cluster");
 }
 
 #[test]

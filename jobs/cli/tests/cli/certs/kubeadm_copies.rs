@@ -1,8 +1,12 @@
-//! Copies of a kubeadm host in which something is missing, or is not fit for its place.
+//! Copies of a kubeadm host, whole and with something that is missing, or is not fit for its place.
 
 use std::fs;
 
-use keelwatch_testkit::{kubeadm, openssl::OpenSsl};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use keelwatch_testkit::{
+    kubeadm,
+    openssl::{EC, OpenSsl},
+};
 
 use super::files::audit;
 use crate::support::NONE;
@@ -16,7 +20,7 @@ fn host() -> OpenSsl {
 }
 
 /// The findings while each file has that content, or is missing.
-fn findings_with(ssl: &OpenSsl, changes: &[(&str, Option<String>)]) -> Vec<String> {
+fn audit_with(ssl: &OpenSsl, changes: &[(&str, Option<String>)]) -> Vec<String> {
     let path = |file: &str| format!("{PKI}/{file}");
     let before = Vec::from_iter(changes.iter().map(|(file, _)| (path(file), ssl.read(&path(file)))));
     for (file, content) in changes {
@@ -27,7 +31,58 @@ fn findings_with(ssl: &OpenSsl, changes: &[(&str, Option<String>)]) -> Vec<Strin
     }
     let findings = audit(ssl, "-f host").findings();
     before.into_iter().for_each(|(path, content)| ssl.write(&path, content));
+    findings
+}
+
+/// With each subject relative to the pki folder.
+fn findings_with(ssl: &OpenSsl, changes: &[(&str, Option<String>)]) -> Vec<String> {
+    let findings = audit_with(ssl, changes);
     findings.iter().map(|finding| finding.replace(&format!("file/{PKI}/"), "")).collect()
+}
+
+#[test]
+#[ignore = "needs kubeadm"]
+fn a_copy_of_a_kubeadm_host_is_quiet_and_each_fault_in_it_is_one_finding() {
+    let ssl = host();
+    ssl.ca("other", "/CN=kubernetes", 4000, EC);
+    ssl.leaf("stray", "other", "/CN=stray", 100, "");
+    let clean = audit(&ssl, "-f host").exits(0);
+    assert_eq!(
+        (clean.findings(), clean.result()["data"]["certificates"].as_array().unwrap().len()),
+        (vec![], 15)
+    );
+    assert_eq!(audit(&ssl, "-f host/etc/kubernetes").exits(0).findings(), NONE);
+
+    let with = |changes: &[(&str, String)]| {
+        let changes = Vec::from_iter(changes.iter().map(|(file, content)| (*file, Some(content.clone()))));
+        audit_with(&ssl, &changes).join("; ").replace("file/host/etc/kubernetes/", "")
+    };
+    let pair = |of: &str, certificate, key| {
+        [(certificate, ssl.text(&format!("{of}.crt"))), (key, ssl.text(&format!("{of}.key")))]
+    };
+    let ca = ssl.text(&format!("{PKI}/ca.crt"));
+    let stale = ssl
+        .text("host/etc/kubernetes/admin.conf")
+        .replace(&STANDARD.encode(&ca), &STANDARD.encode(ssl.text("other.crt")));
+    assert_eq!(with(&[("ca.crt", ssl.text("other.crt"))]), "fail certs.chain pki/ca.crt");
+    assert_eq!(with(&pair("other", "ca.crt", "ca.key")), "fail certs.chain pki/ca.crt");
+    assert_eq!(with(&pair("other", "etcd/ca.crt", "etcd/ca.key")), "fail certs.chain pki/etcd/ca.crt");
+    assert_eq!(
+        with(&[("front-proxy-ca.crt", ssl.text("other.crt"))]),
+        "fail certs.chain pki/front-proxy-ca.crt"
+    );
+    assert_eq!(with(&pair("stray", "apiserver.crt", "apiserver.key")), "fail certs.chain pki/apiserver.crt");
+    assert_eq!(
+        with(&[("apiserver.key", ssl.text("stray.key"))]),
+        "fail certs.key-mismatch pki/apiserver.crt"
+    );
+    assert_eq!(with(&[("../admin.conf", stale)]), "fail certs.ca-disagreement admin.conf");
+    assert_eq!(
+        with(&[("ca.crt", ca.clone() + &ssl.text("other.crt"))]),
+        "warn certs.ca-disagreement pki/ca.crt"
+    );
+    ssl.write(&format!("{PKI}/keelwatch-signer.pem"), &ca);
+    assert_eq!(with(&[("ca.crt", ca + &ssl.text("other.crt"))]), "warn certs.rotation-incomplete cluster");
 }
 
 #[test]
