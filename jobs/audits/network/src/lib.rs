@@ -21,6 +21,7 @@ mod settings;
 #[cfg(test)]
 mod simulation;
 mod site;
+mod starvation;
 mod sweep;
 mod tally;
 mod targets;

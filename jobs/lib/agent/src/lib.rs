@@ -12,6 +12,7 @@ mod link;
 pub mod patrol;
 mod probe;
 pub mod protocol;
+mod starvation;
 mod wire;
 
 use std::{

@@ -15,7 +15,7 @@ use crate::patrol::Poll;
 pub const VERSION: u32 = 1;
 /// Raised when agents learn something that an older one would ignore. During an upgrade, the new command sweeps
 /// with the installed image.
-pub const REVISION: u32 = 2;
+pub const REVISION: u32 = 3;
 pub const MAX_TASKS: usize = 1_000;
 const MAX_LINE_BYTES: u64 = 4 << 20;
 
@@ -81,6 +81,8 @@ pub enum Task {
     Heard {
         mark: Mark,
     },
+    /// How long this agent has waited for a CPU since it started. It needs revision 3.
+    Waited,
     Ping {
         to: IpAddr,
     },
@@ -152,6 +154,8 @@ pub enum Reading {
     Attempts(u16),
     /// The connection was made only after its SYN was sent again.
     SynRetried,
+    /// The time spent waiting for a CPU. A kernel that does not count it gives no reading.
+    WaitedMs(u64),
     /// Payload sizes, in bytes.
     Bracket {
         passes: u32,

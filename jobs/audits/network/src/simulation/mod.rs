@@ -13,7 +13,7 @@ use crate::{
     model::{EdgeRef, Host, HostId, Sweep},
     plan::plan,
     site::{ClusterEndpoints, ServiceBackend, Site, SiteAgent},
-    sweep::{DATAGRAMS_PER_TRY, round::Round},
+    sweep::{DATAGRAMS_PER_TRY, repeats::Waits, round::Round},
     tally::{Grade, Try},
 };
 
@@ -39,6 +39,8 @@ pub enum Fault {
     OnlyTcpBetweenNodes,
     PodHasNoNetworkFor(HostId, Duration),
     AgentIsBusyAtFirst(HostId),
+    /// For this long, the host's agents wait a second for a CPU in each pass, and answer this share of tries too late.
+    AgentsAreStarvedFor(HostId, Duration, f64),
 }
 
 struct World<'a> {
@@ -54,7 +56,7 @@ pub fn sweep(hosts: u32, faults: &[Fault], seed: u64) -> (Sweep, Duration) {
     let options = crate::Options { seed, ..NetworkSettings::default().options(&Default::default()).unwrap() };
     let mut sweep = plan(&site.hosts, &site.members, &site.services, &options);
     let jobs = Vec::from_iter(0..sweep.jobs.len());
-    let mut round = Round::new(&sweep, &jobs, &site.new_agents(), options.warm_up, 0);
+    let mut round = Round::new(&sweep, &jobs, &site.new_agents(), options.warm_up);
     let mut world =
         World { faults, random: Rng::with_seed(seed), now: Duration::ZERO, lost_echoes: HashMap::new() };
     loop {
@@ -65,9 +67,12 @@ pub fn sweep(hosts: u32, faults: &[Fault], seed: u64) -> (Sweep, Duration) {
         let tries: Vec<_> =
             pass.into_iter().map(|index| (index, world.probe(&sweep, round.edges[index].at))).collect();
         let has_failure = tries.iter().any(|(_, tried)| tried.has_failed());
-        world.now += if has_failure { options.timeout } else { options.timeout / 2 };
+        let (waits, timeout) = (world.waits(), round.timeout(options.timeout));
+        world.now += if has_failure { timeout } else { options.timeout / 2 };
         round.record(&mut sweep, tries.into_iter());
+        round.repeat_starved_edges(&sweep, &waits, timeout);
     }
+    sweep.notes.extend(round.starved.note(&sweep));
     for edge in &round.edges {
         let tally = &mut sweep.jobs[edge.at.0].edges[edge.at.1].tally;
         tally.add_round(&edge.tries, 0);
@@ -106,6 +111,15 @@ pub fn site(hosts: u32) -> Site {
 }
 
 impl World<'_> {
+    fn waits(&self) -> Waits {
+        let starved = self.faults.iter().filter_map(|fault| match *fault {
+            Fault::AgentsAreStarvedFor(host, time, _) if self.now < time => Some(host),
+            _ => None,
+        });
+        let agents = starved.flat_map(|host| [(host, Network::Host), (host, Network::Pod)]);
+        agents.map(|agent| (agent, Duration::from_secs(1))).collect()
+    }
+
     fn probe(&mut self, sweep: &Sweep, at: EdgeRef) -> Try {
         let (job, edge) = sweep.edge(at);
         let target = job.target(edge);
@@ -118,7 +132,12 @@ impl World<'_> {
         let is_to_api = target.is_some_and(|target| target.subject == crate::model::API_INTERNAL);
         let mut is_slow = false;
         let mut loses_first_syn = false;
+        let mut is_late = false;
         for fault in self.faults {
+            if let Fault::AgentsAreStarvedFor(host, time, share) = *fault {
+                is_late |=
+                    self.now < time && job.mesh().is_some() && dest.0 == host && self.random.f64() < share;
+            }
             let black_holed = match *fault {
                 Fault::ServiceBlackHole(host, share) if is_to_service && src == (host, Network::Pod) => share,
                 Fault::DnsPodDrops(host, share) if job.check == Check::Dns && dest.0 == host => share,
@@ -168,6 +187,15 @@ impl World<'_> {
                 Try::graded(Grade::Retried, ErrorClass::Retried, "")
             }
             check => failure(check),
+        };
+        let tried = match job.check {
+            Check::Udp if is_late => {
+                Try { lost_datagrams: DATAGRAMS_PER_TRY, ..Try::graded(Grade::Failed, ErrorClass::Loss, "") }
+            }
+            Check::Tcp if is_late && !tried.has_failed() => {
+                Try::graded(Grade::Failed, ErrorClass::NoAnswer, "")
+            }
+            _ => tried,
         };
         let latency_us = (!tried.has_failed()).then_some(300);
         let is_slow = is_slow && tried.grade == Grade::Clean;

@@ -64,6 +64,47 @@ fn an_agent_that_is_too_busy_to_echo_at_first_is_no_loss_and_hides_none() {
 }
 
 #[test]
+fn agents_that_wait_for_a_cpu_for_some_seconds_are_measured_again() {
+    for (hosts, share, seed) in
+        (0..30).map(|seed| ([3, 8][seed as usize % 2], [0.1, 0.5, 1.0][seed as usize % 3], seed))
+    {
+        let (sweep, _) = sweep(hosts, &[AgentsAreStarvedFor(1, Duration::from_secs(8), share)], seed);
+        assert_eq!(lines(&explain(&sweep)), [""; 0], "{hosts} hosts, {share} late, seed {seed}");
+        assert!(
+            sweep.notes[0].ends_with("on n1, so slow or unanswered probes were repeated."),
+            "{:?}",
+            sweep.notes
+        );
+        assert!(sweep.edges().all(|(_, _, edge)| edge.tally.observations > 0));
+    }
+}
+
+#[test]
+fn agents_that_always_answer_too_late_are_a_finding_with_a_note() {
+    let (sweep, _) = sweep(3, &[AgentsAreStarvedFor(1, Duration::MAX, 0.5)], 1);
+    assert!(explain(&sweep).iter().any(|it| it.finding.counts() && it.finding.subject == "node/n1"));
+    assert!(sweep.notes[0].contains("on n1, even when their probes were repeated"), "{:?}", sweep.notes);
+}
+
+#[test]
+fn a_wait_for_a_cpu_hides_no_fault() {
+    for (fault, expected) in [
+        (LossInto(2, 0.05), "warn network.loss node/n2"),
+        (LossOnLink(2, 1, 0.1), "warn network.loss link/n2/n1"),
+        (LossInto(2, 1.0), "fail network.node-unreachable node/n2"),
+        (SlowNode(2), "warn network.latency node/n2"),
+        (ServiceBlackHole(2, 0.5), "fail network.service node/n2"),
+        (DnsPodDrops(1, 0.4), "fail network.dns pod/kube-system/1"),
+    ] {
+        for seed in 0..10 {
+            let starved = (0..4).map(|host| AgentsAreStarvedFor(host, Duration::MAX, 0.0));
+            let faults = Vec::from_iter(starved.chain([fault]));
+            assert_eq!(findings(4, &faults, seed), [expected], "{fault:?} with seed {seed}");
+        }
+    }
+}
+
+#[test]
 fn a_little_loss_does_not_hide_a_service_fault_on_the_same_node() {
     assert_eq!(
         findings(4, &[LossInto(2, 0.05), ServiceBlackHole(2, 0.6)], 1),

@@ -99,7 +99,7 @@ fn is_rate_unclear(check: Check, tries: &[Try], passes: usize) -> bool {
 }
 
 /// TLS is costly for the server, and ICMP is often rate-limited.
-fn rate_tries(check: Check) -> usize {
+pub fn rate_tries(check: Check) -> usize {
     match check {
         Check::Tcp => 40,
         Check::Udp | Check::Dns => 16,

@@ -3,6 +3,7 @@
 mod dispatch;
 mod effort;
 mod probes;
+pub mod repeats;
 pub mod round;
 mod warm_up;
 
@@ -12,7 +13,7 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
-use keelwatch_agent::protocol::{Reading, Task};
+use keelwatch_agent::protocol::{ProbeResult, Reading, Task};
 use keelwatch_results::{
     network::{Check, ErrorClass},
     text::count,
@@ -20,25 +21,40 @@ use keelwatch_results::{
 use tokio::time::{Instant, sleep_until};
 
 pub use self::probes::{DATAGRAMS_PER_TRY, Probes};
-use self::round::{EdgeRound, Round};
+use self::{
+    repeats::{StarvedHosts, Waits, waits_between},
+    round::{EdgeRound, Round},
+};
 use crate::{
     Options,
     model::Sweep,
     plan,
     site::Site,
-    tally::{State, Try},
+    tally::{State, Try, passes},
 };
 
 /// After a failure, passes start at least this far apart, so that one moment cannot fail them all.
 const PASS_SPACING: Duration = Duration::from_millis(300);
 /// Each search for the packet size takes a few timeouts, and one search for each host is enough.
 const MAX_BRACKETS: usize = 24;
+/// The revision of the agent protocol that added `Task::Waited`.
+const WAITS_REVISION: u32 = 3;
 
 struct SweepRunner<'a> {
     site: &'a mut Site,
     options: &'a Options,
     correction: SignedDuration,
     sweep: Sweep,
+    starved: StarvedHosts,
+    /// It is chosen for each round.
+    salt: u32,
+}
+
+/// The datagrams that one path lost, and how many of them were lost on the way back.
+#[derive(Default)]
+struct DatagramLoss {
+    all: u32,
+    echoes: u32,
 }
 
 /// `correction` is added to this machine's clock to get the times of failures.
@@ -51,7 +67,8 @@ pub async fn run(
     let sweep = plan::plan(&site.hosts, &site.members, &site.services, options);
     let checks = sweep.jobs.iter().map(|job| job.edges.len()).sum();
     progress(&format!("Running {} from {}", count(checks, "check"), count(site.links.len(), "agent")));
-    let mut runner = SweepRunner { site, options, correction, sweep };
+    let mut runner =
+        SweepRunner { site, options, correction, sweep, starved: StarvedHosts::default(), salt: 0 };
     let mut due = vec![Duration::ZERO; runner.sweep.jobs.len()];
     let mut began = None;
     while let Some(now) = due.iter().copied().min().filter(|next| next.is_zero() || *next < options.duration)
@@ -65,6 +82,7 @@ pub async fn run(
         jobs.into_iter().for_each(|job| due[job] = (now + runner.sweep.jobs[job].period).max(elapsed));
     }
     runner.bracket_stalls(progress).await;
+    runner.sweep.notes.extend(runner.starved.note(&runner.sweep));
     runner.sweep
 }
 
@@ -73,8 +91,10 @@ impl SweepRunner<'_> {
         let warm_up = self.options.warm_up;
         let has_warm_up = self.sweep.rounds == 0 && !warm_up.is_zero();
         let new_agents = if has_warm_up { self.site.new_agents() } else { HashSet::new() };
-        let mut round = Round::new(&self.sweep, jobs, &new_agents, warm_up, fastrand::u32(..));
+        let mut round = Round::new(&self.sweep, jobs, &new_agents, warm_up);
+        self.salt = fastrand::u32(..);
         self.sweep.rounds += 1;
+        let mut waited = self.read_waits().await;
         let started = Instant::now();
         let mut not_before = started;
         let mut has_told_of_wait = false;
@@ -90,11 +110,14 @@ impl SweepRunner<'_> {
             }
             sleep_until(not_before).await;
             let began = Instant::now();
-            let tries = self.try_each(&round, &pass).await;
+            let timeout = round.timeout(self.options.timeout);
+            let tries = self.try_each(&round, &pass, timeout).await;
             if tries.iter().any(|(_, tried)| tried.has_failed()) {
                 not_before = began + PASS_SPACING;
             }
             round.record(&mut self.sweep, tries.into_iter());
+            let waited_before = std::mem::replace(&mut waited, self.read_waits().await);
+            round.repeat_starved_edges(&self.sweep, &waits_between(&waited_before, &waited), timeout);
         }
         let now = Timestamp::now() + self.correction;
         if !self.options.duration.is_zero() {
@@ -104,18 +127,34 @@ impl SweepRunner<'_> {
             self.sweep.jobs[*job].edges[*edge].tally.add_round(tries, now.as_second());
         }
         self.find_directions(&round.edges).await;
+        self.starved.add(round.starved);
+    }
+
+    /// Each pass has its own, so that the far end counts its datagrams apart from those of a pass that was set aside.
+    fn salt_of(&self, pass: u16) -> u32 {
+        self.salt.wrapping_add(pass.into())
+    }
+
+    /// Returns how long each agent has waited for a CPU since it started.
+    async fn read_waits(&mut self) -> Waits {
+        let able = self.site.links.iter().filter(|(_, link)| link.hello().revision >= WAITS_REVISION);
+        let agents: Vec<_> = able.map(|(agent, _)| *agent).collect();
+        let answers = dispatch::run(self.site, &agents, |_| Task::Waited, self.options.timeout).await;
+        let wait = |(agent, answer): (_, Option<ProbeResult>)| match answer?.reading? {
+            Reading::WaitedMs(total) => Some((agent, Duration::from_millis(total))),
+            _ => None,
+        };
+        agents.into_iter().zip(answers).filter_map(wait).collect()
     }
 
     /// The tries of an agent that has stopped responding are left out.
-    async fn try_each(&mut self, round: &Round, pass: &[usize]) -> Vec<(usize, Try)> {
+    async fn try_each(&mut self, round: &Round, pass: &[usize], timeout: Duration) -> Vec<(usize, Try)> {
         let members = self.site.members.clone();
         let probes = Probes { sweep: &self.sweep, members: &members, options: self.options };
         let agents: Vec<_> = pass.iter().map(|index| self.sweep.source(round.edges[*index].at)).collect();
-        let task = |position: usize| {
-            let edge = &round.edges[pass[position]];
-            probes.task(edge.at, edge.salt)
-        };
-        let results = dispatch::run(self.site, &agents, task, self.options.timeout).await;
+        let salt = self.salt_of(round.pass);
+        let task = |position: usize| probes.task(round.edges[pass[position]].at, salt);
+        let results = dispatch::run(self.site, &agents, task, timeout).await;
         let judge = |(index, result): (&usize, Option<_>)| {
             Some((*index, probes.judge(round.edges[*index].at, result?)))
         };
@@ -125,35 +164,38 @@ impl SweepRunner<'_> {
     /// A drop in one direction breaks probes in both. The destination shows which direction is broken, by how
     /// many datagrams it received.
     async fn find_directions(&mut self, edges: &[EdgeRound]) {
-        let lost =
-            |edge: &EdgeRound| edge.tries.iter().map(|tried| u32::from(tried.lost_datagrams)).sum::<u32>();
-        let question = |edge: &'_ EdgeRound| {
-            let (job, planned) = self.sweep.edge(edge.at);
-            Some(((planned.dest, job.mesh()?.network), probes::mark(edge.salt, edge.at.0, planned.src)))
-        };
-        let lossy = edges.iter().filter(|edge| lost(edge) > 0);
-        let (lossy, questions): (Vec<_>, Vec<_>) =
-            lossy.filter_map(|edge| Some((edge, question(edge)?))).unzip();
-        let agents: Vec<_> = questions.iter().map(|(agent, _)| *agent).collect();
-        let task = |index: usize| Task::Heard { mark: questions[index].1 };
+        let lost = |tries: &[Try]| tries.iter().map(|tried| u32::from(tried.lost_datagrams)).sum::<u32>();
+        let all = edges.iter().flat_map(|edge| passes(&edge.tries).map(|pass| (edge.at, pass)));
+        let lossy = all.filter(|(_, pass)| lost(pass) > 0);
+        let (lossy, agents): (Vec<_>, Vec<_>) =
+            lossy.filter_map(|(at, pass)| Some(((at, pass), self.sweep.far_end(at)?))).unzip();
+        let marks = Vec::from_iter(
+            lossy
+                .iter()
+                .map(|(at, pass)| probes::mark(self.salt_of(pass[0].pass), at.0, self.sweep.source(*at).0)),
+        );
+        let task = |index: usize| Task::Heard { mark: marks[index] };
         let answers = dispatch::run(self.site, &agents, task, self.options.timeout).await;
 
-        let mut are_echoes_lost = HashMap::new();
-        for (edge, answer) in lossy.into_iter().zip(answers) {
+        let mut losses: HashMap<_, DatagramLoss> = HashMap::new();
+        for ((at, pass), answer) in lossy.into_iter().zip(answers) {
             let Some(Reading::Datagrams(heard)) = answer.and_then(|answer| answer.reading) else { continue };
-            let echoed = edge.tries.len() as u32 * u32::from(DATAGRAMS_PER_TRY) - lost(edge);
-            let lost_echoes = u32::from(heard).saturating_sub(echoed).min(lost(edge));
-            are_echoes_lost.insert(self.sweep.path(edge.at), lost_echoes * 2 > lost(edge));
-            if let Some(problem) = &mut self.sweep.jobs[edge.at.0].edges[edge.at.1].tally.problem {
+            let echoed = pass.len() as u32 * u32::from(DATAGRAMS_PER_TRY) - lost(pass);
+            let lost_echoes = u32::from(heard).saturating_sub(echoed).min(lost(pass));
+            let loss = losses.entry(self.sweep.path(at)).or_default();
+            loss.all += lost(pass);
+            loss.echoes += lost_echoes;
+            if let Some(problem) = &mut self.sweep.jobs[at.0].edges[at.1].tally.problem {
                 problem.lost_echoes += lost_echoes;
             }
         }
         for edge in edges.iter().filter(|edge| edge.tries.last().is_some_and(Try::has_failed)) {
             let is_tcp = self.sweep.jobs[edge.at.0].check == Check::Tcp;
-            let answer_lost = are_echoes_lost.get(&self.sweep.path(edge.at)).filter(|_| is_tcp);
+            let loss = losses.get(&self.sweep.path(edge.at)).filter(|_| is_tcp);
             let problem = self.sweep.jobs[edge.at.0].edges[edge.at.1].tally.problem.as_mut();
-            if let Some((problem, answer_lost)) = problem.zip(answer_lost) {
-                problem.answer_lost = *answer_lost && problem.failure.class == ErrorClass::Timeout;
+            if let Some((problem, loss)) = problem.zip(loss) {
+                problem.answer_lost =
+                    loss.echoes * 2 > loss.all && problem.failure.class == ErrorClass::Timeout;
             }
         }
     }

@@ -4,7 +4,11 @@ use std::{collections::HashSet, time::Duration};
 
 use keelwatch_results::network::{Check, ErrorClass, Network};
 
-use super::{effort, warm_up::WarmUp};
+use super::{
+    effort,
+    repeats::{self, MAX_REPEATS, PATIENCE, StarvedHosts, Waits, is_certain_loss},
+    warm_up::WarmUp,
+};
 use crate::{
     model::{AGENTS_SERVICE, API_INTERNAL, CLUSTER_DNS, Destinations, EdgeRef, End, HostId, Mesh, Sweep},
     tally::{Grade, OUTAGE_TRIES, Try, passes},
@@ -15,19 +19,22 @@ const WARM_UP_TRIES: usize = 3;
 
 pub struct Round {
     pub edges: Vec<EdgeRound>,
+    pub starved: StarvedHosts,
     first_tries: Vec<usize>,
     warm_up: WarmUp,
-    pass: u16,
+    /// The number of the next pass to be recorded.
+    pub pass: u16,
     pass_at: Duration,
 }
 
 pub struct EdgeRound {
     pub at: EdgeRef,
     pub tries: Vec<Try>,
-    /// It changes whenever measuring starts afresh, so that the far end counts only the datagrams of `tries`.
-    pub salt: u32,
     /// It is an edge of a new pod, and has not worked yet.
     is_starting: bool,
+    repeats: u8,
+    /// How many tries the next pass makes in place of the last one's, which were set aside.
+    tries_to_repeat: usize,
 }
 
 /// What an edge waits for to start up. Once TCP works over a route, all other checks on it are measured.
@@ -40,22 +47,18 @@ enum Route<'a> {
 
 impl Round {
     /// The edges of `new_agents` are excused for up to `warm_up`, until they first work.
-    pub fn new(
-        sweep: &Sweep,
-        jobs: &[usize],
-        new_agents: &HashSet<End>,
-        warm_up: Duration,
-        salt: u32,
-    ) -> Self {
+    pub fn new(sweep: &Sweep, jobs: &[usize], new_agents: &HashSet<End>, warm_up: Duration) -> Self {
         let all = jobs.iter().flat_map(|job| (0..sweep.jobs[*job].edges.len()).map(|edge| (*job, edge)));
         let begin = |at: EdgeRef| {
             let (job, edge) = sweep.edge(at);
             let mut ends =
                 job.mesh().map(|to| (edge.dest, to.network)).into_iter().chain([(edge.src, job.from)]);
-            EdgeRound { at, tries: Vec::new(), salt, is_starting: ends.any(|end| new_agents.contains(&end)) }
+            let is_starting = ends.any(|end| new_agents.contains(&end));
+            EdgeRound { at, tries: Vec::new(), is_starting, repeats: 0, tries_to_repeat: 0 }
         };
         Self {
             edges: all.map(begin).collect(),
+            starved: StarvedHosts::default(),
             first_tries: sweep.jobs.iter().map(effort::first_tries).collect(),
             warm_up: WarmUp::new(warm_up, new_agents.iter().copied()),
             pass: 0,
@@ -78,7 +81,7 @@ impl Round {
             .map(|(index, edge)| (index, self.wanted(sweep, edge, &lossy, now)))
             .filter(|(_, tries)| *tries > 0)
             .collect();
-        let further = wanted.iter_mut().filter(|(index, _)| !self.edges[*index].tries.is_empty());
+        let further = wanted.iter_mut().filter(|(index, _)| self.edges[*index].has_been_tried());
         effort::share_out(sweep, further.map(|(index, tries)| (self.edges[*index].at, tries)));
         self.warm_up.begin_pass(now);
         self.pass_at = now;
@@ -101,8 +104,14 @@ impl Round {
         pass
     }
 
+    /// The timeout of the next pass.
+    pub fn timeout(&self, usual: Duration) -> Duration {
+        if self.edges.iter().any(|edge| edge.tries_to_repeat > 0) { usual * PATIENCE } else { usual }
+    }
+
     /// Takes in a pass's tries, and notes in `sweep` how long the warm-up has taken.
     pub fn record(&mut self, sweep: &mut Sweep, tries: impl Iterator<Item = (usize, Try)>) {
+        self.edges.iter_mut().for_each(|edge| edge.tries_to_repeat = 0);
         let mut started = Vec::new();
         for (index, tried) in tries {
             let edge = &mut self.edges[index];
@@ -126,6 +135,42 @@ impl Round {
             self.note_warm_up(sweep, &started);
         }
         self.pass = self.pass.saturating_add(1);
+    }
+
+    /// Sets an edge's part of the recorded pass aside, to be made again, if an agent's wait for a CPU explains it.
+    /// Its clean tries go too, or they would dilute a real rate of loss.
+    pub fn repeat_starved_edges(&mut self, sweep: &Sweep, waits: &Waits, timeout: Duration) {
+        let pass = self.pass - 1;
+        let faulty_routes = self.routes_with_certain_loss(sweep, timeout);
+        for edge in &mut self.edges {
+            let latest = &edge.tries[edge.tries.partition_point(|tried| tried.pass < pass)..];
+            let starved = repeats::starved_agent(sweep, edge.at, latest, waits, timeout);
+            let Some((host, _)) = starved.filter(|_| !faulty_routes.contains(&Route::of(sweep, edge.at)))
+            else {
+                continue;
+            };
+            if edge.repeats == MAX_REPEATS {
+                self.starved.counted.insert(host);
+                continue;
+            }
+            self.starved.repeated.insert(host);
+            edge.repeats += 1;
+            // A lost try earns an edge more tries, so that a repeat is less likely than the pass to miss a real loss.
+            let for_a_rate =
+                if edge.is_starting { 0 } else { effort::rate_tries(sweep.jobs[edge.at.0].check) };
+            edge.tries_to_repeat = latest.len().max(for_a_rate);
+            edge.tries.retain(|tried| tried.pass < pass || is_certain_loss(tried, timeout));
+        }
+    }
+
+    /// The routes that lost tries which no wait explains. One such try may be noise, and many networks filter pings.
+    fn routes_with_certain_loss<'a>(&self, sweep: &'a Sweep, timeout: Duration) -> HashSet<Route<'a>> {
+        let edges = self.edges.iter().filter(|edge| sweep.jobs[edge.at.0].check != Check::Ping);
+        let tries = edges.flat_map(|edge| edge.tries.iter().map(|tried| (edge.at, tried)));
+        let routes =
+            tries.filter(|(_, tried)| is_certain_loss(tried, timeout)).map(|(at, _)| Route::of(sweep, at));
+        let mut once = HashSet::new();
+        routes.filter_map(|route| once.replace(route)).collect()
     }
 
     /// `started` are the edges that worked for the first time in this pass.
@@ -170,6 +215,7 @@ impl Round {
     fn wanted(&self, sweep: &Sweep, edge: &EdgeRound, lossy: &HashSet<HostId>, now: Duration) -> usize {
         let (job, planned) = sweep.edge(edge.at);
         match (edge.is_starting, edge.tries.is_empty()) {
+            _ if edge.tries_to_repeat > 0 => edge.tries_to_repeat,
             (true, true) => (self.first_tries[edge.at.0] / 2).clamp(1, WARM_UP_TRIES),
             // If it never works, these failures are not excused.
             (true, false) => {
@@ -203,6 +249,10 @@ impl<'a> Route<'a> {
 }
 
 impl EdgeRound {
+    fn has_been_tried(&self) -> bool {
+        !self.tries.is_empty() || self.tries_to_repeat > 0
+    }
+
     /// The kernel answers connections and pings, but the agent itself echoes datagrams, and it can be too busy for that
     /// in its first moments. A real outage in that pass still shows in the other checks.
     fn woke_up(&self) -> bool {
@@ -214,7 +264,6 @@ impl EdgeRound {
     fn start_afresh(&mut self) {
         self.is_starting = false;
         self.tries.clear();
-        self.salt = self.salt.wrapping_add(1);
     }
 }
 

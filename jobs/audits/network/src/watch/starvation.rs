@@ -1,17 +1,15 @@
 //! Leaves out the bad tries that an agent's own wait for a CPU explains. It does no I/O.
-//!
-//! The kernel makes and times a connection, so one that fails or needs a retry counts however busy the node is.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use keelwatch_agent::patrol::TICK_MS;
-use keelwatch_results::{
-    network::{ErrorClass, Network},
-    text::{count, some_of},
-};
+use keelwatch_results::text::{count, some_of};
 
 use super::{Ms, history::Sample, milliseconds, observer::Observer};
-use crate::model::{AGENTS_SERVICE, EdgeRef, End};
+use crate::{
+    model::{EdgeRef, End},
+    starvation::{agents_on_edge, least_wait},
+};
 
 /// Agents deliver their observations at most this late.
 const KEPT_FOR: Ms = 10 * 60_000;
@@ -54,22 +52,9 @@ impl Observer {
 
     /// Returns the agent whose wait explains this try, if there is one.
     pub fn starved_agent(&self, at: EdgeRef, sample: &Sample) -> Option<End> {
-        use ErrorClass::*;
         let timeout = milliseconds(self.options.timeout);
-        let is_to_agents = self.sweep.target(at).is_some_and(|to| to.subject == AGENTS_SERVICE);
-        let least_wait = match sample.tried.failure.as_ref()?.class {
-            Slow => Ms::from(sample.tried.latency_us?) / 2_000,
-            // An echo is awaited for half of the timeout.
-            Loss => timeout / 8,
-            NoAnswer | UploadStalled | DownloadStalled | Dns => timeout / 4,
-            _ => return None,
-        };
-        let behind_the_service =
-            self.site.members.keys().copied().filter(|(_, network)| *network == Network::Pod);
-        let behind_the_service = behind_the_service.take_while(|_| is_to_agents);
-        let mut agents =
-            [self.sweep.source(at)].into_iter().chain(self.sweep.far_end(at)).chain(behind_the_service);
-        agents.find(|agent| {
+        let least_wait = milliseconds(least_wait(&sample.tried, self.options.timeout)?);
+        agents_on_edge(&self.sweep, at, self.site.members.keys().copied()).find(|agent| {
             let contact = self.contacts.by_place.get(&self.place_of(*agent));
             contact.is_some_and(|it| it.waits.during(sample.at, sample.at + timeout) >= least_wait)
         })

@@ -17,6 +17,7 @@ mod rotation;
 mod rotation_plan;
 mod soak;
 mod stages;
+mod starved_agent;
 mod watch;
 
 use std::{env, process::Command};

@@ -4,7 +4,6 @@
 mod log;
 mod messages;
 mod schedule;
-mod starvation;
 
 use std::{
     collections::HashMap,
@@ -18,10 +17,7 @@ use tokio::{
     time::{Instant, MissedTickBehavior, interval},
 };
 
-use self::{
-    log::{Log, Unconfirmed},
-    starvation::Starvation,
-};
+use self::log::{Log, Unconfirmed};
 pub use self::{
     messages::{EDGE_IDS, EdgeId, Observation, Plan, PlannedCheck, Poll, Report},
     schedule::{DueTry, Schedule, TICK_MS},
@@ -30,6 +26,7 @@ use crate::{
     AgentState,
     probe::{Prober, Resolver, prepare_tls},
     protocol::{Mark, Task},
+    starvation::Starvation,
 };
 
 /// A patrol that is not polled for this long has lost its coordinator.

@@ -21,6 +21,7 @@ use self::handshake::Handshake;
 use crate::{
     AgentState, any_address_like,
     protocol::{ProbeFailure, ProbeResult, Reading, Task},
+    starvation::time_in_run_queue,
 };
 
 pub struct Prober<'a> {
@@ -38,6 +39,10 @@ impl Prober<'_> {
             Task::Bracket { to, mark, upload } => Ok(self.bracket(*to, *mark, *upload).await),
             Task::Udp { to, mark, count } => self.udp(*to, *mark, *count).await,
             Task::Heard { mark } => Ok(ProbeResult::of(Reading::Datagrams(self.shared.heard.count(*mark)))),
+            Task::Waited => Ok(ProbeResult {
+                reading: time_in_run_queue().map(|wait| Reading::WaitedMs(wait.as_millis() as u64)),
+                ..Default::default()
+            }),
             Task::Time { to } => self.time(*to).await,
             Task::Ping { to } => self.ping(*to).await,
             Task::Connect { host, port } => {

@@ -25,7 +25,7 @@ impl Starvation {
 }
 
 /// That of the main thread, on which an agent does all of its probing and answering.
-fn time_in_run_queue() -> Option<Duration> {
+pub fn time_in_run_queue() -> Option<Duration> {
     let counters = std::fs::read_to_string("/proc/self/schedstat").ok()?;
     counters.split(' ').nth(1)?.parse().ok().map(Duration::from_nanos)
 }
