@@ -73,12 +73,9 @@ impl Inventory {
     /// Adds the certificates, keys and kubeconfigs that the control plane's manifests name, if they are missing or are
     /// outside the usual folders.
     pub fn add_named_files(&mut self, root: &Root) {
-        for component in ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
+        for component in StaticPod::COMPONENTS {
             let Ok(Some(pod)) = StaticPod::read(root, component) else { continue };
-            let is_a_credential =
-                |path: &&str| [".crt", ".key", ".pub", ".pem", ".conf"].iter().any(|end| path.ends_with(end));
-            let named = pod.flags.iter().map(|(_, value)| value).filter(is_a_credential);
-            for path in named.filter_map(|path| pod.on_host(path)) {
+            for path in pod.credential_files() {
                 let path = self.layout.own_name(root, &path);
                 let is_listed =
                     self.entries.iter().any(|entry| root.is_same(&entry.path, &path) || entry.path == path);

@@ -19,6 +19,8 @@ pub struct StaticPod {
 pub struct Flags(Vec<(String, String)>);
 
 impl StaticPod {
+    pub const COMPONENTS: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+
     pub fn path_of(component: &str) -> String {
         format!("{}/manifests/{component}.yaml", paths::KUBERNETES)
     }
@@ -26,14 +28,27 @@ impl StaticPod {
     /// Returns `None` on a host that does not run the component.
     pub fn read(root: &Root, component: &str) -> Result<Option<Self>, String> {
         let path = Self::path_of(component);
-        let read = || {
-            let text = text::decode(&root.read(&path).map_err(|error| error.to_string())?)?.into_owned();
-            let spec = &manifests::only_document(&text)?["spec"];
-            let lists = ["command", "args"].map(|key| items(&spec["containers"][0][key]));
-            let words = Vec::from_iter(lists.into_iter().flatten().filter_map(Value::as_str));
-            Ok(Self { path: path.clone(), flags: Flags::of(&words), mounts: host_mounts(spec), text })
-        };
-        root.has(&path).then(read).transpose().map_err(|cause: String| format!("{path}: {cause}"))
+        let read = || Self::parse(&path, &root.read(&path).map_err(|error| error.to_string())?);
+        root.has(&path).then(read).transpose().map_err(|cause| format!("{path}: {cause}"))
+    }
+
+    pub fn parse(path: &str, bytes: &[u8]) -> Result<Self, String> {
+        let text = text::decode(bytes)?.into_owned();
+        let spec = &manifests::only_document(&text)?["spec"];
+        let lists = ["command", "args"].map(|key| items(&spec["containers"][0][key]));
+        let words = Vec::from_iter(lists.into_iter().flatten().filter_map(Value::as_str));
+        Ok(Self { path: path.to_owned(), flags: Flags::of(&words), mounts: host_mounts(spec), text })
+    }
+
+    /// The host's certificates, keys and kubeconfigs that the flags name.
+    pub fn credential_files(&self) -> impl Iterator<Item = String> {
+        let is_a_credential =
+            |path: &&str| [".crt", ".key", ".pub", ".pem", ".conf"].iter().any(|end| path.ends_with(end));
+        self.flags
+            .iter()
+            .map(|(_, value)| value)
+            .filter(is_a_credential)
+            .filter_map(|path| self.on_host(path))
     }
 
     /// Where a path of the container is on the host. It is `None` for a file of the image.

@@ -114,11 +114,27 @@ fn kubelet_files_missing_from(inventory: &Inventory) -> Vec<String> {
     needed.into_iter().filter(|path| inventory.entries.iter().all(|entry| entry.path != *path)).collect()
 }
 
+/// The second name is that of k3s and RKE2.
+fn runs_an_api_server(inventory: &Inventory) -> bool {
+    let mut names = inventory.entries.iter().map(|entry| paths::file_name(&entry.path));
+    names.any(|name| ["apiserver.crt", "serving-kube-apiserver.crt"].contains(&name))
+}
+
 fn add(node: &str, inventory: &Inventory, seen: &mut Observation) {
     let layout = KubeadmLayout { copy_folder: "", node: Some(node), pki: Some(&inventory.layout.pki) };
     let place_of = |path: &str| CertLocation::new(Rank::File, format!("node/{node}/file{path}"));
     layout.add(&inventory.entries, place_of, seen);
-    inventory.token_keys.iter().for_each(|keys| seen.add_token_keys(keys, "", place_of));
+    match &inventory.token_keys {
+        Some(keys) => seen.add_token_keys(keys, "", place_of),
+        None if runs_an_api_server(inventory) => seen.skip(
+            "key",
+            &CertLocation::new(Rank::File, format!("node/{node}/service-account-keys")),
+            "not where keelwatch reads ServiceAccount keys",
+            "Compare them by hand. They are read only from kubeadm's layout under /etc/kubernetes, by an image of \
+             this version.",
+        ),
+        None => {}
+    }
     let retired = seen.retired_cas();
     for entry in inventory.entries.iter().filter(|_| !retired.is_empty()) {
         let holder = Holder { subject: place_of(&entry.path).subject, ..Holder::default() };
@@ -145,4 +161,20 @@ fn add(node: &str, inventory: &Inventory, seen: &mut Observation) {
         seen.add(Entry { certificates, problem, ..Entry::default() }, cert_source);
     }
     seen.measured.extend([format!("node/{node}"), format!("node/{node}/*")]);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_api_server_whose_service_account_keys_were_not_read_is_listed() {
+        for (file, listed) in [("apiserver.crt", 1), ("serving-kube-apiserver.crt", 1), ("kubelet.crt", 0)] {
+            let entries = vec![Entry { path: format!("/pki/{file}"), ..Entry::default() }];
+            let mut seen = Observation::default();
+            add("cp1", &Inventory { entries, ..Inventory::default() }, &mut seen);
+            let keys = seen.skipped.iter().filter(|it| it.what == "node/cp1/service-account-keys");
+            assert_eq!(keys.count(), listed, "{file}");
+        }
+    }
 }

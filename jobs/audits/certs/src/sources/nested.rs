@@ -7,7 +7,7 @@ use keelwatch_x509::{Keystore, KeystoreError, Material, embedded_certificates, l
 use serde_json::Value;
 
 use super::{kubeadm::role_by_content, pairing};
-use crate::observation::{CertLocation, CertSource, Observation, Role};
+use crate::observation::{CertLocation, CertSource, Observation, Role, TlsSide};
 
 /// Shorter text holds no certificate, and no key that is worth pairing.
 const MIN_CHARS: usize = 60;
@@ -126,13 +126,16 @@ impl<'a> Search<'a> {
         // The files that it names are in some pod.
         let entries = kubeconfig.entries("", &|_| Err(String::new()));
         for entry in entries.into_iter().filter(|entry| !entry.certificates.is_empty()) {
-            let (role, part) = match &entry.part {
-                EntryPart::User(name) => (Role::Identity, format!("user {name}")),
-                EntryPart::Cluster(name) => (Role::Trust, format!("cluster {name}")),
+            let within = |part: String, role| CertSource::new(place.within(&part), role, None);
+            let cert_source = match &entry.part {
+                EntryPart::User(name) => {
+                    within(format!("user {name}"), Role::Identity).used_as(&[TlsSide::Client])
+                }
+                EntryPart::Cluster(name) => within(format!("cluster {name}"), Role::Trust),
                 EntryPart::Whole => continue,
             };
             let problem = entry.problem.clone().filter(|problem| !problem.ends_with(": "));
-            self.seen.add(Entry { problem, ..entry }, CertSource::new(place.within(&part), role, None));
+            self.seen.add(Entry { problem, ..entry }, cert_source);
         }
     }
 

@@ -113,6 +113,18 @@ fn an_expired_certificate_is_found_however_deep_it_is_kept() {
 }
 
 #[test]
+fn the_user_of_a_kubeconfig_in_a_secret_must_be_allowed_as_a_client() {
+    let ssl = certificates();
+    for (usage, expected) in [("clientAuth", None), ("serverAuth", Some("fail certs.wrong-usage secret/a/s"))]
+    {
+        ssl.leaf("user", "ca", "/CN=user", 300, &format!("extendedKeyUsage={usage}"));
+        let user = json!({"client-certificate-data": STANDARD.encode(ssl.read("user.crt"))});
+        let kubeconfig = json!({"kind": "Config", "users": [{"name": "u", "user": user}]}).to_string();
+        assert_eq!(findings_in(&ssl, &[opaque(&[("value", kubeconfig.into())])]), Vec::from_iter(expected));
+    }
+}
+
+#[test]
 fn a_key_is_paired_by_the_usual_names_in_a_secret_or_a_folder() {
     let ssl = certificates();
     for (certificate, key) in [

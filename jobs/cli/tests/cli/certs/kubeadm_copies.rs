@@ -91,6 +91,7 @@ fn a_kubeadm_host_that_lacks_a_ca_or_a_key_says_so() {
     let ssl = host();
     let remove = |file: &str| fs::remove_file(ssl.path(PKI).join(file)).unwrap();
     assert_eq!(audit(&ssl, "-f host").result()["skipped"].as_array().map_or(0, Vec::len), 0);
+    fs::remove_dir_all(ssl.path("host/etc/kubernetes/manifests")).unwrap();
     remove("front-proxy-ca.crt");
     remove("apiserver.key");
     let ran = audit(&ssl, "-f host");
@@ -121,6 +122,29 @@ fn a_missing_certificate_is_unknown_and_in_a_copy_without_keys_is_listed() {
         audit(&ssl, "-f some").exits(0).result()["skipped"][0]["what"],
         "file/some/pki/front-proxy-client.crt"
     );
+}
+
+#[test]
+#[ignore = "needs kubeadm"]
+fn a_file_that_a_copied_manifest_names_must_be_in_the_copy() {
+    let ssl = host();
+    kubeadm::local_etcd(&ssl.path("host"));
+    for files in [
+        &["apiserver-etcd-client.crt"][..],
+        &["etcd/peer.crt", "etcd/server.crt"],
+        &["front-proxy-ca.crt"],
+        &["sa.key"],
+    ] {
+        let removed = Vec::from_iter(files.iter().map(|file| (*file, None)));
+        let expected = Vec::from_iter(files.iter().map(|file| format!("unknown certs.unreadable {file}")));
+        assert_eq!(findings_with(&ssl, &removed), expected);
+    }
+    let skipped = || audit(&ssl, "-f host").exits(0).result()["skipped"][0]["what"].clone();
+    ssl.write("host/etc/kubernetes/manifests/etcd.yaml", "a: b\n---\nc: d");
+    assert_eq!(skipped(), "file/host/etc/kubernetes/manifests/etcd.yaml");
+    fs::remove_dir_all(ssl.path("host/etc/kubernetes/manifests")).unwrap();
+    fs::remove_file(ssl.path(PKI).join("sa.key")).unwrap();
+    assert_eq!(skipped(), format!("file/{PKI}/sa.key"));
 }
 
 #[test]
