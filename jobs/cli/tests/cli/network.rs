@@ -471,5 +471,5 @@ fn ping_without_permission_could_not_run_and_says_what_would_allow_it() {
         .exits(0);
     assert_eq!(ran.findings(), NONE);
     assert_eq!(edges(&ran.result(), "ping-n2n")[0]["status"], "not-run");
-    assert!(ran.result()["data"]["notes"][0].as_str().unwrap().contains("ping_group_range"));
+    assert!(ran.result()["data"]["notes"].to_string().contains("ping_group_range"));
 }

@@ -65,7 +65,7 @@ impl SimulatedFault {
 }
 
 /// Simulates all four paths, and IPv6 too if a fault involves it. Each try also has a one-in-a-thousand
-/// chance of being lost.
+/// chance of being lost, but for the third in a row: among millions of edges, that would be an outage too.
 pub fn sweep(hosts: u32, zones: u32, faults: &[SimulatedFault], seed: u64) -> Sweep {
     let host = |id: u32| Host {
         name: format!("n{id}"),
@@ -92,7 +92,8 @@ pub fn sweep(hosts: u32, zones: u32, faults: &[SimulatedFault], seed: u64) -> Sw
                     .min();
                 let mut tries: Vec<Try> = Vec::new();
                 while tries.len() < 3 && tries.last().is_none_or(Try::has_failed) {
-                    let class = fault.or((random.u32(..1000) == 0).then_some(ErrorClass::Timeout));
+                    let is_noise = random.u32(..1000) == 0 && tries.len() < 2;
+                    let class = fault.or(is_noise.then_some(ErrorClass::Timeout));
                     let tried = class.map_or(Try::clean(None), |class| Try::graded(Grade::Failed, class, ""));
                     tries.push(Try { pass: tries.len() as u16, ..tried });
                 }

@@ -296,7 +296,8 @@ fn benchmark_blame() {
         );
         let seconds = (0..3).map(|_| {
             let started = std::time::Instant::now();
-            assert_eq!(explain(&sweep).len(), 3);
+            let verdict = explain(&sweep);
+            assert_eq!(verdict.len(), 3, "{:#?}", Vec::from_iter(verdict.iter().map(|it| &it.finding)));
             started.elapsed().as_secs_f64()
         });
         println!("\nblame {nodes} {:.3}", seconds.fold(f64::MAX, f64::min));
