@@ -8,7 +8,8 @@ use keelwatch_node_files::{KeyFile, StaticPod, TokenKeys, paths, read_limited};
 use super::files::{encryption_of, place, whole_file_placeholder};
 use crate::observation::Observation;
 
-/// For a copy without manifests: certificates that only kubeadm names so, and those that a host with one of them cannot start without.
+/// Certificates that only kubeadm names so, and those that a host with one of them cannot start without. A copy may
+/// have no manifests to name them.
 const NEEDED_TOGETHER: [(&[&str], &[&str]); 2] = [
     (
         &["apiserver-kubelet-client", "front-proxy-client"],

@@ -1,7 +1,7 @@
 //! Decides which passes to make again because an agent had to wait for a CPU. It does no I/O.
 //!
-//! A pass is replaced and never just left out, and the last repeat counts whatever it shows. So a node that is always
-//! busy cannot hide a fault.
+//! A pass is replaced and never just left out, and the last repeat counts whatever it shows. So a busy node cannot
+//! hide a steady fault.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
