@@ -200,6 +200,18 @@ fn slow_paths_warn_and_ping_that_is_filtered_throughout_is_only_a_note() {
     assert_eq!(lines(&explain(&sweep)), ["info network.icmp cluster", "warn network.latency node/n2"]);
 }
 
+#[test]
+fn a_wrong_answer_is_quoted_although_more_checks_were_slow() {
+    let mut sweep = sweep(3, 1, &[], 1);
+    let edges = [(0, 0), (0, 1), (0, 2)];
+    let slow = Try::graded(Grade::Slow, ErrorClass::Slow, "slow");
+    let wrong = Try::graded(Grade::Failed, ErrorClass::WrongAnswer, "wrong");
+    for ((job, edge), tried) in edges.into_iter().zip([slow.clone(), wrong, slow]) {
+        sweep.jobs[job].edges[edge].tally = Tally::of(&[tried]);
+    }
+    assert!(super::wording::summary(&sweep, &edges).ends_with(": wrong"));
+}
+
 /// Every size up to 500, with most cases on the small clusters where causes overlap.
 fn planted() -> impl Strategy<Value = (u32, Vec<SimulatedFault>, u64)> {
     prop_oneof![30 => 3..12u32, 8 => 12..60u32, 1 => 60..130u32, 1 => 301..=500u32].prop_flat_map(|hosts| {

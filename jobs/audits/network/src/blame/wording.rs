@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use keelwatch_results::{
     Finding, Severity,
-    network::{Check, Network},
+    network::{Check, ErrorClass, Network},
     text::{count, some_of},
 };
 
@@ -309,12 +309,13 @@ fn problems<'a>(sweep: &'a Sweep, edges: &'a [EdgeRef]) -> impl Iterator<Item = 
 pub fn summary(sweep: &Sweep, edges: &[EdgeRef]) -> String {
     let jobs: BTreeSet<_> =
         edges.chunk_by(|a, b| a.0 == b.0).map(|same| sweep.jobs[same[0].0].id.as_str()).collect();
-    let mut details: BTreeMap<&str, usize> = BTreeMap::new();
-    problems(sweep, edges)
-        .filter(|p| !p.failure.detail.is_empty())
-        .for_each(|p| *details.entry(&p.failure.detail).or_default() += 1);
+    // A wrong answer names its cause, so it is quoted even if other checks were slow more often.
+    let mut details: BTreeMap<&str, (bool, usize)> = BTreeMap::new();
+    for failure in problems(sweep, edges).map(|it| &it.failure).filter(|it| !it.detail.is_empty()) {
+        details.entry(&failure.detail).or_insert((failure.class == ErrorClass::WrongAnswer, 0)).1 += 1;
+    }
     let commonest =
-        details.into_iter().max_by_key(|(_, times)| *times).map(|(detail, _)| format!(": {detail}"));
+        details.into_iter().max_by_key(|(_, rank)| *rank).map(|(detail, _)| format!(": {detail}"));
     format!(
         "{} failed, in {}{}",
         count(edges.len(), "check"),

@@ -135,6 +135,13 @@ impl History {
             self.earlier.advance(&old);
         }
         self.heard.retain(|(at, ..)| *at >= now - RATE_WINDOW);
+        // One slow try brings forty more. Sooner or later that happens to every edge, so their room is given back.
+        if self.recent.capacity() > 4 * self.recent.len() {
+            self.recent.shrink_to_fit();
+        }
+        if self.heard.is_empty() {
+            self.heard.shrink_to_fit();
+        }
         let mut course = self.earlier;
         self.until(now).for_each(|sample| course.advance(sample));
         course
@@ -244,4 +251,20 @@ pub fn tally_of(mut samples: Vec<Sample>) -> Tally {
     }
     tally.state = if tally.in_outage > 0 { State::Failed } else { State::Ok };
     tally
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_room_for_a_burst_of_tries_is_given_back() {
+        let mut history = History::new(0);
+        for at in (0..40).map(|number| number * 250) {
+            history.add(Sample { at, number: 0, tried: Try::clean(None) }, false);
+            history.add_heard(at, 0, DATAGRAMS_PER_TRY);
+        }
+        history.course_at(10_000 + RATE_WINDOW);
+        assert!(history.recent.capacity() <= 4 && history.heard.capacity() == 0);
+    }
 }

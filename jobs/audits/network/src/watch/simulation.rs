@@ -33,6 +33,8 @@ pub enum Trouble {
     /// Packets from the first host to the second are dropped.
     Link(HostId, HostId),
     LossInto(HostId, f64),
+    /// Pings to this host are dropped.
+    PingBlocked(HostId),
     DnsDown,
     /// This host's agents wait for a CPU, and answer too late.
     Starved(HostId),
@@ -55,6 +57,7 @@ pub struct World {
     /// Each with its seconds.
     troubles: Vec<(Trouble, Range<i64>)>,
     hosts: u32,
+    is_plain_hosts: bool,
     agents: BTreeMap<Place, SimulatedAgent>,
     random: Rng,
     pub second: i64,
@@ -81,11 +84,17 @@ impl World {
             observer,
             troubles: troubles.to_vec(),
             hosts,
+            is_plain_hosts: false,
             agents: BTreeMap::new(),
             random,
             second: 0,
             opened_at: Vec::new(),
         }
+    }
+
+    /// There are no pods and no endpoints.
+    pub fn of_plain_hosts(self) -> Self {
+        Self { is_plain_hosts: true, ..self }
     }
 
     pub fn run_until(mut self, last_second: i64) -> Self {
@@ -135,6 +144,10 @@ impl World {
         let absent = self.current().filter(|trouble| matches!(trouble, Trouble::LastHostAbsent)).count();
         let mut site: Site = crate::simulation::site(self.hosts - absent as u32);
         site.hosts.iter_mut().zip(0..).for_each(|(host, id)| host.name = name(id));
+        if self.is_plain_hosts {
+            site.members.retain(|(_, network), _| *network == Network::Host);
+            (site.is_plain_hosts, site.services) = (true, Default::default());
+        }
         self.observer.cordoned.clear();
         for (trouble, seconds) in &self.troubles {
             match *trouble {
@@ -229,6 +242,7 @@ impl World {
         let is_to_a_service = sweep.target(at).is_some_and(|to| to.is_cluster_ip);
         let coin = self.random.bool();
         let is_black_holed = self.current().any(|trouble| match trouble {
+            Trouble::PingBlocked(host) => check == Check::Ping && dest.0 == host,
             Trouble::DnsDown => check == Check::Dns,
             Trouble::DnsPodDown(host) => check == Check::Dns && dest.0 == host,
             Trouble::HalfOfServices(host) => is_to_a_service && src == (host, Network::Pod) && coin,

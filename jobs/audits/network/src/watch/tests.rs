@@ -143,6 +143,24 @@ fn the_end_of_an_outage_is_not_taken_for_another_fault() {
 }
 
 #[test]
+fn the_pings_that_an_outage_lost_are_no_second_fault_although_its_agent_is_slow_to_recover() {
+    for seed in 0..14 {
+        let start = 35 + seed as i64;
+        let troubles = [(Dead(11), start..start + 10), (Starved(11), start..start + 19)];
+        let world = World::new(20, &troubles, seed).of_plain_hosts().run_until(start + 30);
+        assert_incidents(&world, &[(UNREACHABLE, "node/n011", start..start + 10)]);
+    }
+}
+
+#[test]
+fn ping_that_stops_working_on_its_own_is_an_incident() {
+    for hosts in [3, 30] {
+        let world = World::new(hosts, &[(PingBlocked(2), 40..70)], 0).of_plain_hosts().run_until(95);
+        assert_incidents(&world, &[("network.icmp", "node/n002", 40..70)]);
+    }
+}
+
+#[test]
 fn two_faults_that_overlap_keep_their_own_times() {
     let world = watch(8, &[(Link(5, 6), 40..120), (Dead(3), 70..90)], 150, 2);
     assert_incidents(

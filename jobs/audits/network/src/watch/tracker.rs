@@ -9,7 +9,7 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 use keelwatch_agent::patrol::EdgeId;
 use keelwatch_results::{
-    Finding, Key,
+    Finding, Key, Severity,
     network::{Incident, NODE_DOWN, Network},
 };
 
@@ -101,7 +101,9 @@ impl Tracker {
         !self.unconfirmed.is_empty()
     }
 
-    pub fn update(&mut self, verdict: Vec<Fault>, evidence: &dyn Evidence) {
+    pub fn update(&mut self, mut verdict: Vec<Fault>, evidence: &dyn Evidence) {
+        // An outage opens before the lesser faults that it may account for.
+        verdict.sort_by_key(|fault| Reverse(fault.finding.severity));
         let seen: BTreeSet<_> = verdict.iter().map(|fault| fault.finding.key()).collect();
         self.unconfirmed.retain(|key, _| seen.contains(key));
         for tracked in self.all.iter_mut().filter(|it| it.is_open() && !seen.contains(&it.incident.key())) {
@@ -174,10 +176,10 @@ impl Tracker {
             true => TO_OPEN_A_RATE,
             false => TO_OPEN_AN_OUTAGE,
         };
-        let is_left_over = self.is_left_over(&fault, evidence);
+        let is_part_of_an_outage = self.is_part_of_an_outage(&fault, evidence);
         let verdicts = self.unconfirmed.entry(key.clone()).or_default();
         *verdicts += 1;
-        if *verdicts < needed || is_left_over {
+        if *verdicts < needed || is_part_of_an_outage {
             return;
         }
         self.unconfirmed.remove(&key);
@@ -195,16 +197,24 @@ impl Tracker {
         tracked.renew(fault, evidence);
     }
 
-    /// After an outage, checks that are seldom made look broken until their next try. Only a failure since then counts.
-    fn is_left_over(&self, fault: &Fault, evidence: &dyn Evidence) -> bool {
+    /// Checks that are seldom made lag behind an outage. During it, pings fail on paths where TCP has not been tried
+    /// yet, and after it they look broken until their next try. Only a failure since its end counts.
+    fn is_part_of_an_outage(&self, fault: &Fault, evidence: &dyn Evidence) -> bool {
         let unclean = fault.edges.iter().filter_map(|id| evidence.edge(*id)?.unclean_between);
         let Some(last) = unclean.map(|[_, last]| last).max() else { return false };
+        let is_lesser_outage = !fault.is_rate && fault.finding.severity < Severity::Fail;
         let accounts_for_it = |outage: &Tracked| {
             !outage.fault.is_rate
                 && outage.incident.subject == fault.finding.subject
                 && outage.incident.code != fault.finding.code
-                && !outage.has_most_edges_of(fault)
-                && outage.missing_since.is_some_and(|over| last <= over + LAST_TRY)
+                // With the same edges, it may be the better blame for an outage that is still open.
+                && !(outage.is_open() && outage.has_most_edges_of(fault))
+                && match outage.missing_since {
+                    Some(over) => last <= over + LAST_TRY,
+                    None => {
+                        is_lesser_outage && outage.is_open() && outage.incident.severity == Severity::Fail
+                    }
+                }
         };
         self.all.iter().any(accounts_for_it)
     }
@@ -383,18 +393,18 @@ mod tests {
 
     #[test]
     fn ping_is_a_fault_of_its_own_only_if_it_fails_after_the_nodes_outage() {
-        for (last_ping, expected) in
-            [(9, &["network.node-unreachable"][..]), (20, &["network.node-unreachable", "network.icmp"])]
+        let fault =
+            |line, edge| Fault { finding: finding(line), edges: [edge].into(), is_rate: false, node: None };
+        let alone = &["network.node-unreachable"][..];
+        let both = &["network.node-unreachable", "network.icmp"][..];
+        for (ping_from, last_ping, expected) in
+            [(10, 9, alone), (5, 9, alone), (1, 9, alone), (10, 20, both), (1, 20, both)]
         {
             let mut tracker = Tracker::default();
             for second in 1..25 {
-                let (line, edge) = match second {
-                    ..10 => ("fail network.node-unreachable node/a", 0),
-                    _ => ("warn network.icmp node/a", 1),
-                };
-                let fault =
-                    Fault { finding: finding(line), edges: [edge].into(), is_rate: false, node: None };
-                tracker.update(vec![fault], &Probes { second, last_ping });
+                let ping = (second >= ping_from).then(|| fault("warn network.icmp node/a", 1));
+                let outage = (second < 10).then(|| fault("fail network.node-unreachable node/a", 0));
+                tracker.update(ping.into_iter().chain(outage).collect(), &Probes { second, last_ping });
             }
             assert_eq!(Vec::from_iter(tracker.all.iter().map(|it| &it.incident.code)), expected);
         }
