@@ -3,7 +3,7 @@
 use std::{
     io::Write,
     process::{Command, Stdio},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use keelwatch_agent::faults::Faults;
@@ -72,6 +72,19 @@ fn the_next_watch_continues_the_incident_of_one_that_was_killed_and_records_the_
     assert_eq!(data["incidents"][0]["started"], before["data"]["incidents"][0]["started"]);
     assert_eq!(data["gaps"][0]["started"], before["finished"]);
     assert_eq!(texts(&chat).len(), 1);
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn slow_an_outage_while_the_watch_is_frozen_is_found_afterwards() {
+    let thaw_at = Instant::now() + Duration::from_secs(50);
+    let hosts = with_outage_of_b(35, 45);
+    let running = watch(&hosts, "--duration 48s").spawn().unwrap();
+    wait_for("the first commit", 120, || stored(&hosts.user));
+    signal(&running, "STOP");
+    std::thread::sleep(thaw_at - Instant::now());
+    signal(&running, "CONT");
+    assert_eq!(running.ran().exits(1).findings(), ["warn network.node-unreachable node/b"]);
 }
 
 #[test]

@@ -15,6 +15,7 @@ use crate::{
     tally::EdgeProblem,
 };
 
+pub const NODE_UNREACHABLE: &str = "network.node-unreachable";
 const FILTERED: &str = "network.filtered";
 const ICMP: &str = "network.icmp";
 /// A partial fault is a failure, and not a warning, if this share of connections fails.
@@ -226,10 +227,8 @@ impl FaultLocation {
         let whom = if on_pods { format!("the pods on {name}") } else { name.to_owned() };
         let (code, text) = match (senders.is_empty(), receivers.is_empty()) {
             (true, _) => ("network.node-egress", format!("from {whom} to {peers}")),
-            (false, true) => ("network.node-unreachable", format!("to {whom} from {peers}")),
-            (false, false) => {
-                ("network.node-unreachable", format!("between {whom} and {peers}, in both directions"))
-            }
+            (false, true) => (NODE_UNREACHABLE, format!("to {whom} from {peers}")),
+            (false, false) => (NODE_UNREACHABLE, format!("between {whom} and {peers}, in both directions")),
         };
         let remedy = match on_pods {
             true => format!(

@@ -133,6 +133,13 @@ impl Contacts {
         self.by_place.values().filter_map(Contact::heard_until).max()
     }
 
+    /// The time up to which half of the agents have reported.
+    pub fn mostly_heard_until(&self) -> Option<Ms> {
+        let mut times: Vec<_> = self.by_place.values().filter_map(Contact::heard_until).collect();
+        times.sort_unstable();
+        times.get(times.len() / 2).copied()
+    }
+
     pub fn of_node<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a Contact> {
         let from = (node.to_owned(), keelwatch_results::network::Network::Host);
         self.by_place.range(from..).take_while(move |((name, _), _)| name == node).map(|(_, contact)| contact)

@@ -17,6 +17,8 @@ const RATE_WINDOW: Ms = 30_000;
 pub const LEAST_OUTAGE: Ms = 2_800;
 /// A try this recent shows the edge as it is now, whatever has just changed elsewhere.
 const JUST_NOW: Ms = 3_000;
+/// A wait for a CPU explains the odd failure, but not that every try fails for longer than this.
+const LONGEST_EXCUSE: Ms = 60_000;
 /// A watch keeps only this many latencies of an edge, so that its memory stays flat.
 const KEPT_LATENCIES: usize = 8;
 
@@ -43,6 +45,8 @@ pub struct History {
     earlier: Course,
     /// When the edge first worked. What failed before that during the warm-up is forgotten.
     measured_from: Option<Ms>,
+    /// The first failure that was excused since a try last worked.
+    excused_since: Option<Ms>,
     /// For each recent try whose datagrams arrived: when that was reported, its number, and how many.
     heard: Vec<(Ms, u8, u8)>,
 }
@@ -112,10 +116,24 @@ impl History {
         self.heard.push((at, number, datagrams));
     }
 
-    /// Forgets the tries since `from` that are not clean, and for which `is_excused` holds.
+    /// Forgets the tries since `from` that are not clean, and for which `is_excused` holds. It is not asked about an
+    /// edge that has only failed for a long time.
     pub fn drop_if(&mut self, from: Ms, mut is_excused: impl FnMut(&Sample) -> bool) {
-        self.recent
-            .retain(|sample| sample.at < from || sample.tried.grade == Grade::Clean || !is_excused(sample));
+        let last_worked = self.recent.iter().rfind(|sample| !sample.tried.has_failed());
+        let worked_at = last_worked.map(|sample| sample.at).or(self.earlier.worked_at);
+        self.excused_since.take_if(|since| Some(*since) <= worked_at);
+        self.recent.retain(|sample| {
+            let is_too_long = self.excused_since.is_some_and(|since| sample.at - since > LONGEST_EXCUSE);
+            if sample.at < from || sample.tried.grade == Grade::Clean || is_too_long || !is_excused(sample) {
+                return true;
+            }
+            if sample.tried.has_failed() {
+                self.excused_since.get_or_insert(sample.at);
+            } else {
+                self.excused_since = None;
+            }
+            false
+        });
     }
 
     pub fn is_refused(&self) -> bool {

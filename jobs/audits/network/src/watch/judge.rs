@@ -67,7 +67,13 @@ impl Observer {
         milliseconds(self.options.timeout) + REPORT_TIME
     }
 
-    pub fn judge(&mut self, wall_time: Ms) {
+    /// Judges the next moment, if one is due. Returns whether the watch is still behind.
+    pub fn judge(&mut self, wall_time: Ms) -> bool {
+        let next = self.pace.advance(wall_time, self.contacts.mostly_heard_until());
+        next.inspect(|at| self.judge_as_at(*at)).is_some_and(|at| at < wall_time)
+    }
+
+    fn judge_as_at(&mut self, wall_time: Ms) {
         let now = wall_time - self.lag();
         let Some(began) = self.contacts.began.filter(|began| *began <= now) else { return };
         self.drop_starved_tries(now);
@@ -167,7 +173,9 @@ impl Observer {
         let of_outages = self.tracker.open().filter(|it| !it.fault.is_rate).flat_map(|it| &it.fault.edges);
         let recoveries = of_outages
             .filter_map(|id| self.positions.get(id).and_then(|at| courses[at.0][at.1]?.outage_ended_at));
-        let rates_from = recoveries.map(|at| at + AFTERMATH).fold(self.rates_from, Ms::max);
+        let closed = self.tracker.all.iter().filter(|it| !it.fault.is_rate);
+        let ends = closed.filter_map(|it| Some(it.incident.ended?.as_millisecond()));
+        let rates_from = recoveries.chain(ends).map(|at| at + AFTERMATH).fold(self.rates_from, Ms::max);
 
         // A check that may be filtered is seldom tried, so only an outage on its own path makes its last try stale.
         let ended = measured().filter(|(at, _)| self.sweep.jobs[at.0].check == Check::Tcp);

@@ -1,8 +1,8 @@
 //! `keelwatch watch`: agents probe without a break, and each second's tries are judged as a sweep's are.
 //!
 //! `cluster` follows the nodes and `sessions` the agents. They feed the `observer`, which does no I/O: `cadence` says
-//! how often to probe, `history` and `contacts` hold what was reported, `judge` blames, and `tracker` keeps the
-//! incidents. docs/watch.md describes the method.
+//! how often to probe, `history` and `contacts` hold what was reported, `pace` picks the moment that `judge` blames,
+//! and `tracker` keeps the incidents. docs/watch.md describes the method.
 
 mod cadence;
 mod cluster;
@@ -11,6 +11,7 @@ mod hand_over;
 mod history;
 mod judge;
 mod observer;
+mod pace;
 mod result;
 mod sessions;
 #[cfg(test)]
@@ -132,9 +133,11 @@ impl Watch {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
+            while self.judge_next_moment() {
+                tokio::task::yield_now().await;
+            }
             let now = self.clock.now();
-            let mut observer = self.observer.borrow_mut();
-            observer.judge(now);
+            let observer = self.observer.borrow();
             if self.is_done(&observer, now) {
                 return Ok(());
             }
@@ -161,9 +164,14 @@ impl Watch {
         }
     }
 
+    fn judge_next_moment(&self) -> bool {
+        self.observer.borrow_mut().judge(self.clock.now())
+    }
+
     fn is_done(&self, observer: &Observer, now: Ms) -> bool {
         let began = observer.contacts.began.unwrap_or(self.clock.began_at + GIVE_UP);
-        let overtime = now - observer.lag() - began - milliseconds(observer.options.duration);
+        let judged_until = observer.judged_until.unwrap_or(now - observer.lag());
+        let overtime = judged_until - began - milliseconds(observer.options.duration);
         let running =
             || observer.contacts.by_place.values().filter(|contact| contact.heard_until().is_some());
         let is_settled = !observer.tracker.has_unconfirmed()

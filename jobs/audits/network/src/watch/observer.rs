@@ -11,7 +11,9 @@ use super::{
     Ms, cadence,
     contacts::Contacts,
     history::{History, Sample},
-    milliseconds, timestamp,
+    milliseconds,
+    pace::Pace,
+    timestamp,
     tracker::Tracker,
 };
 use crate::{
@@ -51,6 +53,7 @@ pub struct Observer {
     pub node_changes: Vec<ClusterChange>,
     /// By node, how many bad tries were put down to a wait for a CPU.
     pub starved_tries: BTreeMap<String, usize>,
+    pub pace: Pace,
     pub judged_until: Option<Ms>,
     /// Tries before this belong to an outage that has ended.
     pub rates_from: Ms,
@@ -82,6 +85,7 @@ impl Observer {
             notes: Vec::new(),
             node_changes: Vec::new(),
             starved_tries: BTreeMap::new(),
+            pace: Pace::default(),
             judged_until: None,
             rates_from: Ms::MIN,
             late: Default::default(),

@@ -41,18 +41,27 @@ impl Observer {
         patience: Ms,
     ) -> Outcome {
         let gaps = self.contacts.gaps(now, patience);
+        let unjudged: Vec<_> = self.pace.gaps(now, patience).map(unjudged_gap).collect();
         let sweep = self.totals(&gaps);
         let mut verdict: Vec<_> =
             self.by_fault().into_values().map(|tracked| self.explained(&tracked)).collect();
-        let others =
-            self.gap_findings(&gaps, now).into_iter().chain(self.doubts(now)).chain(before.map(gap_before));
+        let others = self
+            .gap_findings(&gaps, now)
+            .into_iter()
+            .chain(self.doubts(&unjudged, now))
+            .chain(before.map(gap_before));
         verdict.extend(others.chain(self.notes.clone()).map(Explained::from));
 
         let mut incidents: Vec<_> = self.tracker.all.iter().map(|tracked| tracked.incident.clone()).collect();
         incidents.sort_by_key(|incident| incident.started);
         let data = NetworkData {
             incidents,
-            gaps: before.cloned().into_iter().chain(gaps.iter().take(MAX_GAPS).map(Gap::published)).collect(),
+            gaps: before
+                .cloned()
+                .into_iter()
+                .chain(unjudged)
+                .chain(gaps.iter().take(MAX_GAPS).map(Gap::published))
+                .collect(),
             sample_seed: sweep.ring.as_ref().map(|_| self.options.seed as u32),
             ..publish::data(&sweep, &verdict)
         };
@@ -183,7 +192,7 @@ impl Observer {
     }
 
     /// Returns what keeps the watch as a whole from vouching for the cluster.
-    fn doubts(&self, now: Ms) -> Option<Finding> {
+    fn doubts(&self, unjudged: &[WatchGap], now: Ms) -> Option<Finding> {
         let (message, remedy) = match &self.api_problem {
             _ if !self.is_warm => (
                 "The watch has not run for long enough to judge every path".to_owned(),
@@ -193,10 +202,23 @@ impl Observer {
                 format!("The watch cannot see which nodes join or leave: {problem}"),
                 "Check the API server, and that the watch may list nodes and its agents' pods.",
             ),
-            _ => return None,
+            _ => {
+                let gap = unjudged.first()?;
+                let length = text::time_between(gap.started, gap.ended.unwrap_or(timestamp(now)));
+                let from = text::time_to_the_second(gap.started);
+                (
+                    format!("The watch has no verdict on {length} from {from}: {}", gap.reason),
+                    "Raise the watch's CPU request and limit, or watch fewer nodes.",
+                )
+            }
         };
         Some(Finding::new(NOT_COVERED, Severity::Unknown, "cluster", message, remedy))
     }
+}
+
+fn unjudged_gap((from, until): (Ms, Option<Ms>)) -> WatchGap {
+    let reason = "the watch was frozen, or too short of CPU to keep up".to_owned();
+    WatchGap { node: None, started: timestamp(from), ended: until.map(timestamp), reason }
 }
 
 /// It is not in the time that the result is about, so it does not change the status.

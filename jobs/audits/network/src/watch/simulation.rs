@@ -38,6 +38,10 @@ pub enum Trouble {
     DnsDown,
     /// This host's agents wait for a CPU, and answer too late.
     Starved(HostId),
+    /// Every agent waits for a CPU, and this share of the tries between them is slow.
+    AllBusy(f64),
+    /// The watch gets a CPU only once in this many seconds, and then judges before it reads the agents' reports.
+    WatchRunsEvery(i64),
     /// The DNS pod on this host does not answer.
     DnsPodDown(HostId),
     /// Half of the connections from this host's pods to Services vanish.
@@ -99,14 +103,25 @@ impl World {
 
     pub fn run_until(mut self, last_second: i64) -> Self {
         while self.second < last_second {
-            if self.second % 3 == 0 {
+            let pause = self
+                .current()
+                .find_map(|it| if let Trouble::WatchRunsEvery(pause) = it { Some(pause) } else { None });
+            let runs = pause.is_none_or(|pause| self.second % pause == 0);
+            if runs && self.second % 3 == 0 {
                 self.list_nodes();
+            }
+            if runs && pause.is_some() {
+                self.judge();
             }
             for end in Vec::from_iter(self.observer.site.members.keys().copied()) {
                 self.tick(end);
-                self.poll(end);
+                if runs {
+                    self.poll(end);
+                }
             }
-            self.observer.judge(self.now());
+            if pause.is_none() {
+                self.judge();
+            }
             self.opened_at.resize(self.observer.tracker.all.len(), self.second);
             self.second += 1;
         }
@@ -119,6 +134,10 @@ impl World {
 
     pub fn outcome(&self) -> Outcome {
         self.observer.outcome(Scope::default(), 0, None, self.now(), LEAST_GAP)
+    }
+
+    fn judge(&mut self) {
+        while self.observer.judge(self.now()) {}
     }
 
     fn now(&self) -> Ms {
@@ -134,6 +153,10 @@ impl World {
 
     fn is_starved(&self, host: HostId) -> bool {
         self.current().any(|trouble| matches!(trouble, Trouble::Starved(id) if id == host))
+    }
+
+    fn slow_share(&self) -> Option<f64> {
+        self.current().find_map(|it| if let Trouble::AllBusy(share) = it { Some(share) } else { None })
     }
 
     fn list_nodes(&mut self) {
@@ -189,7 +212,7 @@ impl World {
             }
         };
         finish(&mut agent);
-        let starved_ms = if self.is_starved(end.0) { 800 } else { 0 };
+        let starved_ms = if self.is_starved(end.0) || self.slow_share().is_some() { 800 } else { 0 };
         agent.log.extend((starved_ms > 0).then_some(Observation::Starved(own_time, starved_ms)));
         for tried in agent.schedule.due(own_time, starved_ms) {
             let Some(at) = self.observer.positions.get(&tried.check.edge).copied() else { continue };
@@ -259,6 +282,9 @@ impl World {
                     ..Default::default()
                 },
             };
+        }
+        if there.max(back) < 1.0 && self.slow_share().is_some_and(|share| self.random.f64() < share) {
+            return ProbeResult { latency_us: Some(700_000), ..Default::default() };
         }
         let mut round_trip = || {
             let arrives = self.random.f64() >= there;

@@ -101,6 +101,46 @@ fn an_agent_that_is_short_of_cpu_is_a_note_and_hides_no_outage() {
 }
 
 #[test]
+fn a_wait_for_a_cpu_excuses_a_lookup_that_never_works_only_for_a_minute() {
+    let outcome = watch(3, &[(AllBusy(0.15), 30..200), (DnsDown, 50..200)], 130, 0).outcome();
+    assert_eq!(lines(&outcome), ["fail network.dns endpoint/cluster-dns"]);
+}
+
+#[test]
+fn tries_that_are_slow_on_every_node_do_not_crowd_out_those_that_show_an_outage() {
+    let troubles = [(AllBusy(0.15), 25..70), (Dead(2), 45..55)];
+    let world = World::new(100, &troubles, 0).of_plain_hosts().run_until(70);
+    assert_incidents(&world, &[(UNREACHABLE, "node/n002", 45..55)]);
+}
+
+#[test]
+fn a_watch_that_is_short_of_cpu_catches_up_and_misses_no_outage() {
+    for pause in [2, 3, 4, 5, 8, 30] {
+        for (trouble, code, subject) in
+            [(Dead(2), UNREACHABLE, "node/n002"), (PodsCutOff(2), UNREACHABLE, "node/n002")]
+        {
+            let troubles = [(AllBusy(0.15), 36..200), (WatchRunsEvery(pause), 36..121), (trouble, 66..76)];
+            let world = watch(4, &troubles, 125, pause as u64);
+            assert_incidents(&world, &[(code, subject, 66..76)]);
+            assert_eq!(lines(&world.outcome()), [format!("warn {code} {subject}")], "every {pause} s");
+        }
+    }
+}
+
+#[test]
+fn time_that_a_watch_has_not_judged_is_no_pass() {
+    let world = watch(3, &[(WatchRunsEvery(1_000), 40..200)], 220, 0);
+    assert_eq!(lines(&world.outcome()), ["unknown network.not-covered cluster"]);
+    let gaps = data(&world.outcome()).gaps;
+    let seconds = gaps.iter().map(|gap| (gap.started.as_second(), gap.ended.map(Timestamp::as_second)));
+    assert_eq!(Vec::from_iter(seconds), [(39, Some(200))]);
+
+    // The reports have been read, and the watch is ended before it has caught up.
+    let world = watch(3, &[(WatchRunsEvery(100), 40..200)], 101, 0);
+    assert_eq!(lines(&world.outcome()), ["unknown network.not-covered cluster"]);
+}
+
+#[test]
 fn a_node_that_joins_is_covered() {
     let world = watch(4, &[(LastHostAbsent, 0..60), (PodsCutOff(3), 100..120)], 140, 0);
     assert_incidents(&world, &[(UNREACHABLE, "node/n003", 100..120)]);

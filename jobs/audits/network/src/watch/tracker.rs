@@ -14,7 +14,7 @@ use keelwatch_results::{
 };
 
 use super::{Ms, timestamp};
-use crate::incidents;
+use crate::{blame::NODE_UNREACHABLE, incidents};
 
 /// How many verdicts in a row must have a fault.
 const TO_OPEN_AN_OUTAGE: u32 = 2;
@@ -157,7 +157,8 @@ impl Tracker {
             known.incident.overlaps(incident.started, until)
                 && (known.incident.subject == incident.subject
                     || is_api(&known.incident.subject) && is_api(&incident.subject)
-                    || !known.fault.edges.is_disjoint(&fault.edges))
+                    || !known.fault.edges.is_disjoint(&fault.edges)
+                    || known.cuts_link(&incident.subject) && known.spans(incident.started, until))
         };
         if !self.all.iter().any(accounts_for_it) {
             self.all.push(Tracked::new(incident, fault));
@@ -205,8 +206,8 @@ impl Tracker {
         let is_lesser_outage = !fault.is_rate && fault.finding.severity < Severity::Fail;
         let accounts_for_it = |outage: &Tracked| {
             !outage.fault.is_rate
-                && outage.incident.subject == fault.finding.subject
-                && outage.incident.code != fault.finding.code
+                && (outage.incident.subject == fault.finding.subject && outage.incident.code != fault.finding.code
+                    || outage.cuts_link(&fault.finding.subject))
                 // With the same edges, it may be the better blame for an outage that is still open.
                 && !(outage.is_open() && outage.has_most_edges_of(fault))
                 && match outage.missing_since {
@@ -285,6 +286,18 @@ impl Tracked {
         self.is_open()
             && self.missing_since.is_some()
             && (self.incident.subject == fault.finding.subject || self.has_most_edges_of(fault))
+    }
+
+    /// Whether it is an outage of a node at one end of this link.
+    fn cuts_link(&self, subject: &str) -> bool {
+        let ends = self.incident.subject.strip_prefix("node/").zip(subject.strip_prefix("link/"));
+        [NODE_UNREACHABLE, NODE_DOWN].contains(&self.incident.code.as_str())
+            && ends.is_some_and(|(node, link)| link.split('/').any(|end| end == node))
+    }
+
+    fn spans(&self, from: Timestamp, until: Timestamp) -> bool {
+        let margin = SignedDuration::from_millis(LAST_TRY);
+        self.incident.started - margin <= from && self.incident.ended.is_none_or(|end| until <= end + margin)
     }
 
     fn has_most_edges_of(&self, fault: &Fault) -> bool {
@@ -391,22 +404,51 @@ mod tests {
         }
     }
 
+    fn fault(line: &str, edge: EdgeId) -> Fault {
+        Fault { finding: finding(line), edges: [edge].into(), is_rate: false, node: None }
+    }
+
+    /// The node a is unreachable until second 10.
+    fn track(ping_subject: &str, ping_from: Ms, last_ping: Ms) -> Tracker {
+        let mut tracker = Tracker::default();
+        for second in 1..25 {
+            let ping = (second >= ping_from).then(|| fault(&format!("warn network.icmp {ping_subject}"), 1));
+            let outage = (second < 10).then(|| fault("fail network.node-unreachable node/a", 0));
+            tracker.update(ping.into_iter().chain(outage).collect(), &Probes { second, last_ping });
+        }
+        tracker
+    }
+
     #[test]
-    fn ping_is_a_fault_of_its_own_only_if_it_fails_after_the_nodes_outage() {
-        let fault =
-            |line, edge| Fault { finding: finding(line), edges: [edge].into(), is_rate: false, node: None };
-        let alone = &["network.node-unreachable"][..];
-        let both = &["network.node-unreachable", "network.icmp"][..];
-        for (ping_from, last_ping, expected) in
-            [(10, 9, alone), (5, 9, alone), (1, 9, alone), (10, 20, both), (1, 20, both)]
-        {
-            let mut tracker = Tracker::default();
-            for second in 1..25 {
-                let ping = (second >= ping_from).then(|| fault("warn network.icmp node/a", 1));
-                let outage = (second < 10).then(|| fault("fail network.node-unreachable node/a", 0));
-                tracker.update(ping.into_iter().chain(outage).collect(), &Probes { second, last_ping });
+    fn ping_is_a_fault_of_its_own_only_if_it_fails_elsewhere_or_after_the_nodes_outage() {
+        for ping_from in [1, 5, 10] {
+            for (subject, last_ping, incidents) in [
+                ("node/a", 9, 1),
+                ("link/b/a", 9, 1),
+                ("link/b/aa", 9, 2),
+                ("node/a", 20, 2),
+                ("link/a/b", 20, 2),
+            ] {
+                let found = track(subject, ping_from, last_ping).all.len();
+                assert_eq!(found, incidents, "{subject} from {ping_from} until {last_ping}");
             }
-            assert_eq!(Vec::from_iter(tracker.all.iter().map(|it| &it.incident.code)), expected);
+        }
+    }
+
+    #[test]
+    fn a_link_that_is_reported_late_is_part_of_its_nodes_outage_unless_it_outlasted_that() {
+        for (subject, until, incidents) in
+            [("link/b/a", 9_000, 1), ("link/b/a", 20_000, 2), ("link/b/c", 9_000, 2)]
+        {
+            let mut tracker = track("node/a", 99, 0);
+            let incident = Incident {
+                subject: subject.to_owned(),
+                started: timestamp(2_000),
+                ended: Some(timestamp(until)),
+                ..tracker.all[0].incident.clone()
+            };
+            tracker.add_past(incident, fault(&format!("fail network.link {subject}"), 2));
+            assert_eq!(tracker.all.len(), incidents, "{subject} until {until}");
         }
     }
 }

@@ -87,13 +87,20 @@ impl Schedule {
                 self.raise_alert(index, now_ms);
             }
         }
-        let mut wanted: Vec<_> =
+        let (budget, for_failing_checks) = match starved_ms < STARVED_MS {
+            true => (EXTRA_TRIES_PER_TICK, 0),
+            // Slow tries now put most checks on alert. They must not crowd out the few that fail.
+            false => (EXTRA_TRIES_WHEN_STARVED, EXTRA_TRIES_WHEN_STARVED / 2),
+        };
+        let mut others: Vec<_> =
             self.checks.iter().enumerate().filter(|(_, it)| it.extra_tries(now_ms) > 0).collect();
-        wanted.sort_by_key(|(_, it)| it.last_try_ms);
+        others.sort_by_key(|(_, it)| it.last_try_ms);
+        let mut wanted: Vec<_> =
+            others.extract_if(.., |(_, it)| it.may_be_in_an_outage()).take(for_failing_checks).collect();
+        wanted.append(&mut others);
         let rounds = (0..TRIES_ON_ALERT).flat_map(|round| {
             wanted.iter().filter(move |(_, it)| it.extra_tries(now_ms) > round).map(|(index, _)| *index)
         });
-        let budget = if starved_ms < STARVED_MS { EXTRA_TRIES_PER_TICK } else { EXTRA_TRIES_WHEN_STARVED };
         let mut chosen: Vec<_> = rounds.take(budget).collect();
 
         let has_a_try: HashSet<_> = chosen.iter().copied().collect();
@@ -182,6 +189,10 @@ impl Scheduled {
             true => 1,
             false => self.is_wanted_once.into(),
         }
+    }
+
+    fn may_be_in_an_outage(&self) -> bool {
+        self.unfinished > 0 || self.failures_in_a_row > 0 && !self.is_far_end_slow
     }
 
     /// Returns whether its period has come round.
