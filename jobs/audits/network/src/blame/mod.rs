@@ -26,7 +26,7 @@ use keelwatch_results::{
     network::{ErrorClass, Network},
 };
 
-use self::{causes::Cause, evidence::Symptom};
+use self::{causes::Cause, evidence::Symptom, suspects::Culprit};
 pub use self::{coverage::reasons, wording::NODE_UNREACHABLE};
 use crate::{
     model::{EdgeRef, HostId, Sweep},
@@ -75,7 +75,26 @@ fn faults_between_nodes(sweep: &Sweep) -> Vec<Cause> {
             None => causes.push(cause),
         }
     }
+    fold_pings_into_loss(&mut causes);
     causes
+}
+
+/// Ping has no ports, so a bond or an ECMP group sends all of a link's pings one way. If that way is the dead one, they
+/// are all lost while the other probes lose only a share.
+fn fold_pings_into_loss(causes: &mut Vec<Cause>) {
+    for index in (0..causes.len()).rev() {
+        let (Symptom::Icmp, link @ Culprit::Link(a, b)) = (causes[index].symptom, causes[index].culprit)
+        else {
+            continue;
+        };
+        let places = [link, Culprit::Node(a), Culprit::Node(b)];
+        let is_its_loss = |cause: &Cause| cause.symptom == Symptom::Loss && places.contains(&cause.culprit);
+        if let Some(loss) = causes.iter().position(is_its_loss) {
+            let pings = std::mem::take(&mut causes[index].probes);
+            causes[loss].probes.extend(pings);
+            causes.remove(index);
+        }
+    }
 }
 
 /// The destination address is at fault, whichever node probed it.

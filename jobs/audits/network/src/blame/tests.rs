@@ -201,6 +201,28 @@ fn slow_paths_warn_and_ping_that_is_filtered_throughout_is_only_a_note() {
 }
 
 #[test]
+fn a_link_that_loses_every_ping_is_a_second_fault_only_if_it_is_not_the_lossy_link() {
+    let loss = "warn network.loss link/n1/n2";
+    for (ping_to, expected) in [(1, &[loss][..]), (3, &["warn network.icmp link/n2/n3", loss])] {
+        let mut sweep = sweep(5, 1, &[], 1);
+        let mut ping = Job { check: Check::Ping, ..sweep.jobs[0].clone() };
+        for edge in ping.edges.iter_mut().filter(|edge| (edge.src, edge.dest) == (2, ping_to)) {
+            edge.tally = Tally::of(&vec![Try::graded(Grade::Failed, ErrorClass::Timeout, ""); 20]);
+        }
+        let one_in_four = |number: u16| match number % 4 {
+            0 => Try::graded(Grade::Failed, ErrorClass::Timeout, ""),
+            _ => Try::clean(None),
+        };
+        let edges = sweep.jobs.iter_mut().flat_map(|job| &mut job.edges);
+        for edge in edges.filter(|edge| (edge.src, edge.dest) == (1, 2)) {
+            edge.tally = Tally::of(&Vec::from_iter((0..40).map(one_in_four)));
+        }
+        sweep.jobs.push(ping);
+        assert_eq!(lines(&explain(&sweep)), expected);
+    }
+}
+
+#[test]
 fn a_wrong_answer_is_quoted_although_more_checks_were_slow() {
     let mut sweep = sweep(3, 1, &[], 1);
     let edges = [(0, 0), (0, 1), (0, 2)];
