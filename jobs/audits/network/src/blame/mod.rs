@@ -26,8 +26,8 @@ use keelwatch_results::{
     network::{ErrorClass, Network},
 };
 
+pub use self::coverage::reasons;
 use self::{causes::Cause, evidence::Symptom, suspects::Culprit};
-pub use self::{coverage::reasons, wording::NODE_UNREACHABLE};
 use crate::{
     model::{EdgeRef, HostId, Sweep},
     rate::Measure,

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use keelwatch_results::{
     Finding, Severity,
-    network::{Check, ErrorClass, Network},
+    network::{Check, ErrorClass, NODE_UNREACHABLE, Network},
     text::{count, some_of},
 };
 
@@ -15,7 +15,6 @@ use crate::{
     tally::EdgeProblem,
 };
 
-pub const NODE_UNREACHABLE: &str = "network.node-unreachable";
 const FILTERED: &str = "network.filtered";
 const ICMP: &str = "network.icmp";
 /// A partial fault is a failure, and not a warning, if this share of connections fails.

@@ -173,8 +173,8 @@ impl Observer {
         let of_outages = self.tracker.open().filter(|it| !it.fault.is_rate).flat_map(|it| &it.fault.edges);
         let recoveries = of_outages
             .filter_map(|id| self.positions.get(id).and_then(|at| courses[at.0][at.1]?.outage_ended_at));
-        let closed = self.tracker.all.iter().filter(|it| !it.fault.is_rate);
-        let ends = closed.filter_map(|it| Some(it.incident.ended?.as_millisecond()));
+        let outages = self.tracker.all.iter().filter(|it| !it.fault.is_rate);
+        let ends = outages.filter_map(|it| Some(it.incident.ended?.as_millisecond()));
         let rates_from = recoveries.chain(ends).map(|at| at + AFTERMATH).fold(self.rates_from, Ms::max);
 
         // A check that may be filtered is seldom tried, so only an outage on its own path makes its last try stale.

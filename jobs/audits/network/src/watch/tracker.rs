@@ -10,11 +10,11 @@ use jiff::{SignedDuration, Timestamp};
 use keelwatch_agent::patrol::EdgeId;
 use keelwatch_results::{
     Finding, Key, Severity,
-    network::{Incident, NODE_DOWN, Network},
+    network::{Incident, NODE_DOWN, NODE_UNREACHABLE, Network},
 };
 
 use super::{Ms, timestamp};
-use crate::{blame::NODE_UNREACHABLE, incidents};
+use crate::incidents;
 
 /// How many verdicts in a row must have a fault.
 const TO_OPEN_AN_OUTAGE: u32 = 2;

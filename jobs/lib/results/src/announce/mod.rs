@@ -7,8 +7,10 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Finding, Key, Name, Run, SCHEMA_VERSION, Scope, Severity, Sighting, Status, history::findings::LAPSE,
-    network::NODE_DOWN, text,
+    Finding, Key, Name, Run, SCHEMA_VERSION, Scope, Severity, Sighting, Status,
+    history::findings::LAPSE,
+    network::{NODE_DOWN, NODE_UNREACHABLE},
+    text,
 };
 
 /// A fault that returns within this time is flapping.
@@ -17,7 +19,7 @@ const FLAP_MEMORY: SignedDuration = SignedDuration::from_hours(6);
 const WATCH_HOLD: SignedDuration = SignedDuration::from_secs(90);
 const MAX_MESSAGE_CHARS: usize = 600;
 /// A node that dies is unreachable first, and NotReady a minute later. That is one alert.
-const DEAD_NODE_CODES: [&str; 3] = ["network.node-unreachable", "network.node-egress", NODE_DOWN];
+const DEAD_NODE_CODES: [&str; 3] = [NODE_UNREACHABLE, "network.node-egress", NODE_DOWN];
 
 /// `CLUSTER/JOB/notified.json`: what has been announced.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

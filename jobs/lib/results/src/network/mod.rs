@@ -21,6 +21,7 @@ use crate::{
 
 pub const JOB: &str = "network";
 pub const NODE_DOWN: &str = "network.node-down";
+pub const NODE_UNREACHABLE: &str = "network.node-unreachable";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
