@@ -1,9 +1,11 @@
 //! `keelwatch demo`.
 
-use crate::support::{Finish, User, findings};
+use crate::support::{Finish, User, findings, reserve_the_cores};
 
 #[test]
 fn the_demo_finds_what_it_planted_and_writes_only_under_its_folder() {
+    // The planted outage lasts three seconds, and a sweep that is short of CPU may make no connection in that time.
+    let _cores = reserve_the_cores();
     let user = User::new();
     let ran = user
         .keelwatch("demo -o json")

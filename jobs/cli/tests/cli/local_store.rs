@@ -11,6 +11,7 @@ const AUDIT: &str = "audit clock --quick -o json";
 
 /// Twenty audits at once all land, and `latest.json` is the newest of them.
 pub fn assert_racing_writers_all_land(user: &User, arguments: &str, repo: &Path, branch: &str) {
+    let _cores = crate::support::reserve_the_cores();
     let writers: Vec<_> =
         (0..20).map(|_| user.keelwatch(&format!("{AUDIT} {arguments}")).spawn().unwrap()).collect();
     let mut printed: Vec<_> = writers

@@ -107,6 +107,12 @@ pub struct Ran {
     pub stderr: String,
 }
 
+/// Keeps a test that fills every core apart from one that needs them, until the guard is dropped.
+pub fn reserve_the_cores() -> std::sync::MutexGuard<'static, ()> {
+    static CORES: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    CORES.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
 pub trait Finish {
     fn ran(self) -> Ran;
 }
